@@ -1,0 +1,25 @@
+"""Back ends run a plan. They know ops, and never a family or a file format."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from octavo.model.batch import Capacity, Chunk
+from octavo.model.quant import Floats
+
+
+class Backend(Protocol):
+    """Owns the weights and the contents of the KV pages. One thread uses it at a time."""
+
+    capacity: Capacity
+    description: str  # for the banner
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        """Writes the chunks' keys and values to their pages, and returns logits: [outputs, vocabulary].
+
+        The caller may write to the result, which is valid until the next call. A chunk that does not fit the
+        capacity or the vocabulary raises ValueError before anything is written. A numeric fault is not an
+        exception: it shows as logits that are not finite, in that sequence alone.
+        """
+
+    def close(self) -> None:
+        """Stops any threads."""

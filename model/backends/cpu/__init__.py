@@ -1,0 +1,53 @@
+"""The default back end: the plan, compiled for this CPU.
+
+`lowering` picks kernels for the ops, `kernels` emit LLVM code against an instruction set from `isa`,
+`executable` compiles and links it, and `dispatch` runs it on all threads in one native call a step.
+"""
+
+from collections.abc import Sequence
+
+from octavo.model.backends.cpu.executable import Executable
+from octavo.model.backends.cpu.helpers import Helpers
+from octavo.model.backends.cpu.inputs import Inputs
+from octavo.model.backends.cpu.isa import InstructionSet, supported
+from octavo.model.backends.cpu.lowering import lower
+from octavo.model.backends.cpu.memory import Allocator, Arena
+from octavo.model.backends.cpu.weights import Weights
+from octavo.model.batch import Batch, Capacity, Chunk
+from octavo.model.plan import Plan
+from octavo.model.quant import Floats
+
+
+class CpuBackend:
+    """A token's logits are bit-identical whatever the batch, the pages and the number of threads."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        threads: int,
+        isa: InstructionSet | None = None,
+        memory: Allocator | None = None,
+    ) -> None:
+        assert capacity.context <= plan.context_length
+        isa, memory = isa or supported()[0], memory or Arena()
+        self.capacity = capacity
+        self.description = f"cpu, {isa.name}, {threads} thread{'s' * (threads > 1)}"
+        self._vocab_size = plan.vocab_size
+        self._inputs, weights = Inputs(capacity, memory), Weights(isa, memory)
+        program = lower(plan, capacity, self._inputs, weights, memory)
+        buffers = program.place_buffers(capacity, memory)
+        self._logits = buffers[plan.output][:, : plan.output.width]
+        self._executable = Executable(program, buffers, isa, threads, memory)
+        weights.load(threads)
+        self._helpers = Helpers(threads - 1, self._executable.assist)
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        batch = Batch.build(chunks, self._vocab_size, self.capacity)
+        self._inputs.fill(batch)
+        self._helpers.wake()
+        self._executable.run()
+        return self._logits[: len(batch.output_rows)]
+
+    def close(self) -> None:
+        self._helpers.close()

@@ -1,0 +1,72 @@
+"""The calling convention of kernels, and the vector math that they share."""
+
+import math
+from collections.abc import Iterator
+
+from llvmlite import ir
+
+from octavo.model.backends.cpu.emit import F32, I32, I64, Function, Operand, Pointer, Type, Value, vector
+from octavo.model.backends.cpu.isa import InstructionSet
+
+ARGUMENT_WORDS = 3  # an array's address, the bytes from one row to the next, and its length
+ROUNDER = 1.5 * 2**23  # adding it rounds a small float to an integer, which then lies in the low bits
+
+
+class Array(Pointer):
+    """A NumPy array, as a kernel sees it."""
+
+    def __init__(self, words: Pointer, element: Type) -> None:
+        super().__init__(words[0], element)
+        self._stride, self.length = words[1], words[2]
+
+    def row(self, index: Operand) -> Pointer:
+        return Pointer(self.address + self._stride * index, self.element)
+
+
+class Kernel(Function):
+    """`kernel(arguments, job)` does one job of an op. Jobs are independent, and run in any order."""
+
+    def __init__(self, module: ir.Module, name: str, isa: InstructionSet) -> None:
+        super().__init__(module, name, 2)
+        self.isa, self.lanes, self.job = isa, isa.lanes, self.parameters[1]
+
+    def arguments(self, *elements: Type) -> list[Array]:
+        words = Pointer(self.parameters[0], I64)
+        return [Array(words + ARGUMENT_WORDS * i, element) for i, element in enumerate(elements)]
+
+    def floats(self, value: float) -> Value:
+        return self.constant(vector(F32, self.lanes), value)
+
+    def vectors(self, length: int) -> Iterator[tuple[Value, int]]:
+        """Covers `length` elements with (start, count). Only the last count can fall short of a vector."""
+        return self.spans(length, self.lanes)
+
+    def load(self, source: Pointer, count: int) -> Value:
+        """Reads exactly `count` elements. The other lanes are zero."""
+        return source.load(count).resized(self.lanes)
+
+    def store(self, target: Pointer, value: Value, count: int) -> None:
+        target.store(value.resized(count))
+
+    def multiply_add(self, a: Value, b: Operand, c: Operand) -> Value:
+        return self.isa.multiply_add(a, a.like(b), a.like(c))
+
+    def sqrt(self, x: Value) -> Value:
+        return self.intrinsic(f"llvm.sqrt.v{x.lanes}f32", x.type, x)
+
+    def exp(self, x: Value) -> Value:
+        """Good to about 3e-7. NaN stays NaN, and exp(0) is exactly 1.
+
+        It gives 0 below -60 and stops growing at 60. Softmax and sigmoid cannot tell, and their products
+        then stay clear of subnormal numbers, which are slow.
+        """
+        x = x.min(60.0)
+        rounded = self.multiply_add(x, math.log2(math.e), ROUNDER)
+        power = rounded - ROUNDER
+        # ln 2 in two parts, the first so short that its product is exact.
+        rest = self.multiply_add(power, 0.693359375 - math.log(2), self.multiply_add(power, -0.693359375, x))
+        series = self.floats(1 / 720)
+        for n in range(5, -1, -1):
+            series = self.multiply_add(series, rest, 1 / math.factorial(n))
+        two_to_the_power = (rounded.view(I32) + 127 << 23).view(F32)
+        return self.floats(0).where(x < -60.0, series * two_to_the_power)

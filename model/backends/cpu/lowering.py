@@ -1,0 +1,118 @@
+"""Chooses the kernels for a plan's ops, and groups them into as few phases as their dependencies allow."""
+
+from collections.abc import Hashable
+from itertools import groupby
+from typing import assert_never, cast
+
+import numpy as np
+
+from octavo.model import plan as ops
+from octavo.model.backends.cpu.inputs import Inputs
+from octavo.model.backends.cpu.kernels import attention, embed, matmul, quantize, rowwise
+from octavo.model.backends.cpu.memory import Allocator
+from octavo.model.backends.cpu.program import Call, Phase, Program
+from octavo.model.backends.cpu.weights import Weights
+from octavo.model.batch import PAGE_SIZE, Capacity
+from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
+from octavo.model.quant import Floats
+
+
+def lower(plan: Plan, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> Program:
+    lowering = _Lowering(capacity, inputs, weights, memory)
+    for _, group in groupby(plan.ops, _stacking_key):
+        lowering.add(list(group))
+    return lowering.program
+
+
+def _stacking_key(op: Op) -> Hashable:
+    """Neighbouring linears with one input and one weight type, such as Q, K and V, become one matmul."""
+    return (op.x, op.weight.type) if isinstance(op, ops.Linear) else op.out
+
+
+class _Lowering:
+    def __init__(self, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> None:
+        self.program = Program()
+        self._capacity, self._inputs, self._weights, self._memory = capacity, inputs, weights, memory
+        self._open: Rows | None = None  # set while the last phase has a job for each of these rows
+        self._quantized: dict[Buffer, Buffer] = {}
+        self._rope_tables: dict[Rope, Floats] = {}
+
+    def add(self, group: list[Op]) -> None:
+        op, inputs = group[0], self._inputs
+        match op:
+            case ops.Linear():
+                return self._linears(cast(list[ops.Linear], group))
+            case ops.Attention():
+                return self._attention(op)
+            case ops.Embed():
+                indices = inputs.tokens if op.index == "tokens" else inputs.positions
+                table = self._weights.matrix(op.table)
+                call = Call(embed.embed, (self._weights.layout(op.table),), (op.out, table, indices))
+            case ops.Norm():
+                affine = self._weights.vectors([op.weight, op.bias], [op.x.width] * 2)
+                call = Call(rowwise.norm, (op.x.width, op.eps, op.centered), (op.out, op.x, affine))
+            case ops.Rotary():
+                constants = (op.x.width, op.head_size, len(op.rope.frequencies))
+                table = self._rope_table(op.rope)
+                call = Call(rowwise.rotary, constants, (op.out, op.x, table, inputs.positions))
+            case ops.Activation():
+                buffers = (op.out, op.x, op.up) if op.up else (op.out, op.x)
+                call = Call(rowwise.activation, (op.x.width, op.function, op.up is not None), buffers)
+            case ops.Add():
+                call = Call(rowwise.add, (op.x.width,), (op.out, op.x, op.y))
+            case ops.SelectRows():
+                call = Call(rowwise.select_rows, (op.x.width,), (op.out, op.x, inputs.output_rows))
+            case _:
+                assert_never(op)
+        return self._for_each_row(op.out.rows, call)
+
+    def _for_each_row(self, rows: Rows, call: Call) -> None:
+        """A row depends only on the same row of earlier calls, so they need no phase between them."""
+        if self._open is not rows:
+            self.program.phases.append(Phase([], self._inputs.row_count[rows]))
+            self._open = rows
+        self.program.phases[-1].calls.append(call)
+
+    def _alone(self, phase: Phase) -> None:
+        self.program.phases.append(phase)
+        self._open = None
+
+    def _linears(self, stack: list[ops.Linear]) -> None:
+        weights, first = self._weights, stack[0]
+        x = first.x if first.weight.type.is_float else self._quantize(first.x)
+        widths = [weights.padded_rows(op.weight) for op in stack]
+        out = Buffer("+".join(op.out.name for op in stack), x.rows, sum(widths))
+        for i, op in enumerate(stack):
+            self.program.parts[op.out] = (out, sum(widths[:i]))
+        matrix, count = weights.matrix(*(op.weight for op in stack)), self._inputs.row_count[x.rows]
+        bias = [weights.vectors([op.bias for op in stack], widths)] if any(op.bias for op in stack) else []
+        call = Call(matmul.matmul, (weights.layout(first.weight), bool(bias)), (out, x, matrix, count, *bias))
+        self._alone(Phase([call], count, per_slice=matmul.JOB_TOKENS, jobs_per_slice=len(matrix)))
+
+    def _quantize(self, x: Buffer) -> Buffer:
+        if x not in self._quantized:
+            out = Buffer(f"{x.name} as int8", x.rows, x.width // quantize.BLOCK * quantize.RECORD_WORDS)
+            self._for_each_row(x.rows, Call(quantize.quantize, (x.width,), (out, x)))
+            self._quantized[x] = out
+        return self._quantized[x]
+
+    def _attention(self, op: ops.Attention) -> None:
+        heads, inputs = attention.Heads(op.heads, op.kv_heads, op.head_size), self._inputs
+        cache = self._memory.zeros(
+            (self._capacity.pages, op.kv_heads, 2, PAGE_SIZE * op.head_size), np.float16
+        )
+        places, runs = (inputs.positions, inputs.tables, inputs.pages), inputs.runs(heads.job_rows)
+        self._for_each_row(Rows.TOKENS, Call(attention.store_kv, (heads,), (cache, op.k, op.v, *places)))
+        call = Call(
+            attention.attend, (heads, op.scale), (op.out, op.q, cache, *places, runs.bounds, runs.count)
+        )
+        self._alone(Phase([call], runs.count, jobs_per_slice=op.kv_heads))
+
+    def _rope_table(self, rope: Rope) -> Floats:
+        if rope not in self._rope_tables:
+            table = self._memory.zeros((self._capacity.context, 2, len(rope.frequencies)), np.float32)
+            for start in range(0, len(table), 4096):  # in pieces, since the angles are float64
+                piece = table[start : start + 4096]
+                piece[...] = rope.table(start + np.arange(len(piece)))
+            self._rope_tables[rope] = table
+        return self._rope_tables[rope]

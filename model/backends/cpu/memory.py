@@ -1,0 +1,41 @@
+"""Memory for native code: aligned, zeroed, on huge pages where there are any, and untouched until used."""
+
+import contextlib
+import math
+import mmap
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from octavo.model.backends.cpu.panels import CACHE_LINE, round_up
+
+_SLAB = 64 << 20
+
+
+class Allocator(Protocol):
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]: ...
+
+
+class Arena:
+    """Cuts arrays from large slabs. A slab is freed with the last of its arrays."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = _slab(max(size, _SLAB))
+        array, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+        return array.view(dtype).reshape(shape)
+
+
+def _slab(size: int) -> NDArray[np.uint8]:
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {size:,} bytes") from error
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

@@ -1,0 +1,63 @@
+"""A plan as the CPU runs it: phases, one after the other, each made of jobs that threads share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.backends.cpu.memory import Allocator
+from octavo.model.backends.cpu.panels import round_up
+from octavo.model.batch import Capacity
+from octavo.model.plan import Buffer, Rows
+from octavo.model.quant import Floats
+
+
+class Call(NamedTuple):
+    emit: Callable[..., None]  # emit(kernel, *constants); calls that agree in both share their code
+    constants: tuple[Hashable, ...]
+    arguments: tuple[Buffer | NDArray[Any], ...]
+
+
+@dataclass
+class Phase:
+    """Has ceil(count / per_slice) * jobs_per_slice jobs. A job makes each call in turn."""
+
+    calls: list[Call]
+    count: NDArray[np.int64]  # one number, which each batch sets
+    per_slice: int = 1
+    jobs_per_slice: int = 1
+
+
+@dataclass
+class Program:
+    phases: list[Phase] = field(default_factory=list)
+    parts: dict[Buffer, tuple[Buffer, int]] = field(default_factory=dict)  # -> the whole, and a first column
+
+    def place_buffers(self, capacity: Capacity, memory: Allocator) -> dict[Buffer, Floats]:
+        """Gives each buffer its memory, which passes to another once the last phase that uses it is over."""
+        used = [self._wholes(phase) for phase in self.phases]
+        last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
+        arrays: dict[Buffer, Floats] = {}
+        spare: dict[tuple[int, ...], list[Floats]] = defaultdict(list)
+        for number, buffers in enumerate(used):
+            for buffer in buffers:
+                if buffer not in arrays:
+                    shape = _shape(buffer, capacity)
+                    arrays[buffer] = spare[shape].pop() if spare[shape] else memory.zeros(shape, np.float32)
+            for buffer in buffers:
+                if last_use[buffer] == number:
+                    spare[arrays[buffer].shape].append(arrays[buffer])
+        return arrays | {part: arrays[whole][:, column:] for part, (whole, column) in self.parts.items()}
+
+    def _wholes(self, phase: Phase) -> list[Buffer]:
+        buffers = (a for call in phase.calls for a in call.arguments if isinstance(a, Buffer))
+        return list(dict.fromkeys(self.parts[b][0] if b in self.parts else b for b in buffers))
+
+
+def _shape(buffer: Buffer, capacity: Capacity) -> tuple[int, int]:
+    # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
+    width = round_up(buffer.width, 16) | 16
+    return capacity.tokens if buffer.rows is Rows.TOKENS else capacity.outputs, width

@@ -1,0 +1,68 @@
+"""Moves weights from their files into the layouts that kernels read."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from octavo.model.backends.cpu.isa import InstructionSet
+from octavo.model.backends.cpu.memory import Allocator
+from octavo.model.backends.cpu.panels import PanelLayout, round_up
+from octavo.model.quant import Bytes, Floats
+from octavo.model.tensor import Tensor
+
+_PIECE = 1 << 19  # weights converted at a time, so that NumPy's temporaries stay in the cache
+
+
+class Weights:
+    """Hands out the arrays at once, and fills the matrices when `load` is called."""
+
+    def __init__(self, isa: InstructionSet, memory: Allocator) -> None:
+        self._isa, self._memory = isa, memory
+        self._matrices: dict[tuple[Tensor, ...], Bytes] = {}
+        self._pending: list[Callable[[], None]] = []
+
+    def layout(self, tensor: Tensor) -> PanelLayout:
+        return PanelLayout(tensor.type, tensor.columns, self._isa)
+
+    def padded_rows(self, tensor: Tensor) -> int:
+        return round_up(tensor.rows, self.layout(tensor).group_rows)
+
+    def matrix(self, *stack: Tensor) -> Bytes:
+        """[groups, bytes]: tensors of one layout, one below the other, each padded to whole groups."""
+        if stack not in self._matrices:
+            layout, lanes = self.layout(stack[0]), self._isa.lanes
+            rows = sum(map(self.padded_rows, stack))
+            panels = self._memory.zeros((rows // lanes, layout.panel_bytes), np.uint8)
+            self._matrices[stack] = panels.reshape(rows // layout.group_rows, -1)
+            piece = round_up(max(1, _PIECE // layout.columns), lanes)
+            for tensor in stack:
+                for start in range(0, tensor.rows, piece):
+                    stop = min(start + piece, tensor.rows)
+                    self._pending.append(
+                        partial(_pack, layout, tensor, start, stop, panels[start // lanes :])
+                    )
+                panels = panels[self.padded_rows(tensor) // lanes :]
+        return self._matrices[stack]
+
+    def vectors(self, stack: Sequence[Tensor | None], widths: Sequence[int]) -> Floats:
+        """The vectors end to end, each padded to its width. One that is absent is zeros."""
+        array = self._memory.zeros((sum(widths),), np.float32)
+        for tensor, part in zip(stack, np.split(array, np.cumsum(widths[:-1], dtype=int)), strict=True):
+            if tensor is not None:
+                part[: tensor.columns] = tensor.values()
+        return array
+
+    def load(self, threads: int) -> None:
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for piece in [pool.submit(pack) for pack in self._pending]:
+                piece.result()
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that an error or Ctrl-C does not wait for the rest
+        self._pending.clear()
+
+
+def _pack(layout: PanelLayout, tensor: Tensor, start: int, stop: int, panels: Bytes) -> None:
+    layout.pack(tensor.read(start, stop), panels)

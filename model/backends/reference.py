@@ -1,0 +1,124 @@
+"""The NumPy transformer. It defines what every op means, and other back ends are tested against it."""
+
+import math
+from collections.abc import Sequence
+from typing import assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model import plan as ops
+from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
+from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
+from octavo.model.quant import Floats
+from octavo.model.tensor import Tensor
+
+
+class ReferenceBackend:
+    """Computes in float32 on decoded weights. Keys and values are rounded to float16 as they are cached."""
+
+    description = "numpy"
+
+    def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._plan, self._vocab_size = plan, plan.vocab_size
+        self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
+        self._caches = {
+            op: np.zeros((2, capacity.pages, PAGE_SIZE, op.kv_heads, op.head_size), np.float16)
+            for op in plan.ops
+            if isinstance(op, ops.Attention)
+        }
+        self._last_reader = {buffer: op for op in plan.ops for buffer in _inputs(op)}
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        batch = Batch.build(chunks, self._vocab_size, self.capacity)
+        buffers: dict[Buffer, Floats] = {}
+        with np.errstate(all="ignore"):  # a fault shows in the logits
+            for op in self._plan.ops:
+                buffers[op.out] = self._run(op, buffers, batch)
+                for buffer in _inputs(op):
+                    if self._last_reader[buffer] is op:
+                        del buffers[buffer]
+        return buffers[self._plan.output]
+
+    def close(self) -> None:
+        """There are no threads to stop."""
+
+    def _run(self, op: Op, buffers: dict[Buffer, Floats], batch: Batch) -> Floats:
+        match op:
+            case ops.Embed():
+                return self._weights[op.table][batch.tokens if op.index == "tokens" else batch.positions]
+            case ops.Norm():
+                normal = normalize(buffers[op.x], op.eps, op.centered)
+                return self._biased(normal * self._weights[op.weight], op.bias)
+            case ops.Linear():
+                return self._biased(buffers[op.x] @ self._weights[op.weight].T, op.bias)
+            case ops.Rotary():
+                return rotate(buffers[op.x], op.head_size, op.rope.table(batch.positions))
+            case ops.Attention():
+                return attend(op, buffers[op.q], buffers[op.k], buffers[op.v], self._caches[op], batch)
+            case ops.Activation():
+                activated = activate(op.function, buffers[op.x])
+                return activated if op.up is None else activated * buffers[op.up]
+            case ops.Add():
+                return buffers[op.x] + buffers[op.y]
+            case ops.SelectRows():
+                return buffers[op.x][batch.output_rows]
+        assert_never(op)
+
+    def _biased(self, x: Floats, bias: Tensor | None) -> Floats:
+        return x if bias is None else x + self._weights[bias]
+
+
+def _inputs(op: Op) -> set[Buffer]:
+    return {value for value in vars(op).values() if isinstance(value, Buffer)} - {op.out}
+
+
+def normalize(x: Floats, eps: float, centered: bool) -> Floats:
+    if centered:
+        x = x - x.mean(axis=-1, keepdims=True)
+    spread: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+    return x / spread
+
+
+def activate(function: Nonlinearity, x: Floats) -> Floats:
+    y: Floats
+    match function:
+        case "silu":
+            y = x / (1 + np.exp(-x))
+        case "gelu_tanh":
+            y = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return y
+
+
+def rotate(x: Floats, head_size: int, table: Floats) -> Floats:
+    heads = x.reshape(len(x), -1, head_size)
+    cos, sin = table[:, :1], table[:, 1:]  # [rows, 1, pairs]
+    pairs = table.shape[-1]
+    a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
+    return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).reshape(x.shape)
+
+
+def attend(
+    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: NDArray[np.float16], batch: Batch
+) -> Floats:
+    """`cache` is [keys or values, pages, slots, KV heads, head size]."""
+    page, slot = np.divmod(batch.positions, PAGE_SIZE)
+    cache[:, batch.pages[batch.tables + page], slot] = np.reshape([k, v], (2, -1, op.kv_heads, op.head_size))
+
+    out = np.empty_like(q)
+    for rows in batch.spans:
+        positions = batch.positions[rows]
+        length = int(positions[-1]) + 1
+        table = batch.pages[batch.tables[rows.start] :][: pages_for(length)]
+        history = cache[:, table].reshape(2, -1, op.kv_heads, op.head_size)[:, :length].astype(np.float32)
+        keys, values = history.transpose(0, 2, 1, 3)[:, :, None]  # [KV heads, 1, length, head size]
+        # [KV heads, the query heads that share one, rows, head size]
+        queries = q[rows].reshape(len(rows), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
+
+        scores = queries @ keys.swapaxes(-1, -2) * op.scale
+        scores[..., np.arange(length) > positions[:, None]] = -np.inf
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        mixed = shares @ values / shares.sum(axis=-1, keepdims=True)
+        out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)
+    return out

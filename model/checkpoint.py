@@ -1,0 +1,93 @@
+"""A model's configuration and named tensors, the same whatever the file format.
+
+Settings are spelt as in Hugging Face's config.json, which has a word for everything. Tensors are named as in
+GGUF, whose names do not vary by family. Matrices are [outputs, inputs], and RoPE pairs are half-split.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from octavo.model.errors import ModelError
+from octavo.model.tensor import Tensor
+from octavo.model.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Typed access to settings read from a file. One without a default is required; null counts as absent."""
+
+    source: Path
+    values: Mapping[str, Any]
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._get(key, default, "a positive integer", lambda v: type(v) is int and 0 < v < 2**31)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._get(key, default, "a positive number", lambda v: _is_number(v) and 0 < v < 1e38)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, "true or false", lambda v: type(v) is bool)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "a string", lambda v: type(v) is str)
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        expected = f"a list of {kind.__name__}"
+        return self._get(key, default, expected, lambda v: type(v) is list and set(map(type, v)) <= {kind})
+
+    def section(self, key: str) -> "Config":
+        empty: dict[str, Any] = {}
+        return Config(self.source, self._get(key, empty, "an object", lambda v: type(v) is dict))
+
+    def _get(self, key: str, default: T | None, expected: str, valid: Callable[[Any], bool]) -> T:
+        value: T | None = self.values.get(key)
+        if value is None:
+            if default is None:
+                raise ModelError(self.source, f"missing setting {key}")
+            return default
+        if not valid(value):
+            raise ModelError(self.source, f"damaged: {key} must be {expected}, not {value!r:.60}")
+        return value
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+@dataclass
+class Checkpoint:
+    source: Path
+    config: Config
+    tensors: dict[str, Tensor]
+    vocabulary: Vocabulary
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # as generation_config.json spells them
+    as_trained: bool = False  # nobody chose the weights' types for inference, so Octavo may
+    _used: set[str] = field(default_factory=set, init=False)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Native code checks no bounds, so a tensor reaches a plan only with its shape checked."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise ModelError(self.source, f"missing tensor {name}")
+        if tensor.shape != shape:
+            found = f"tensor {tensor.name} has shape {list(tensor.shape)}"
+            raise ModelError(self.source, f"damaged: {found}, but the configuration implies {list(shape)}")
+        self._used.add(name)
+        return tensor
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def unused(self) -> list[Tensor]:
+        return [tensor for name, tensor in self.tensors.items() if name not in self._used]

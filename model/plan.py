@@ -1,0 +1,211 @@
+"""A model as a list of coarse ops: all that passes between an architecture and a back end.
+
+Each op writes a new buffer and changes none, which leaves a back end free to fuse ops and to reuse memory.
+`backends/reference.py` defines what each op computes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.tensor import Tensor
+
+
+class Rows(Enum):
+    """What a buffer has one row for."""
+
+    TOKENS = auto()  # every token of the batch
+    OUTPUTS = auto()  # only those whose logits are wanted
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """float32 [rows, width]"""
+
+    name: str
+    rows: Rows
+    width: int
+
+
+@dataclass(frozen=True)
+class Embed:
+    out: Buffer
+    table: Tensor
+    index: Literal["tokens", "positions"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    out: Buffer
+    x: Buffer
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm if so, else RMSNorm
+
+
+@dataclass(frozen=True)
+class Linear:
+    out: Buffer
+    x: Buffer
+    weight: Tensor
+    bias: Tensor | None
+    sensitive: bool  # loses too much if its weights and inputs are rounded to integers
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Pair i of a head, its elements i and i + len(frequencies), turns by position * frequencies[i]."""
+
+    frequencies: NDArray[np.float64]
+
+    def table(self, positions: NDArray[np.integer]) -> NDArray[np.float32]:
+        """[positions, 2, pairs]: cosines, then sines."""
+        angles = positions[:, None] * self.frequencies
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    out: Buffer
+    x: Buffer
+    head_size: int
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Stores k and v in this op's own KV pages, then attends causally over each row's sequence."""
+
+    out: Buffer
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    head_size: int
+    scale: float
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.head_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.width // self.head_size
+
+
+Nonlinearity: TypeAlias = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """function(x), times `up` if the activation is gated."""
+
+    out: Buffer
+    x: Buffer
+    up: Buffer | None
+    function: Nonlinearity
+
+
+@dataclass(frozen=True)
+class Add:
+    out: Buffer
+    x: Buffer
+    y: Buffer
+
+
+@dataclass(frozen=True)
+class SelectRows:
+    """Keeps the rows whose logits are wanted."""
+
+    out: Buffer
+    x: Buffer
+
+
+Op: TypeAlias = Embed | Norm | Linear | Rotary | Attention | Activation | Add | SelectRows
+
+
+@dataclass(frozen=True)
+class Plan:
+    ops: tuple[Op, ...]
+    context_length: int
+
+    @property
+    def output(self) -> Buffer:
+        return self.ops[-1].out
+
+    @property
+    def vocab_size(self) -> int:
+        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.index == "tokens")
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(2 * (op.k.width + op.v.width) for op in self.ops if isinstance(op, Attention))
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Each weight, once."""
+        fields = (value for op in self.ops for value in vars(op).values())
+        return iter(dict.fromkeys(value for value in fields if isinstance(value, Tensor)))
+
+
+class PlanBuilder:
+    """Each method appends an op and returns its output. Back ends rely on the sizes asserted here."""
+
+    def __init__(self) -> None:
+        self._ops: list[Op] = []
+
+    def embed(self, table: Tensor, index: Literal["tokens", "positions"] = "tokens") -> Buffer:
+        return self._append(Embed(self._buffer(table.name, Rows.TOKENS, table.columns), table, index))
+
+    def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, *, centered: bool) -> Buffer:
+        assert weight.shape == (x.width,) and (bias is None or bias.shape == weight.shape)
+        return self._append(Norm(self._like(x, weight.name), x, weight, bias, eps, centered))
+
+    def linear(
+        self, x: Buffer, weight: Tensor, bias: Tensor | None = None, *, sensitive: bool = False
+    ) -> Buffer:
+        assert weight.columns == x.width and (bias is None or bias.shape == (weight.rows,))
+        return self._append(
+            Linear(self._buffer(weight.name, x.rows, weight.rows), x, weight, bias, sensitive)
+        )
+
+    def rotary(self, x: Buffer, head_size: int, rope: Rope) -> Buffer:
+        assert x.rows is Rows.TOKENS and x.width % head_size == 0 and 2 * len(rope.frequencies) <= head_size
+        return self._append(Rotary(self._like(x, "rotary"), x, head_size, rope))
+
+    def attention(self, q: Buffer, k: Buffer, v: Buffer, head_size: int, scale: float) -> Buffer:
+        assert q.rows is k.rows is v.rows is Rows.TOKENS
+        assert k.width == v.width and k.width % head_size == 0 and q.width % k.width == 0
+        return self._append(Attention(self._like(q, "attention"), q, k, v, head_size, scale))
+
+    def activation(self, function: Nonlinearity, x: Buffer, up: Buffer | None = None) -> Buffer:
+        assert up is None or (up.rows, up.width) == (x.rows, x.width)
+        return self._append(Activation(self._like(x, function), x, up, function))
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        assert (x.rows, x.width) == (y.rows, y.width)
+        return self._append(Add(self._like(x, "add"), x, y))
+
+    def select_rows(self, x: Buffer) -> Buffer:
+        assert x.rows is Rows.TOKENS
+        return self._append(SelectRows(self._buffer("select_rows", Rows.OUTPUTS, x.width), x))
+
+    def finish(self, context_length: int) -> Plan:
+        """The last op's output is the plan's."""
+        assert self._ops[-1].out.rows is Rows.OUTPUTS
+        by_position = (op for op in self._ops if isinstance(op, Embed) and op.index == "positions")
+        assert all(op.table.rows >= context_length for op in by_position)
+        return Plan(tuple(self._ops), context_length)
+
+    def _buffer(self, name: str, rows: Rows, width: int) -> Buffer:
+        return Buffer(f"{len(self._ops)}:{name}", rows, width)
+
+    def _like(self, x: Buffer, name: str) -> Buffer:
+        return self._buffer(name, x.rows, x.width)
+
+    def _append(self, op: Op) -> Buffer:
+        self._ops.append(op)
+        return op.out

@@ -1,0 +1,9 @@
+"""The ways a weight can be stored, each with its NumPy decoder and, if Octavo writes it, its encoder."""
+
+from octavo.model.quant.blocks import Q4_0, Q8_0
+from octavo.model.quant.floats import BF16, F16, F32
+from octavo.model.quant.weight_type import Bytes, Floats, WeightType
+
+WEIGHT_TYPES = {kind.name: kind for kind in (F32, F16, BF16, Q8_0, Q4_0)}
+
+__all__ = ["BF16", "F16", "F32", "Q4_0", "Q8_0", "WEIGHT_TYPES", "Bytes", "Floats", "WeightType"]

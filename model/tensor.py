@@ -1,0 +1,93 @@
+"""A tensor that is read on demand, some rows at a time.
+
+A back end pulls rows through any conversions straight into its own layout, so weights exist once in memory.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.errors import ModelError
+from octavo.model.quant import Bytes, Floats, WeightType
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Matrices are [outputs, inputs], and a vector is one row. Ops that share a weight share the object."""
+
+    name: str  # as its file spells it
+    type: WeightType
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Bytes] = field(repr=False)  # rows start..stop -> [rows, bytes]; thread-safe
+
+    @classmethod
+    def in_file(
+        cls, name: str, kind: WeightType, shape: tuple[int, ...], path: Path, offset: int
+    ) -> "Tensor":
+        """Checks that the file holds all of the tensor."""
+        if not shape or min(shape) < 1 or shape[-1] % kind.block_size:
+            raise ModelError(path, f"damaged: tensor {name} cannot be {kind.name} of shape {list(shape)}")
+        end, size = offset + kind.nbytes(math.prod(shape)), path.stat().st_size
+        if end > size:
+            raise ModelError(path, f"truncated: it has {size:,} bytes, but tensor {name} ends at {end:,}")
+        row_bytes = kind.nbytes(shape[-1])
+
+        def read(start: int, stop: int) -> Bytes:
+            # Not a memory map, whose pages would count against the process beside the repacked weights.
+            rows = np.empty((stop - start, row_bytes), np.uint8)
+            with path.open("rb") as file:
+                file.seek(offset + start * row_bytes)
+                if file.readinto(rows.data) != rows.size:
+                    raise ModelError(path, f"truncated while tensor {name} was being read")
+            return rows
+
+        return cls(name, kind, shape, read)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.rows * self.columns)
+
+    def values(self) -> Floats:
+        return self.type.decode(self.read(0, self.rows)).reshape(self.shape)
+
+    def converted(self, kind: WeightType) -> "Tensor":
+        if kind == self.type:
+            return self
+        return replace(self, type=kind, read=lambda a, b: kind.encode(self.type.decode(self.read(a, b))))
+
+    def select(self, order: NDArray[np.intp]) -> "Tensor":
+        """The outputs listed in `order`: rows of a matrix, or elements of a bias."""
+        if len(self.shape) == 1:
+            return replace(self, shape=(len(order),), read=lambda *_: _bytes(self._elements()[:, order]))
+
+        def read(start: int, stop: int) -> Bytes:
+            wanted = order[start:stop]
+            first = int(wanted.min())
+            return self.read(first, int(wanted.max()) + 1)[wanted - first]
+
+        return replace(self, shape=(len(order), self.columns), read=read)
+
+    def transposed(self) -> "Tensor":
+        return replace(self, shape=self.shape[::-1], read=lambda a, b: _bytes(self._elements()[:, a:b].T))
+
+    def _elements(self) -> NDArray[np.unsignedinteger]:
+        """[rows, columns], undecoded."""
+        if not self.type.is_float:
+            raise ModelError(self.name, f"unsupported: this tensor must be a float, not {self.type.name}")
+        return self.read(0, self.rows).view(f"u{self.type.block.itemsize}")
+
+
+def _bytes(elements: NDArray[np.unsignedinteger]) -> Bytes:
+    return np.ascontiguousarray(elements).view(np.uint8)

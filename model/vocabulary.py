@@ -1,0 +1,40 @@
+"""What a model's files say about text, before a tokenizer is built from it."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+
+class PieceType(IntEnum):
+    """SentencePiece's numbering, which GGUF keeps."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class PieceTable:
+    """A tokenizer as single-file formats store it: a list of pieces and the name of an algorithm."""
+
+    algorithm: str  # in GGUF's words: "gpt2" is byte-level BPE, "llama" is SentencePiece BPE
+    pieces: list[str]
+    types: list[int]
+    scores: list[float] = field(default_factory=list)
+    merges: list[str] = field(default_factory=list)
+    pre_tokenizer: str = "default"
+    add_space_prefix: bool = True
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    source: Path
+    definition: dict[str, Any] | PieceTable  # the former is the content of a tokenizer.json
+    roles: dict[str, str] = field(default_factory=dict)  # "bos_token" and its kin -> the token's text
+    add_bos: bool | None = None  # None leaves it to the definition
+    end_tokens: frozenset[int] = frozenset()
+    chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"

@@ -1,0 +1,3 @@
+from octavo.server.cli import main
+
+main()
