@@ -47,6 +47,11 @@ class Config:
         empty: dict[str, Any] = {}
         return Config(self.source, self._get(key, empty, "an object", lambda v: type(v) is dict))
 
+    def under(self, prefix: str) -> "Config":
+        """The settings whose keys start with `prefix`, without it."""
+        keys = (key for key in self.values if key.startswith(prefix))
+        return Config(self.source, {key.removeprefix(prefix): self.values[key] for key in keys})
+
     def _get(self, key: str, default: T | None, expected: str, valid: Callable[[Any], bool]) -> T:
         value: T | None = self.values.get(key)
         if value is None:
@@ -68,7 +73,7 @@ class Checkpoint:
     config: Config
     tensors: dict[str, Tensor]
     vocabulary: Vocabulary
-    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # as generation_config.json spells them
+    sampling_defaults: Config  # as generation_config.json spells them
     as_trained: bool = False  # nobody chose the weights' types for inference, so Octavo may
     _used: set[str] = field(default_factory=set, init=False)
 

@@ -23,6 +23,7 @@ class Tensor:
     type: WeightType
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes] = field(repr=False)  # rows start..stop -> [rows, bytes]; thread-safe
+    indivisible: bool = False  # reading some rows costs as much as reading all
 
     @classmethod
     def in_file(
@@ -80,7 +81,10 @@ class Tensor:
         return replace(self, shape=(len(order), self.columns), read=read)
 
     def transposed(self) -> "Tensor":
-        return replace(self, shape=self.shape[::-1], read=lambda a, b: _bytes(self._elements()[:, a:b].T))
+        def read(start: int, stop: int) -> Bytes:
+            return _bytes(self._elements()[:, start:stop].T)
+
+        return replace(self, shape=self.shape[::-1], read=read, indivisible=True)
 
     def _elements(self) -> NDArray[np.unsignedinteger]:
         """[rows, columns], undecoded."""

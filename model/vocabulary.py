@@ -35,6 +35,7 @@ class Vocabulary:
     source: Path
     definition: dict[str, Any] | PieceTable  # the former is the content of a tokenizer.json
     roles: dict[str, str] = field(default_factory=dict)  # "bos_token" and its kin -> the token's text
+    bos: int | None = None  # counts only if `roles` has no "bos_token"
     add_bos: bool | None = None  # None leaves it to the definition
     end_tokens: frozenset[int] = frozenset()
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"

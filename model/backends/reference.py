@@ -78,7 +78,8 @@ def normalize(x: Floats, eps: float, centered: bool) -> Floats:
     if centered:
         x = x - x.mean(axis=-1, keepdims=True)
     spread: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
-    return x / spread
+    normal: Floats = x / spread
+    return normal
 
 
 def activate(function: Nonlinearity, x: Floats) -> Floats:

@@ -6,7 +6,8 @@ from octavo.model.quant.weight_type import Blocks, Floats, WeightType
 
 
 def _scale(blocks: Blocks) -> Floats:
-    return blocks["d"].astype(np.float32)[:, None]
+    scale: Floats = blocks["d"].astype(np.float32)[:, None]
+    return scale
 
 
 def _inverse(scale: Floats) -> Floats:
@@ -15,7 +16,8 @@ def _inverse(scale: Floats) -> Floats:
 
 def _extreme(values: Floats) -> Floats:
     """Each block's signed weight of largest magnitude. NumPy's `argmax` beats its `max` on short rows."""
-    return values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
+    extreme: Floats = values[np.arange(len(values)), np.abs(values).argmax(axis=1)]
+    return extreme
 
 
 def _decode_q8_0(blocks: Blocks) -> Floats:
@@ -23,7 +25,8 @@ def _decode_q8_0(blocks: Blocks) -> Floats:
 
 
 def _encode_q8_0(values: Floats, blocks: Blocks) -> None:
-    blocks["d"] = scale = np.abs(_extreme(values)) / np.float32(127)
+    scale = _extreme(values) / np.float32(127)
+    blocks["d"] = np.abs(scale, out=scale)
     steps = values * _inverse(scale)
     # Storing truncates, so adding the float just below one half rounds halves away from zero, as GGML does.
     steps += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), steps)

@@ -2,8 +2,8 @@
 
 The calling thread leads. It deals each phase's jobs into one range for each thread, works, and goes on when
 all are done. A thread takes jobs from the front of its own range, which keeps its reads sequential, and then
-from the back of the others'. Nobody waits for a thread, only for a job that was begun: a helper that is asleep,
-or has lost its core to the event loop, just gets less of the work.
+from the back of the others'. Nobody waits for a thread, only for a job that was begun: a helper that is
+asleep, or has lost its core to the event loop, just gets less of the work.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ STEPPING, UNFINISHED, RANGES = (WORD_SPACING * i for i in range(3))
 # about its jobs, so a claim is valid however long ago the thread last looked.
 _JOB_BITS = 24
 _JOB_MASK = (1 << _JOB_BITS) - 1
-MAX_PHASES, MAX_JOBS = 1 << 15, _JOB_MASK
+MAX_PHASES = 1 << 15
 
 _SPINS = 400  # some microseconds, the usual wait within a step; after that a thread yields its core
 _YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a helper goes to sleep

@@ -14,7 +14,7 @@ Type: TypeAlias = Any  # an llvmlite type
 Operand: TypeAlias = "Value | int | float"
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
+F32, VOID = ir.FloatType(), ir.VoidType()
 
 
 def vector(element: Type, lanes: int) -> Type:
@@ -142,7 +142,7 @@ class Pointer:
         return self._read(self.element).splat(lanes)
 
     def store(self, value: Value) -> None:
-        self.f.builder.store(value.raw, self._raw(), align=1)
+        self.f.builder.store(value.raw, self._raw(value.type), align=1)
 
     def prefetch(self) -> None:
         """A hint, harmless at any address."""
@@ -163,11 +163,11 @@ class Pointer:
         outcome = self.f.builder.cmpxchg(self._raw(), old.raw, new.raw, "acq_rel", "acquire")
         return Value(self.f, self.f.builder.extract_value(outcome, 1))
 
-    def _raw(self) -> Any:
-        return self.f.builder.inttoptr(self.address.raw, self.element.as_pointer())
+    def _raw(self, pointee: Type = I64) -> Any:
+        return self.f.builder.inttoptr(self.address.raw, pointee.as_pointer())
 
     def _read(self, kind: Type) -> Value:
-        return Value(self.f, self.f.builder.load(self._raw(), align=1, typ=kind))
+        return Value(self.f, self.f.builder.load(self._raw(kind), align=1, typ=kind))
 
 
 class Variable:

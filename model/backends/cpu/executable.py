@@ -1,6 +1,6 @@
 """Compiles a program's kernels, and links them and their arguments into the table that `dispatch` walks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ class Executable:
         self._buffers, self._memory = buffers, memory
         self._alive: list[NDArray[Any]] = []  # native code holds only their addresses
 
-        module, names = ir.Module(), {}
+        module = ir.Module()
+        names: dict[tuple[Hashable, Hashable], str] = {}
         for emit, constants, _ in (call for phase in program.phases for call in phase.calls):
             if (emit, constants) not in names:
                 names[emit, constants] = name = f"{emit.__name__}_{len(names)}"

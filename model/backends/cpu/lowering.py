@@ -53,8 +53,8 @@ class _Lowering:
                 call = Call(rowwise.norm, (op.x.width, op.eps, op.centered), (op.out, op.x, affine))
             case ops.Rotary():
                 constants = (op.x.width, op.head_size, len(op.rope.frequencies))
-                table = self._rope_table(op.rope)
-                call = Call(rowwise.rotary, constants, (op.out, op.x, table, inputs.positions))
+                angles = self._rope_table(op.rope)
+                call = Call(rowwise.rotary, constants, (op.out, op.x, angles, inputs.positions))
             case ops.Activation():
                 buffers = (op.out, op.x, op.up) if op.up else (op.out, op.x)
                 call = Call(rowwise.activation, (op.x.width, op.function, op.up is not None), buffers)

@@ -36,8 +36,8 @@ class Weights:
             rows = sum(map(self.padded_rows, stack))
             panels = self._memory.zeros((rows // lanes, layout.panel_bytes), np.uint8)
             self._matrices[stack] = panels.reshape(rows // layout.group_rows, -1)
-            piece = round_up(max(1, _PIECE // layout.columns), lanes)
             for tensor in stack:
+                piece = round_up(tensor.rows if tensor.indivisible else 1 + _PIECE // layout.columns, lanes)
                 for start in range(0, tensor.rows, piece):
                     stop = min(start + piece, tensor.rows)
                     self._pending.append(

@@ -1,7 +1,7 @@
 """Paged attention with a running softmax.
 
-The cache is float16 [pages, KV heads, 2, PAGE_SIZE * head size]. Keys lie as [head size, slot], so that a lane
-is one key, and values as [slot, head size], so that a lane is one element of the output.
+The cache is float16 [pages, KV heads, 2, PAGE_SIZE * head size]. Keys lie as [head size, slot], so that a
+lane is one key, and values as [slot, head size], so that a lane is one element of the output.
 
 Keys are taken in blocks that start at fixed positions. A key that a query may not see gets a share of exactly
 zero, and adding zero changes no bit. So a query's result is the same whichever other queries share its job.

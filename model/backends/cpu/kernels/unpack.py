@@ -7,7 +7,6 @@ from typing import NamedTuple
 from octavo.model.backends.cpu.emit import F32, I8, I16, I32, Pointer, Value
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.panels import PanelLayout
-from octavo.model.quant import WeightType
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Block:
 
 
 class Integers(NamedTuple):
-    """32 columns of a panel. A weight is scale * (integer - zero). Nothing is loaded until it is asked for."""
+    """32 columns of a panel. A weight is scale * (integer - zero). Nothing is loaded until asked for."""
 
     quads: Iterator[tuple[int, Value]]  # a first column, and four integers from there on in each lane
     largest: int  # integer, or SIGNED
@@ -50,10 +49,6 @@ def floats(block: Block) -> Value:
 
 def integers(block: Block) -> Integers:
     return _UNPACKERS[block.layout.type.name](block)
-
-
-def can_unpack(kind: WeightType) -> bool:
-    return kind.is_float or kind.name in _UNPACKERS
 
 
 def _q8_0(block: Block) -> Integers:

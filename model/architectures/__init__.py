@@ -1,0 +1,29 @@
+"""An architecture is a pure function from a checkpoint to a plan. It knows no back end and no file format."""
+
+from collections.abc import Callable
+
+from octavo.model.architectures import gpt2, llama
+from octavo.model.checkpoint import Checkpoint, Config
+from octavo.model.errors import ModelError
+from octavo.model.plan import Plan
+
+_FAMILIES = {"llama": llama.build, "gpt2": gpt2.build}
+
+
+def family(config: Config) -> Callable[[Checkpoint], Plan]:
+    name = config.text("model_type")
+    if name not in _FAMILIES:
+        raise ModelError(
+            config.source, f"unsupported architecture {name}; Octavo runs {', '.join(_FAMILIES)}"
+        )
+    return _FAMILIES[name]
+
+
+def build_plan(checkpoint: Checkpoint) -> Plan:
+    plan = family(checkpoint.config)(checkpoint)
+    # A weight that is left over means another model than the plan computes, and so text that is subtly wrong.
+    if unused := checkpoint.unused():
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        cause = f"unsupported: its architecture and configuration have no use for {unused[0].name}{more}"
+        raise ModelError(checkpoint.source, cause)
+    return plan

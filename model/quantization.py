@@ -1,0 +1,38 @@
+"""Chooses each weight's type. The conversion itself happens as a back end reads the weight."""
+
+from collections import Counter
+from dataclasses import replace
+
+from octavo.model.plan import Embed, Linear, Op, Plan
+from octavo.model.quant import F16, Q8_0, WeightType
+from octavo.model.tensor import Tensor
+
+
+def quantize(plan: Plan, kind: WeightType) -> Plan:
+    """Stores the matrices as `kind` where they can bear it. No weight ever grows."""
+    linears = [op for op in plan.ops if isinstance(op, Linear)]
+    targets = dict.fromkeys((op.weight for op in linears), kind)
+    # Nothing follows the head to average its errors out, and an embedding is read one row at a time.
+    targets |= {op.table: Q8_0 for op in plan.ops if isinstance(op, Embed) and op.index == "tokens"}
+    targets |= {op.weight: Q8_0 for op in linears if op.out is plan.output}
+    targets |= {op.weight: F16 for op in linears if op.sensitive}
+    converted = {
+        tensor: tensor.converted(target)
+        for tensor, target in targets.items()
+        if tensor.columns % target.block_size == 0 and target.bits_per_weight < tensor.type.bits_per_weight
+    }
+
+    def convert(op: Op) -> Op:
+        changes = {name: converted.get(v, v) for name, v in vars(op).items() if isinstance(v, Tensor)}
+        return replace(op, **changes)  # type: ignore[arg-type]
+
+    return replace(plan, ops=tuple(map(convert, plan.ops)))
+
+
+def weight_types(plan: Plan) -> list[str]:
+    """The names of the matrices' types, the one with the most weights first."""
+    counts: Counter[str] = Counter()
+    for tensor in plan.tensors():
+        if len(tensor.shape) > 1:
+            counts[tensor.type.name] += tensor.rows * tensor.columns
+    return [name for name, _ in counts.most_common()]

@@ -1,0 +1,79 @@
+"""Text to token ids, and each token's bytes."""
+
+from typing import Any
+
+import tokenizers
+
+from octavo.model.errors import ModelError
+from octavo.model.tokenizer import escaping, piece_tables, token_bytes
+from octavo.model.vocabulary import PieceTable, Vocabulary
+
+# Many models end a turn with a token that their configuration forgets to list.
+_END_SPELLINGS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|call|>"),
+    *("<|return|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
+)
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        """`size` is the model's vocabulary, which is often padded beyond the tokenizer's."""
+        self.roles, self.chat_templates = vocabulary.roles, vocabulary.chat_templates
+        definition, usual_bos = vocabulary.definition, None
+        if isinstance(definition, PieceTable):
+            usual_bos = piece_tables.adds_bos(definition)
+            definition = piece_tables.to_definition(definition, vocabulary.source)
+        self._encoder = _encoder(definition, vocabulary)
+        added = self._encoder.get_added_tokens_decoder()
+
+        self.control_tokens = frozenset(token for token in added if added[token].special)
+        # What each token spells. Output leaves out control tokens.
+        self.token_bytes = token_bytes.table(self._encoder, definition, size, vocabulary.source)
+        # If so, a space at the start of a text is an artefact of the tokenizer.
+        self.adds_space_prefix = self.spell(self._ids("a")).startswith(b" ")
+        self.escape = escaping.Escaper([added[token].content for token in self.control_tokens])
+
+        self.bos = self._role("bos_token", vocabulary.bos, size)
+        if usual_bos is None:
+            usual_bos = self._encoder.encode("").ids[:1] == [self.bos]
+        self._adds_bos = usual_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        ends = {token for token in added if added[token].content in _END_SPELLINGS}
+        ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}
+        self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < size)
+
+    def encode(self, text: str) -> list[int]:
+        """The spelling of a control token becomes that token. A model that wants a BOS gets exactly one."""
+        return self.encode_escaped(escaping.escape_marker(text))
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Like `encode`, but the parts of the text that went through `escape` hold no control token."""
+        ids = self._ids(text)
+        if self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+            ids.insert(0, self.bos)
+        return ids
+
+    def spell(self, tokens: list[int]) -> bytes:
+        return b"".join(self.token_bytes[token] for token in tokens if token < len(self.token_bytes))
+
+    def _ids(self, text: str) -> list[int]:
+        # Only the batch calls let go of the GIL, without which a long prompt would stall every stream.
+        ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _role(self, role: str, fallback: int | None, size: int) -> int | None:
+        token = self._encoder.token_to_id(self.roles[role]) if role in self.roles else fallback
+        return token if token is not None and 0 <= token < size else None
+
+
+def _encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
+    try:
+        encoder = tokenizers.Tokenizer.from_str(escaping.with_unescaping(definition))
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # the library raises plain Exception, and its panics are not even that
+        raise ModelError(vocabulary.source, f"damaged or unsupported tokenizer: {error!s:.200}") from None
+    encoder.no_truncation()  # a tokenizer.json may ask for both, left over from training
+    encoder.no_padding()
+    return encoder
