@@ -1,0 +1,70 @@
+"""Reads a request's body as JSON, whatever its Content-Type, and checks it against a model."""
+
+import codecs
+from typing import Any, TypeVar
+
+import pydantic_core
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import ClientDisconnect
+
+from octavo.server.errors import RequestError
+
+
+class Shape(BaseModel):
+    """An object in a body. A field that is null counts as left out."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("must be a JSON object")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+S = TypeVar("S", bound=Shape)
+
+
+async def read_body(http: Request, shape: type[S]) -> S:
+    try:
+        raw = await http.body()
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the whole body came.") from None
+    try:
+        # Unlike the standard parser, this one refuses NaN, half a surrogate pair and bottomless nesting.
+        value = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        raise _explained(error.errors()[0]) from None
+
+
+def _explained(fault: pydantic_core.ErrorDetails) -> RequestError:
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    if fault["type"] == "missing":
+        return RequestError(f"{param} is required.", param, "missing_required_parameter")
+    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "must").rstrip(".")
+    separator = " " if problem.startswith("must") else ": "
+    return RequestError(f"{param or 'The body'}{separator}{problem}.", param or None, "invalid_value")
+
+
+def documented(shape: type[Shape]) -> dict[str, Any]:
+    """What the OpenAPI document says of a body. FastAPI cannot work it out, since it does not read the body."""
+    schema = shape.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inlined(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        named = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
+        return {
+            key: inlined(item) for key, item in (named | node).items() if key not in ("$ref", "discriminator")
+        }
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}

@@ -1,0 +1,75 @@
+"""Sends a request's deltas to the client: as server-sent events, or collected into one reply."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any, Protocol, TypeAlias
+
+import pydantic_core
+from fastapi import Request, Response
+from sse_starlette import EventSourceResponse
+from starlette.background import BackgroundTask
+
+from octavo.server.engine.request import Delta, merge
+from octavo.server.errors import RequestError
+
+Json: TypeAlias = dict[str, Any]
+Deltas: TypeAlias = AsyncGenerator[list[Delta]]
+
+
+class Dialect(Protocol):
+    """How one route words one reply. The methods for a stream return its events, ready to send."""
+
+    def whole(self, choices: list[Delta]) -> Json: ...
+    def opening(self) -> Iterable[bytes]: ...
+    def events(self, delta: Delta) -> Iterable[bytes]: ...
+    def closing(self) -> Iterable[bytes]: ...
+    def failure(self, error: RequestError) -> Iterable[bytes]: ...
+
+
+def event(data: Json) -> bytes:
+    return b"data: " + pydantic_core.to_json(data) + b"\n\n"
+
+
+async def reply(http: Request, deltas: Deltas, dialect: Dialect, *, stream: bool) -> Response:
+    """Either way, a client that leaves aborts its request."""
+    if stream:
+        events = _events(deltas, dialect)
+
+        async def abort() -> None:  # for a client that left while the events were waiting to be sent
+            await events.aclose()
+
+        return EventSourceResponse(events, sep="\n", background=BackgroundTask(abort))
+    collecting, leaving = asyncio.create_task(_collect(deltas)), asyncio.create_task(_disconnect(http))
+    try:
+        await asyncio.wait([collecting, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not collecting.done():
+            return Response(status_code=499)  # for the log alone
+        return Response(
+            pydantic_core.to_json(dialect.whole(collecting.result())), media_type="application/json"
+        )
+    finally:
+        collecting.cancel()
+        leaving.cancel()
+
+
+async def _events(deltas: Deltas, dialect: Dialect) -> AsyncGenerator[bytes]:
+    async with aclosing(deltas):
+        if opening := b"".join(dialect.opening()):
+            yield opening
+        try:
+            async for batch in deltas:
+                yield b"".join(data for delta in batch for data in dialect.events(delta))
+        except RequestError as error:
+            yield b"".join(dialect.failure(error))
+        else:
+            yield b"".join(dialect.closing())
+
+
+async def _collect(deltas: Deltas) -> list[Delta]:
+    return merge([delta async for batch in deltas for delta in batch])
+
+
+async def _disconnect(http: Request) -> None:
+    while (await http.receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,55 @@
+"""Makes a flag and an OCTAVO_* variable of each field of the settings that a command takes."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields, is_dataclass
+from functools import wraps
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from octavo.server.settings import DEFAULT_MODEL, flag_name
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="[MODEL]",
+        envvar="OCTAVO_MODEL",
+        show_default=False,
+        help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}.",
+    ),
+]
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads each dataclass parameter into options for Typer, and gathers them again for the command."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            given = {setting.name: values.pop(setting.name) for setting in fields(group)}
+            values[name] = group(
+                **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
+            )
+        command(**values)
+
+    spread = [p for p in parameters if p.name not in groups]
+    spread += [_option(setting) for group in groups.values() for setting in fields(group)]
+    gather.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    return gather
+
+
+def _option(setting: Field[Any]) -> inspect.Parameter:
+    kind, default, metavar = setting.type, setting.default, None
+    if get_origin(kind) is tuple:
+        kind, default = list[str] | None, None
+    elif get_origin(kind) is Literal:  # the settings check the choice
+        kind, metavar = str, "|".join(get_args(kind))
+    variable = f"OCTAVO_{setting.name.upper()}"
+    option = typer.Option(
+        default, flag_name(setting.name), envvar=variable, metavar=metavar, help=setting.metadata["help"]
+    )
+    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)

@@ -1,0 +1,46 @@
+"""What a request says about how to generate, with each field's range."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _whole(value: Any) -> Any:
+    """Some languages have no integers, and write 5 as 5.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Stops = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+
+
+class SamplingParams(BaseModel):
+    """A field that is not given takes the model's own default, if it has one."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid", frozen=True)
+
+    n: Integer = Field(1, ge=1, le=128, description="Choices for each prompt.")
+    max_tokens: Integer | None = Field(None, ge=0, description="By default, the rest of the context.")
+    temperature: float = Field(1.0, ge=0, description="0 always takes the likeliest token.")
+    top_k: Integer = Field(0, ge=-1, description="Keep this many of the likeliest tokens. 0 or -1 keeps all.")
+    top_p: float = Field(1.0, ge=0, le=1, description="Keep the likeliest tokens that add up to this.")
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="Keep tokens at least this share as likely as the best."
+    )
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, description="By token id.")
+    seed: Integer | None = Field(None, description="Makes the choices repeat.")
+    stop: Stops = Field([], max_length=64, description="Texts that end the reply, and are left out of it.")
+    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _number_the_keys(cls, bias: Any) -> Any:
+        if not isinstance(bias, dict):
+            return bias
+        if not all(str(token).isdecimal() for token in bias):
+            raise ValueError('keys must be token ids, as in {"42": -100}')
+        return {int(token): value for token, value in bias.items() if value is not None}

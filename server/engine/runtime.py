@@ -1,0 +1,60 @@
+"""Puts the parts together: a model's name and the settings in, an engine that is ready to step out."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+
+from octavo.model.formats.files import read_text
+from octavo.model.loader import Model, load_model, start_backend
+from octavo.server.engine import machine
+from octavo.server.engine.core import Engine
+from octavo.server.engine.intake import Intake
+from octavo.server.engine.sizing import plan_capacity
+from octavo.server.errors import SettingsError
+from octavo.server.settings import EngineSettings
+from octavo.server.text.template import ChatTemplate
+
+log = logging.getLogger("octavo")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    model: Model
+    intake: Intake
+    engine: Engine
+
+    def close(self) -> None:
+        self.engine.backend.close()
+
+
+def start_runtime(name: str, settings: EngineSettings) -> Runtime:
+    """Raises ModelError or SettingsError, and where it can, before the slow work of reading the weights."""
+    own_template = _template_source(settings.chat_template)
+    model = load_model(name, settings.quantization)
+    capacity = plan_capacity(model.plan, settings, machine.available_memory())
+    intake = Intake(model, _chat_template(model, own_template), capacity.context)
+    backend = start_backend(
+        settings.backend, model.plan, capacity, settings.threads or machine.usable_cores()
+    )
+    return Runtime(model, intake, Engine(backend, model.tokenizer, not settings.no_prefix_cache))
+
+
+def _template_source(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def _chat_template(model: Model, own: str | None) -> ChatTemplate | None:
+    source = model.tokenizer.chat_templates.get("default") if own is None else own
+    try:
+        return None if source is None else ChatTemplate(source, model.tokenizer.roles)
+    except TemplateSyntaxError as error:
+        fault = f"not valid Jinja at line {error.lineno}: {error.message}"
+        if own is not None:
+            raise SettingsError(f"--chat-template is {fault}") from None
+        log.warning("Chat is off until you give --chat-template, because the model's own is %s", fault)
+        return None

@@ -1,0 +1,1 @@
+"""Decides which tokens each step computes, and in which KV pages. Integers only: it runs with no model."""

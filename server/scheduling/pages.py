@@ -1,0 +1,92 @@
+"""The paged KV-cache manager: which sequences hold which pages, and which pages are worth keeping."""
+
+from collections import OrderedDict
+from itertools import takewhile
+
+from octavo.model.batch import PAGE_SIZE, pages_for
+from octavo.server.scheduling.sequence import Sequence
+
+
+class PageManager:
+    """A page is held (by one sequence or more), cached (published, and held by none) or blank.
+
+    A page is published only when it is full and computed, so nobody writes to a page that others can see.
+    """
+
+    def __init__(self, size: int, prefix_cache: bool = True) -> None:
+        self.size, self._prefix_cache = size, prefix_cache
+        self._holders: dict[int, int] = {}  # page -> how many
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blank: list[int] = []
+        self._untouched = 0  # pages from here on are blank too, and have cost no memory yet
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def cost(self, sequence: Sequence) -> int:
+        """The available pages that the sequence takes to compute all its tokens."""
+        return sequence.missing_pages - sum(page in self._holders for page in self._lookup(sequence))
+
+    def awaited_hash(self, sequence: Sequence) -> bytes | None:
+        """The hash of the page that the sequence computes next, if it could be shared."""
+        number = sequence.computed // PAGE_SIZE
+        shareable = self._prefix_cache and number < sequence.wanted_from // PAGE_SIZE
+        return sequence.page_hash(number) if shareable else None
+
+    def adopt(self, sequence: Sequence) -> None:
+        """Skips the sequence over the pages that somebody has computed already."""
+        for page in self._lookup(sequence):
+            self._cached.pop(page, None)
+            self._hold(sequence, page)
+            sequence.computed += PAGE_SIZE
+
+    def extend(self, sequence: Sequence, tokens: int) -> None:
+        """Gives the sequence room for this many more tokens. The caller has made sure that there is some."""
+        while len(sequence.pages) < pages_for(sequence.computed + tokens):
+            self._hold(sequence, self._take())
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Records that this many more tokens are computed, and publishes the pages that they filled."""
+        filled = range(sequence.computed // PAGE_SIZE, (sequence.computed + tokens) // PAGE_SIZE)
+        sequence.computed += tokens
+        for number in filled if self._prefix_cache else ():
+            key, page = sequence.page_hash(number), sequence.pages[number]
+            if key not in self._page_of:
+                self._page_of[key], self._hash_of[page] = page, key
+
+    def release(self, sequence: Sequence) -> None:
+        # From the tail, so that a prefix is evicted from its end and what is left of it can still be found.
+        while sequence.pages:
+            page = sequence.pages.pop()
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._hash_of:
+                    self._cached[page] = None
+                else:
+                    self._blank.append(page)
+        sequence.computed = 0
+
+    def _lookup(self, sequence: Sequence) -> list[int]:
+        """Stops short of any position whose logits are wanted, so the last token is always computed."""
+        if not self._prefix_cache or sequence.computed != len(sequence.pages) * PAGE_SIZE:
+            return []
+        hashes = map(sequence.page_hash, range(len(sequence.pages), sequence.wanted_from // PAGE_SIZE))
+        return [self._page_of[key] for key in takewhile(self._page_of.__contains__, hashes)]
+
+    def _hold(self, sequence: Sequence, page: int) -> None:
+        self._holders[page] = self._holders.get(page, 0) + 1
+        sequence.pages.append(page)
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if self._untouched < self.size:
+            self._untouched += 1
+            return self._untouched - 1
+        page, _ = self._cached.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        return page

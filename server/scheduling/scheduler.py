@@ -1,0 +1,111 @@
+"""Continuous batching: each step closes the gaps of the running sequences, decodes first."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from octavo.model.batch import Capacity, Chunk
+from octavo.server.scheduling.budget import Budget
+from octavo.server.scheduling.pages import PageManager
+from octavo.server.scheduling.sequence import Sequence
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    chunk: Chunk
+
+
+class Scheduler:
+    """Call `schedule`, run the chunks, call `complete`. Then, where a sequence has no gap, append or remove.
+
+    The oldest sequence is never preempted and is in every step, and one sequence always fits the pool. So
+    every sequence ends.
+    """
+
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+        assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
+        self._capacity, self._budget = capacity, Budget()
+        self.pages = PageManager(capacity.pages, prefix_cache)
+        # Both oldest first, and every running sequence is older than every waiting one.
+        self.running: list[Sequence] = []
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        assert 0 < len(sequence.tokens) <= self._capacity.context
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
+            self.pages.release(sequence)
+
+    def schedule(self) -> list[Work]:
+        self._preempt_and_admit()
+        ready = self._ready()
+        shares = {sequence: 1 for sequence in ready if sequence.gap == 1}
+        if prompts := [sequence for sequence in ready if sequence.gap > 1]:
+            tokens = min(self._budget.prompt_tokens(len(shares)), self._capacity.tokens - len(shares))
+            shares |= _share_out(prompts, tokens)
+
+        step, spare_outputs = [], self._capacity.outputs - len(shares)  # one row is set aside for each
+        for sequence, share in shares.items():
+            start = sequence.computed
+            end = min(start + share, sequence.wanted_from + 1 + spare_outputs)
+            outputs = max(0, end - sequence.wanted_from)
+            spare_outputs -= max(0, outputs - 1)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = start
+            self.pages.extend(sequence, end - start)
+            step.append(Work(sequence, Chunk(sequence.tokens[start:end], start, sequence.pages, outputs)))
+        return step
+
+    def complete(self, step: list[Work], seconds: float) -> None:
+        for sequence, chunk in step:
+            self.pages.advance(sequence, len(chunk.tokens))
+            sequence.wanted_from += chunk.outputs
+        self._budget.record(sum(len(chunk.tokens) for _, chunk in step), seconds)
+
+    def _preempt_and_admit(self) -> None:
+        """Leaves enough pages available for all the tokens that the running sequences have."""
+        for sequence in self.running:
+            if sequence.gap > 1:
+                self.pages.adopt(sequence)
+        owed = sum(sequence.missing_pages for sequence in self.running)
+        while owed > self.pages.available:
+            newest = self.running.pop()
+            owed -= newest.missing_pages
+            self.pages.release(newest)
+            self.waiting[newest] = None
+            self.waiting.move_to_end(newest, last=False)
+            self.preemptions += 1
+        while self.waiting and len(self.running) < self._capacity.sequences:
+            oldest = next(iter(self.waiting))
+            if owed + self.pages.cost(oldest) > self.pages.available:
+                break
+            del self.waiting[oldest]
+            self.running.append(oldest)
+            self.pages.adopt(oldest)
+            owed += oldest.missing_pages
+
+    def _ready(self) -> list[Sequence]:
+        """Of the sequences that need the same page next, the oldest computes it and the rest wait for that."""
+        ready, claimed = [], set()
+        for sequence in self.running:
+            awaited = self.pages.awaited_hash(sequence)
+            if awaited is None or awaited not in claimed:
+                ready.append(sequence)
+                claimed.add(awaited)
+        return ready
+
+
+def _share_out(prompts: list[Sequence], tokens: int) -> dict[Sequence, int]:
+    """The oldest prompt is sure of half, so none starves. The rest goes to the shortest, so they pass it."""
+    shares = {prompts[0]: min(prompts[0].gap, (tokens + 1) // 2)}
+    tokens -= shares[prompts[0]]
+    for sequence in sorted(prompts, key=lambda sequence: sequence.gap):
+        if extra := min(tokens, sequence.gap - shares.get(sequence, 0)):
+            shares[sequence] = shares.get(sequence, 0) + extra
+            tokens -= extra
+    return shares

@@ -1,0 +1,34 @@
+"""A sequence is its tokens and a count of how many are computed. There is no prefill phase."""
+
+from array import array
+from hashlib import sha256
+
+from octavo.model.batch import PAGE_SIZE, pages_for
+
+
+class Sequence:
+    def __init__(self, prompt: list[int], *, wanted_from: int | None = None, salt: str = "") -> None:
+        """Sequences share pages only if their salts are equal."""
+        self.tokens = list(prompt)
+        self.computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
+        # The first position whose logits are still wanted: the last, unless the prompt is being scored.
+        self.wanted_from = len(prompt) - 1 if wanted_from is None else wanted_from
+        self.pages: list[int] = []
+        self.cached_tokens: int | None = None  # how many it found in the prefix cache before it first ran
+        self._hashes = [sha256(salt.encode()).digest()]
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def missing_pages(self) -> int:
+        return pages_for(len(self.tokens)) - len(self.pages)
+
+    def page_hash(self, number: int) -> bytes:
+        """Stands for a full page's tokens and all before them, on which its keys and values depend."""
+        while (done := len(self._hashes) - 1) <= number:
+            page = array("i", self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE])
+            assert len(page) == PAGE_SIZE
+            self._hashes.append(sha256(self._hashes[-1] + page.tobytes()).digest())
+        return self._hashes[number + 1]

@@ -1,0 +1,77 @@
+"""Every setting, declared once. The command line makes a flag and an OCTAVO_* variable of each.
+
+This module imports nothing heavy, so that `--help` is quick.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from octavo.server.errors import SettingsError
+
+T = TypeVar("T")
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _setting(default: T, description: str, *, within: tuple[int, int] | None = None) -> T:
+    return field(default=default, metadata={"help": description, "within": within})
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _check(settings: Any) -> None:
+    for setting in fields(settings):
+        value, within, flag = (
+            getattr(settings, setting.name),
+            setting.metadata["within"],
+            flag_name(setting.name),
+        )
+        if within and value is not None and not within[0] <= value <= within[1]:
+            raise SettingsError(f"{flag} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
+        if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+            raise SettingsError(f"{flag} must be one of {', '.join(get_args(setting.type))}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    backend: Literal["cpu", "numpy"] = _setting(
+        "cpu", "cpu compiles the model for this machine; numpy is the slow reference."
+    )
+    quantization: Literal["auto", "none", "q8_0", "q4_0"] = _setting(
+        "auto", "The weights' type. auto turns float safetensors into q8_0 and runs other files as stored."
+    )
+    threads: int | None = _setting(
+        None,
+        "Threads of the cpu back end. Default: the physical cores that this process may use.",
+        within=(1, 1024),
+    )
+    max_model_len: int | None = _setting(
+        None,
+        "The most tokens in a prompt and its reply. Default: the model's context, if the KV cache holds it.",
+        within=(2, 2**24),
+    )
+    max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
+    kv_cache_tokens: int | None = _setting(
+        None,
+        "Tokens that the KV cache holds. Default: up to a quarter of the free memory.",
+        within=(16, 2**30),
+    )
+    no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
+    chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8000, "The port to listen on. 0 picks a free one.", within=(0, 65535))
+    served_model_name: tuple[str, ...] = _setting(
+        (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
+    )
+
+    def __post_init__(self) -> None:
+        _check(self)
