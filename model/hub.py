@@ -77,6 +77,7 @@ def _explained(name: str) -> Iterator[None]:
         cause = "missing: no such file, folder or Hugging Face model (a private one needs HF_TOKEN)"
         raise ModelError(name, cause) from None
     except Exception as error:  # the HTTP library, and so its errors, differ between versions of the hub's
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
         cause = f"missing: no such file or folder, and the download from Hugging Face failed: {reason:.200}"
         raise ModelError(name, cause) from None

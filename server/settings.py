@@ -23,11 +23,8 @@ def flag_name(setting: str) -> str:
 
 def _check(settings: Any) -> None:
     for setting in fields(settings):
-        value, within, flag = (
-            getattr(settings, setting.name),
-            setting.metadata["within"],
-            flag_name(setting.name),
-        )
+        value, flag = getattr(settings, setting.name), flag_name(setting.name)
+        within = setting.metadata["within"]
         if within and value is not None and not within[0] <= value <= within[1]:
             raise SettingsError(f"{flag} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import assert_never
+from typing import assert_never, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,13 +83,13 @@ def normalize(x: Floats, eps: float, centered: bool) -> Floats:
 
 
 def activate(function: Nonlinearity, x: Floats) -> Floats:
-    y: Floats
+    # Each is x times a gate between 0 and 1.
     match function:
         case "silu":
-            y = x / (1 + np.exp(-x))
+            gate = 1 / (1 + np.exp(-x))
         case "gelu_tanh":
-            y = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return y
+            gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return cast(Floats, x * gate)
 
 
 def rotate(x: Floats, head_size: int, table: Floats) -> Floats:

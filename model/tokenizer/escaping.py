@@ -19,10 +19,6 @@ def escape_marker(text: str) -> str:
     return text.replace(_MARKER, _LITERAL_MARKER)
 
 
-def unescape(text: str) -> str:
-    return text.replace(_BREAK, "").replace(_LITERAL_MARKER, _MARKER)
-
-
 class Escaper:
     def __init__(self, spellings: list[str]) -> None:
         # The start of a spelling counts too at the end of a text, since what the template puts next may

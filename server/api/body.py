@@ -53,7 +53,7 @@ def _explained(fault: pydantic_core.ErrorDetails) -> RequestError:
 
 
 def documented(shape: type[Shape]) -> dict[str, Any]:
-    """What the OpenAPI document says of a body. FastAPI cannot work it out, since it does not read the body."""
+    """What the OpenAPI document says of a body, which FastAPI never sees and so cannot work out."""
     schema = shape.model_json_schema()
     definitions = schema.pop("$defs", {})
 

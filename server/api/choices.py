@@ -1,4 +1,4 @@
-"""The reply that completions and chat share: a list of choices in an envelope. Only a choice's words differ."""
+"""The reply that completions and chat share: choices in an envelope. Only a choice's words differ."""
 
 import secrets
 import time

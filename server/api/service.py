@@ -29,8 +29,8 @@ class Service:
         if not asked or asked in names or "*" in self.settings.served_model_name:
             return asked or names[0]
         message = (
-            f"The model {asked!r:.200} is not served here. Use {' or '.join(map(repr, names))}, leave it out, "
-            "or start the server with --served-model-name '*' to accept any name."
+            f"The model {asked!r:.200} is not served here. Use {' or '.join(map(repr, names))}, "
+            "leave it out, or start the server with --served-model-name '*' to accept any name."
         )
         raise RequestError(message, "model", "model_not_found", 404)
 

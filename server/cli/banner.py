@@ -22,10 +22,8 @@ def banner(runtime: Runtime, names: list[str], url: str) -> str:
     }
     body: dict[str, object]
     if runtime.intake.template:
-        route, body = (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64},
-        )
+        route = "chat/completions"
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     else:
         route, body = "completions", {"prompt": "Once upon a time"}
     lines = [

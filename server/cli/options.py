@@ -13,7 +13,7 @@ from octavo.server.settings import DEFAULT_MODEL, flag_name
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="[MODEL]",
+        metavar="MODEL",
         envvar="OCTAVO_MODEL",
         show_default=False,
         help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}.",
@@ -45,7 +45,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def _option(setting: Field[Any]) -> inspect.Parameter:
     kind, default, metavar = setting.type, setting.default, None
     if get_origin(kind) is tuple:
-        kind, default = list[str] | None, None
+        kind, default, metavar = list[str] | None, None, "<str>"
     elif get_origin(kind) is Literal:  # the settings check the choice
         kind, metavar = str, "|".join(get_args(kind))
     variable = f"OCTAVO_{setting.name.upper()}"

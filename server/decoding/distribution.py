@@ -60,9 +60,8 @@ def _heads(weights: Floats) -> Iterator[Tokens]:
 
 def _ranked(weights: Floats, tokens: Tokens) -> Tokens:
     """Likeliest first, and the lower id on a tie. One sort of packed keys is far quicker than an argsort."""
-    keys = tokens - (
-        weights[tokens].view(np.int32).astype(np.intp) << 32
-    )  # positive floats sort as their bits
+    bits = weights[tokens].view(np.int32).astype(np.intp)  # positive floats sort as their bits do
+    keys = tokens - (bits << 32)
     keys.sort()
     return keys & 0xFFFFFFFF
 

@@ -16,7 +16,7 @@ _MOST_CHOICES = 2048
 
 
 class Intake:
-    """Changes no state, so it can run on any thread. A long prompt takes a while: keep it off the event loop."""
+    """Changes no state, so it can run on any thread. A long prompt is slow: keep it off the event loop."""
 
     def __init__(self, model: Model, template: ChatTemplate | None, context: int) -> None:
         self._tokenizer, self._vocab_size = model.tokenizer, model.plan.vocab_size
@@ -61,8 +61,8 @@ class Intake:
             prompt = [self._tokenizer.bos]
         if len(prompt) + (params.max_tokens != 0) > self.context:
             message = (
-                f"This model's maximum context length is {self.context} tokens, reply included, but the prompt "
-                f"alone has {len(prompt)} tokens. Shorten it."
+                f"This model's maximum context length is {self.context} tokens, reply included, but the "
+                f"prompt alone has {len(prompt)} tokens. Shorten it."
             )
             raise RequestError(message, param, "context_length_exceeded")
         self._check_tokens(prompt, param)

@@ -48,10 +48,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            mount, group = (
-                root / "sys/fs/cgroup" / (controller if controllers else ""),
-                Path(name.lstrip("/")),
-            )
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(name.lstrip("/"))
             yield from (mount / ancestor for ancestor in (group, *group.parents))
 
 

@@ -33,8 +33,9 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
             "a smaller model or --quantization" if spare < page_bytes else "fewer tokens in the KV cache"
         )
         raise SettingsError(
-            f"not enough memory: the weights take {in_units(weights)} and a KV cache of {pages * PAGE_SIZE:,} "
-            f"tokens {in_units(pages * page_bytes)}, but {in_units(memory)} is available; try {way_out}"
+            f"not enough memory: the weights take {in_units(weights)} and a KV cache of "
+            f"{pages * PAGE_SIZE:,} tokens {in_units(pages * page_bytes)}, but {in_units(memory)} is "
+            f"available; try {way_out}"
         )
     if settings.max_model_len and pages < pages_for(context):
         raise SettingsError(
@@ -50,10 +51,6 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
 
 
 def in_units(size: int) -> str:
-    return (
-        f"{size / 1e9:.1f} GB"
-        if size >= 1e9
-        else f"{size / 1e6:.0f} MB"
-        if size >= 1e7
-        else f"{size / 1e6:.1f} MB"
-    )
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"

@@ -90,7 +90,7 @@ class Scheduler:
             owed += oldest.missing_pages
 
     def _ready(self) -> list[Sequence]:
-        """Of the sequences that need the same page next, the oldest computes it and the rest wait for that."""
+        """Of the sequences that need the same page next, the oldest computes it and the rest wait."""
         ready, claimed = [], set()
         for sequence in self.running:
             awaited = self.pages.awaited_hash(sequence)

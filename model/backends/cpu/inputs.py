@@ -39,11 +39,9 @@ class Inputs:
 
     def fill(self, batch: Batch) -> None:
         rows, outputs = len(batch.tokens), len(batch.output_rows)
-        self.tokens[:rows], self.positions[:rows], self.tables[:rows] = (
-            batch.tokens,
-            batch.positions,
-            batch.tables,
-        )
+        self.tokens[:rows] = batch.tokens
+        self.positions[:rows] = batch.positions
+        self.tables[:rows] = batch.tables
         self.pages[: len(batch.pages)] = batch.pages
         self.output_rows[:outputs] = batch.output_rows
         self.row_count[Rows.TOKENS][0], self.row_count[Rows.OUTPUTS][0] = rows, outputs

@@ -1,0 +1,87 @@
+"""Tokens a second through the engine: scheduler, back end, greedy sampling and detokenizer, but no HTTP.
+
+    python benchmarks/engine.py MODEL [--threads N] [--against COMMAND]
+
+COMMAND is another engine. It gets MODEL and the threads as arguments, and prints the same three lines as
+this script does alone. The two then take turns, each in a new process, and the median ratios are printed.
+"""
+
+import argparse
+import re
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import closing
+from statistics import median
+
+import numpy as np
+
+from octavo.server.decoding.params import SamplingParams
+from octavo.server.engine.core import Engine
+from octavo.server.engine.request import Request
+from octavo.server.engine.runtime import start_runtime
+from octavo.server.settings import EngineSettings
+
+RANDOM = np.random.default_rng(0)
+
+
+def timed(engine: Engine, prompts: list[list[int]], reply: int, untimed_steps: int = 0) -> float:
+    engine.add(Request(prompts, SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)))
+    for _ in range(untimed_steps):
+        engine.step()
+    started = time.perf_counter()
+    while engine.busy:
+        engine.step()
+    return time.perf_counter() - started
+
+
+def prefill(engine: Engine, tokens: int) -> float:
+    return tokens / timed(engine, RANDOM.integers(100, 30000, (1, tokens)).tolist(), reply=1)
+
+
+def decode(engine: Engine, sequences: int, depth: int, steps: int) -> float:
+    prompts = RANDOM.integers(100, 30000, (sequences, depth)).tolist()
+    timed(engine, prompts, reply=0)  # caches the prompts, so that all sequences then decode in step
+    return sequences * steps / timed(engine, prompts, reply=steps + 1, untimed_steps=1)
+
+
+def measure(model: str, threads: int) -> None:
+    with closing(start_runtime(model, EngineSettings(threads=threads))) as runtime:
+        work = {
+            "prefill 512": lambda: prefill(runtime.engine, 512),
+            "decode x1": lambda: decode(runtime.engine, 1, depth=1, steps=64),
+            "decode x16": lambda: decode(runtime.engine, 16, depth=129, steps=16),
+        }
+        for name, run in work.items():
+            print(f"{name}: {median(run() for _ in range(3)):.1f} tok/s")
+
+
+def figures(command: list[str]) -> dict[str, float]:
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: float(rate) for name, rate in re.findall(r"^(.+): +([0-9.]+) tok/s$", output, re.MULTILINE)}
+
+
+def compare(model: str, threads: int, other: str, rounds: int) -> None:
+    commands = (
+        [sys.executable, __file__, model, f"--threads={threads}"],
+        [*shlex.split(other), model, str(threads)],
+    )
+    results = [[figures(command) for command in commands] for _ in range(rounds)]
+    print(f"{'':12} {'Octavo':>8} {'other':>8} {'ratio':>6}")
+    for name in results[0][0]:
+        ours, theirs = (median(result[side][name] for result in results) for side in (0, 1))
+        print(f"{name:12} {ours:8.1f} {theirs:8.1f} {median(a[name] / b[name] for a, b in results):6.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--against", metavar="COMMAND")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if arguments.against:
+        compare(arguments.model, arguments.threads, arguments.against, arguments.rounds)
+    else:
+        measure(arguments.model, arguments.threads)

@@ -1,0 +1,95 @@
+"""What comes back, streamed and not."""
+
+import json
+
+import pytest
+
+from tests.support import tiny
+
+STORY = {"prompt": "Once upon a time, in a harbour town,", "max_tokens": 24}
+
+
+def token(piece):
+    return str(tiny.tokenizer().token_to_id(piece))
+
+
+def both_ways(server, **fields):
+    """The plain reply, once the stream has been seen to agree with it."""
+    whole, chunks = server.complete(**fields), server.complete(**fields, stream=True)
+    for choice in whole.choices:
+        pieces = [piece for chunk in chunks for piece in chunk.choices if piece.index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [
+            choice.finish_reason
+        ]
+    return whole
+
+
+def test_a_real_answer(smollm):
+    question = {"messages": "What is the capital of France? Answer in one sentence.", "max_tokens": 40}
+    (choice,) = smollm.chat(**question).choices
+    assert "Paris" in choice.message.content
+    assert "<|" not in choice.message.content
+    assert choice.finish_reason == "stop"
+    chunks = [chunk.choices[0] for chunk in smollm.chat(**question, stream=True)]
+    assert chunks[0].delta.role == "assistant"
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == choice.message.content
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+
+
+def test_the_bytes_of_a_stream(server):
+    response = server.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert len({json.loads(event.removeprefix("data: "))["id"] for event in events}) == 1
+
+
+def test_choices_differ_and_repeat_with_the_seed(server):
+    def texts(seed):
+        return [choice.text for choice in both_ways(server, n=4, seed=seed, temperature=1).choices]
+
+    assert texts(1) == texts(1)
+    assert len({*texts(1), *texts(2)}) == 8
+
+
+def test_stop_strings(smollm):
+    text = smollm.complete(**STORY).choices[0].text
+    for start, stop in [(0, 2), (14, 16), (22, 41)]:
+        (choice,) = both_ways(smollm, **STORY, stop=[text[-9:], text[start:stop]]).choices
+        assert (choice.text, choice.finish_reason) == (text[: text.index(text[start:stop])], "stop")
+    (choice,) = both_ways(smollm, **STORY, stop=text[-9:] + "never").choices
+    assert (choice.text, choice.finish_reason) == (text, "length")
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
+def test_every_end_token_stops_unless_ignored(server, end):
+    reply = both_ways(server, logit_bias={token(end): 100})
+    assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
+        "",
+        "stop",
+        1,
+    )
+    assert both_ways(server, logit_bias={token(end): 100}, ignore_eos=True).usage.completion_tokens == 16
+
+
+def test_no_chunk_splits_a_character(server):
+    halves = {token("Ã"): 100, token("©"): 100}  # the two bytes of é
+    text = both_ways(server, logit_bias=halves, temperature=5, seed=3, max_tokens=60).choices[0].text
+    assert set(text) == {"é", "\ufffd"}
+    assert both_ways(server, logit_bias={token("Ã"): 100}, max_tokens=1).choices[0].text == "\ufffd"
+
+
+def test_usage(server):
+    fields = {"prompt": tiny.tokens(40, "usage"), "n": 3, "max_tokens": 5, "ignore_eos": True}
+    usage = server.complete(**fields).usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (40, 15, 55)
+    assert usage.prompt_tokens_details.cached_tokens == 0
+    assert not any(chunk.usage for chunk in server.complete(**fields, stream=True))
+    *chunks, last = server.complete(**fields, stream=True, stream_options={"include_usage": True})
+    assert not any(chunk.usage for chunk in chunks)
+    assert (last.choices, last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == (
+        [],
+        55,
+        32,
+    )

@@ -1,0 +1,175 @@
+"""Each op of the cpu back end against the reference, on every instruction set, with guarded buffers."""
+
+import platform
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.batch import Capacity, Chunk
+from octavo.model.plan import PlanBuilder, Rope
+from octavo.model.quant import F32, WEIGHT_TYPES
+from octavo.model.tensor import Tensor
+from tests.support.backends import INSTRUCTION_SETS, GuardedMemory
+from tests.support.tiny import seeded
+
+VOCABULARY = 37
+# Rows that fill no tile, a sequence that crosses a block of keys, pages out of order, and a second step.
+PAGES = [[3, 14, 0, 7, 9, 1, 12, 5, 10, 4], [13], [2, 15]]
+STEPS = [[(0, 0, 139), (1, 0, 1), (2, 0, 17)], [(0, 139, 1), (1, 1, 2), (2, 17, 7)], [(0, 140, 1)]]
+CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS, ids=lambda each: each.name)
+def instruction_set(request):
+    return request.param
+
+
+def tensor(values, kind=F32):
+    raw = kind.encode(np.atleast_2d(values).astype(np.float32))
+    return Tensor("tensor", kind, values.shape, lambda start, stop: raw[start:stop])
+
+
+def normal(name, *shape):
+    return seeded(name).standard_normal(shape)
+
+
+def stored(name, kind, rows, columns):
+    """Any bits at all where the type has integers, so that extreme values and signs occur."""
+    blocks = np.frombuffer(seeded(name).bytes(kind.nbytes(rows * columns)), kind.block).copy()
+    for field in kind.block.names:
+        values = normal(name + field, *blocks[field].shape).astype(np.float32)
+        if kind.name == "BF16":
+            blocks[field] = values.view(np.uint32) >> 16
+        elif kind.block[field].base.kind == "f":
+            blocks[field] = values
+    raw = blocks.view(np.uint8).reshape(rows, -1)
+    return Tensor(name, kind, (rows, columns), lambda start, stop: raw[start:stop])
+
+
+def rows(b, name, width, scale=1.0):
+    return b.embed(tensor(normal(name, VOCABULARY, width) * scale))
+
+
+def run(backend):
+    outputs = []
+    with closing(backend):
+        for step in STEPS:
+            tokens = seeded(str(step)).randint(0, VOCABULARY, 160).tolist()
+            chunks = [Chunk(tokens[at : at + n], at, PAGES[sequence], n) for sequence, at, n in step]
+            outputs.append(backend.forward(chunks).copy())
+    return np.concatenate(outputs)
+
+
+def compare(b, instruction_set, tolerance=1e-5):
+    plan, memory = b.finish(CAPACITY.context), GuardedMemory()
+    expected, actual = (
+        run(ReferenceBackend(plan, CAPACITY)),
+        run(CpuBackend(plan, CAPACITY, 2, instruction_set, memory)),
+    )
+    assert memory.intact()
+    finite = np.isfinite(expected)
+    assert np.array_equal(np.isfinite(actual), finite)
+    assert np.abs(actual[finite] - expected[finite]).max() <= tolerance * np.abs(expected[finite]).max()
+    return actual
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
+def test_embed(instruction_set, kind):
+    b = PlanBuilder()
+    b.select_rows(b.embed(stored("table", kind, VOCABULARY, max(3, kind.block_size) * 3)))
+    compare(b, instruction_set, 1e-6)
+
+
+def test_embed_positions_and_add(instruction_set):
+    b = PlanBuilder()
+    b.select_rows(b.add(rows(b, "x", 21), b.embed(tensor(normal("positions", 160, 21)), "positions")))
+    compare(b, instruction_set, 0)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
+def test_linear(instruction_set, kind):
+    """The inputs are exact in int8, so the integer kernels must agree as closely as the float ones."""
+    b, width = PlanBuilder(), 67 if kind.is_float else 2 * kind.block_size
+    inputs = seeded("x").randint(-127, 128, (VOCABULARY, width))
+    inputs[:3] = [[127], [-127], [0]]
+    inputs[3:, ::32] = 127
+    x = b.embed(tensor(inputs * 2.0 ** seeded("scales").randint(-2, 2, (VOCABULARY, 1))))
+    first = b.linear(x, stored("first", kind, 75, width), tensor(normal("bias", 75) * 1000))
+    b.select_rows(b.add(first, b.linear(x, stored("second", kind, 75, width))))
+    compare(b, instruction_set)
+
+
+def test_linear_rounds_its_inputs_to_the_nearest_step(instruction_set):
+    b = PlanBuilder()
+    b.select_rows(b.linear(rows(b, "x", 64), tensor(np.eye(64) * 127, WEIGHT_TYPES["Q8_0"])))
+    compare(b, instruction_set, 0.501 / 127)
+
+
+@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm(instruction_set, width, centered):
+    b = PlanBuilder()
+    x, bias = (
+        b.embed(tensor(normal("x", VOCABULARY, width) + 2)),
+        tensor(normal("bias", width)) if centered else None,
+    )
+    b.select_rows(b.norm(x, tensor(normal("weight", width)), bias, 0.01, centered=centered))
+    compare(b, instruction_set)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+@pytest.mark.parametrize(("function", "gated"), [("silu", True), ("gelu_tanh", False)])
+def test_activation(instruction_set, function, gated, scale):
+    b = PlanBuilder()
+    b.select_rows(b.activation(function, rows(b, "x", 45, scale), rows(b, "up", 45) if gated else None))
+    compare(b, instruction_set, 1e-6)
+
+
+@pytest.mark.parametrize(("size", "pairs"), [(32, 16), (80, 40), (96, 13)])
+def test_rotary(instruction_set, size, pairs):
+    b = PlanBuilder()
+    b.select_rows(b.rotary(rows(b, "x", 3 * size), size, Rope(0.7 ** np.arange(pairs))))
+    compare(b, instruction_set, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "heads", "kv_heads"),
+    [(32, 4, 4), (35, 2, 1), (48, 7, 1), (64, 9, 3), (80, 2, 2), (96, 4, 2), (128, 50, 1), (256, 8, 2)],
+)
+def test_attention(instruction_set, size, heads, kv_heads):
+    b = PlanBuilder()
+    q, k, v = rows(b, "q", heads * size, 3), rows(b, "k", kv_heads * size), rows(b, "v", kv_heads * size)
+    b.select_rows(b.attention(q, k, v, size, size**-0.5))
+    compare(b, instruction_set)
+
+
+def test_the_cache_rounds_to_float16_as_numpy_does(instruction_set):
+    """With equal values at every position, attention returns them as they were stored."""
+    b, values = PlanBuilder(), np.r_[normal("v", 58), 1 + 2.0**-11, 1 + 3 * 2.0**-11, 0, 3e-8, 5e-6, -6e-5]
+    zeros, v = rows(b, "zero", 64, 0), b.embed(tensor(np.tile(values, (VOCABULARY, 1))))
+    b.select_rows(b.attention(zeros, zeros, v, 64, 1.0))
+    assert np.array_equal(compare(b, instruction_set)[0], values.astype(np.float32).astype(np.float16))
+
+
+def test_a_numeric_fault_shows_in_its_own_rows_only(instruction_set):
+    b, inputs = PlanBuilder(), normal("x", VOCABULARY, 64)
+    inputs[5, 40], inputs[6, 3] = np.nan, np.inf
+    x = b.linear(b.embed(tensor(inputs)), tensor(normal("w", 32, 64), WEIGHT_TYPES["Q4_0"]))
+    b.select_rows(b.activation("silu", x))
+    faulty = ~np.isfinite(compare(b, instruction_set, 0.02)).all(axis=1)
+    assert 0 < faulty.sum() < 20
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")
+@pytest.mark.parametrize("target", isa.INSTRUCTION_SETS, ids=lambda each: each.name)
+def test_every_instruction_set_compiles(target):
+    b = PlanBuilder()
+    x = rows(b, "x", 256)
+    for name, kind in WEIGHT_TYPES.items():
+        x = b.linear(x, stored(name, kind, 256, 256))
+    b.select_rows(b.attention(x, x, x, 64, 1.0))
+    with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
+        assert target.name in backend.description

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from octavo.server.decoding import distribution
+from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampler import Sampler
+from octavo.server.errors import RequestError
+from tests.support.sampling import SETTINGS, logits
+from tests.support.tiny import GOLDEN
+
+
+def sample(scores, count=1, **fields):
+    sampler = Sampler(SamplingParams(seed=1, **fields), 0)
+    return [sampler.sample(np.array(scores, np.float32)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+def test_the_distribution_is_that_of_transformers(case, monkeypatch):
+    expected, drawn_from = np.load(GOLDEN / "sampling.npz")[case], []
+    draws = sample(logits(), 3000, **SETTINGS[case])
+    shares = np.bincount(draws, minlength=len(expected)) / len(draws)
+    assert not shares[expected == 0].any()
+    assert (np.abs(shares - expected) <= 4 * np.sqrt(expected / len(draws)) + 1 / len(draws)).all()
+
+    monkeypatch.setattr(
+        distribution, "draw", lambda weights, _: drawn_from.extend(weights / weights.sum()) or 0
+    )
+    sample(logits(), **SETTINGS[case])
+    assert sorted(filter(None, drawn_from)) == pytest.approx(sorted(expected[expected > 0]), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 0}, {"temperature": 1e-300}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}]
+)
+def test_ways_to_be_greedy(fields):
+    assert sample([1, 3, 2.9], 50, **fields) == [1] * 50
+
+
+@pytest.mark.parametrize("uniform", [0, 0.5, 1 - 2**-53])
+def test_a_token_with_no_weight_is_never_drawn(uniform):
+    weights = np.zeros(1000, np.float32)
+    weights[[300, 700]] = 1
+    assert distribution.draw(weights, uniform) == (300 if uniform < 0.5 else 700)
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_faulty_logits_are_an_error(fault):
+    with pytest.raises(RequestError, match="not finite"):
+        sample([1, fault, 2])

@@ -1,0 +1,152 @@
+"""The scheduler and the page manager, with a stand-in for the model that checks what each page holds."""
+
+import random
+
+import pytest
+
+from octavo.model.batch import PAGE_SIZE, Batch, Capacity, pages_for
+from octavo.server.scheduling.budget import Budget
+from octavo.server.scheduling.scheduler import Scheduler
+from octavo.server.scheduling.sequence import Sequence
+
+
+class Simulation:
+    def __init__(self, prefix_cache=True, **limits):
+        usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512, "pages": 64}
+        self.capacity = Capacity(**usual | limits)
+        self.scheduler = Scheduler(self.capacity, prefix_cache)
+        self.lengths, self.salts, self.slots, self.next_output, self.computed = {}, {}, {}, {}, 0
+
+    def add(self, prompt, new_tokens=1, salt="", **options):
+        sequence = Sequence(prompt, salt=salt, **options)
+        self.lengths[sequence], self.salts[sequence] = len(prompt) + new_tokens, salt
+        self.next_output[sequence] = sequence.wanted_from
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.lengths[sequence]
+
+    def step(self, seconds=0.001):
+        step = self.scheduler.schedule()
+        Batch.build([chunk for _, chunk in step], 100, self.capacity)
+        for sequence, chunk in step:
+            self.computed += len(chunk.tokens)
+            for position in range(chunk.start, chunk.start + len(chunk.tokens)):
+                self.slots[self._slot(chunk, position)] = self._content(sequence, position)
+        for sequence, chunk in step:
+            end = chunk.start + len(chunk.tokens)
+            assert all(self.slots[self._slot(chunk, at)] == self._content(sequence, at) for at in range(end))
+            if chunk.outputs:  # each wanted row comes once, in order
+                assert end - chunk.outputs == self.next_output[sequence]
+                self.next_output[sequence] = end
+        self.scheduler.complete(step, seconds)
+        for sequence, _ in step:
+            if sequence.gap == 0:
+                sequence.tokens.append(len(sequence.tokens) % 3)
+                if len(sequence.tokens) == self.lengths[sequence]:
+                    self.remove(sequence)
+        held = {page for sequence in self.scheduler.running for page in sequence.pages}
+        assert self.scheduler.pages.available == self.capacity.pages - len(held)
+        return {sequence: len(chunk.tokens) for sequence, chunk in step}
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.lengths:
+                return
+            self.step()
+        pytest.fail("a sequence never ended")
+
+    def _slot(self, chunk, position):
+        return chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE
+
+    def _content(self, sequence, position):
+        return self.salts[sequence], sequence.tokens[: position + 1]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
+    rng = random.Random(seed)
+    context, sequences = rng.randint(20, 100), rng.randint(1, 6)
+    simulation = Simulation(
+        prefix_cache=rng.random() < 0.8,
+        context=context,
+        sequences=sequences,
+        pages=pages_for(context) + rng.choice([0, 1, 4, 20]),
+        tokens=sequences + rng.choice([0, 5, 100]),
+        outputs=sequences + rng.choice([0, 7]),
+    )
+    stems = [[rng.randrange(3) for _ in range(context)] for _ in range(3)]
+    for _ in range(120):
+        action = rng.random()
+        if action < 0.15:
+            prompt = [*rng.choice(stems)[: rng.randrange(context - 1)], rng.randrange(3)]
+            options = {"salt": rng.choice(["", "", "b"]), "wanted_from": rng.choice([None, None, None, 0])}
+            for _ in range(rng.choice([1, 1, 3])):
+                simulation.add(prompt, rng.randint(1, context - len(prompt)), **options)
+        elif simulation.lengths and action < 0.2:
+            simulation.remove(rng.choice(list(simulation.lengths)))
+        elif simulation.lengths:
+            simulation.step(rng.choice([0.001, 1]))
+    simulation.finish()
+
+    whole_pool = Sequence([99] * simulation.capacity.pages * PAGE_SIZE)
+    simulation.scheduler.pages.extend(whole_pool, whole_pool.gap)
+    assert sorted(whole_pool.pages) == list(range(simulation.capacity.pages))
+
+
+def test_a_step_mixes_decodes_and_prompt_chunks():
+    simulation = Simulation(tokens=40)
+    decoding = simulation.add([1] * 20, new_tokens=5)
+    simulation.step()
+    prompt = simulation.add([2] * 100)
+    assert simulation.step() == {decoding: 1, prompt: 39}
+
+
+def test_a_short_prompt_passes_a_long_one():
+    simulation = Simulation(tokens=40)
+    long, short = simulation.add([1] * 400), simulation.add([2] * 10)
+    assert simulation.step() == {long: 30, short: 10}
+
+
+def test_sequences_that_arrive_together_compute_their_prefix_once():
+    simulation = Simulation()
+    for last in range(8):
+        simulation.add([1] * 160 + [last])
+    simulation.finish()
+    assert simulation.computed == 160 + 8
+
+
+def test_the_last_token_is_always_computed():
+    simulation = Simulation()
+    for cached in (0, 16):
+        sequence = simulation.add([1] * 32)
+        simulation.finish()
+        assert sequence.cached_tokens == cached
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    simulation = Simulation(pages=6, context=96)
+
+    def cached(token, pages):
+        sequence = simulation.add([token] * (pages * PAGE_SIZE + 1))
+        simulation.finish()
+        return sequence.cached_tokens // PAGE_SIZE
+
+    assert [cached(1, 2), cached(2, 2), cached(1, 2), cached(3, 2)] == [0, 0, 2, 0]
+    assert [cached(1, 2), cached(2, 2)] == [2, 1]
+
+
+def test_the_newest_sequence_is_preempted():
+    simulation = Simulation(pages=2, context=32)
+    old, new = simulation.add([1] * 16, 10), simulation.add([2] * 16, 10)
+    simulation.step()
+    assert simulation.step() == {old: 1}
+    assert list(simulation.scheduler.waiting) == [new]
+
+
+def test_the_budget_follows_the_measured_speed():
+    budget = Budget()
+    budget.record(512, 1.0)
+    assert (budget.prompt_tokens(decodes=0), budget.prompt_tokens(decodes=11)) == (512, 40)

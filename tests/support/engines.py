@@ -1,0 +1,23 @@
+"""Runs an engine on the test's own thread."""
+
+from contextlib import closing
+
+from octavo.server.engine.request import merge
+from octavo.server.engine.runtime import start_runtime
+from octavo.server.errors import RequestError
+from octavo.server.settings import EngineSettings
+
+
+def running(model, **settings):
+    return closing(start_runtime(str(model), EngineSettings(**settings)))
+
+
+def generate(engine, *requests):
+    """For each request, its choices or its error."""
+    events = {request: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for request, event in engine.step():
+            events[request].append(event)
+    return [each[-1] if isinstance(each[-1], RequestError) else merge(each) for each in events.values()]
