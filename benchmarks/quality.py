@@ -34,7 +34,9 @@ def main(reference: str, specs: list[str], count: int) -> None:
     ids = PreTrainedTokenizerFast.from_pretrained(reference).encode(TEXT)
     windows = [ids[WINDOW * n : WINDOW * (n + 1)] for n in range(count)]
     model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32)
-    expected = torch.cat([model(torch.tensor([window])).logits[0, SCORED] for window in windows]).log_softmax(-1)
+    expected = torch.cat([model(torch.tensor([window])).logits[0, SCORED] for window in windows]).log_softmax(
+        -1
+    )
     for spec in specs:
         actual, our_ids = octavo_logprobs(spec, windows)
         divergence = (expected.exp() * (expected - actual)).sum(-1).mean()

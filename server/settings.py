@@ -69,6 +69,11 @@ class HttpSettings:
     served_model_name: tuple[str, ...] = _setting(
         (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
     )
+    keepalive_seconds: int = _setting(
+        15,
+        "How often a stream gets a comment line, to keep proxies from closing it. 0 sends none.",
+        within=(0, 3600),
+    )
 
     def __post_init__(self) -> None:
         _check(self)

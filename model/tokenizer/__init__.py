@@ -28,6 +28,7 @@ class Tokenizer:
         self._encoder = _encoder(definition, vocabulary)
         added = self._encoder.get_added_tokens_decoder()
 
+        self._added: dict[str, int] = {added[token].content: token for token in added if token < size}
         self.control_tokens = frozenset(token for token in added if added[token].special)
         # What each token spells. Output leaves out control tokens.
         self.token_bytes = token_bytes.table(self._encoder, definition, size, vocabulary.source)
@@ -43,16 +44,40 @@ class Tokenizer:
         ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}
         self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < size)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, bos: bool = True) -> list[int]:
         """The spelling of a control token becomes that token. A model that wants a BOS gets exactly one."""
-        return self.encode_escaped(escaping.escape_marker(text))
+        return self.encode_escaped(escaping.escape_marker(text), bos=bos)
 
-    def encode_escaped(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str, *, bos: bool = True) -> list[int]:
         """Like `encode`, but the parts of the text that went through `escape` hold no control token."""
         ids = self._ids(text)
-        if self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+        if bos and self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Text from the middle of a reply: no BOS, no added space, and no control token."""
+        if not self.adds_space_prefix:
+            return self._ids(self.escape(text))
+        return self._ids("\n" + self.escape(text))[len(self._ids("\n")) :]
+
+    def decode(self, tokens: list[int]) -> str:
+        """Control tokens are spelt out."""
+        return b"".join(self.pieces_of(tokens)).decode(errors="replace")
+
+    def pieces_of(self, tokens: list[int], text: str | None = None) -> list[bytes]:
+        """The tokens' bytes, less the first space that encoding added, and less a BOS that `text` lacks."""
+        pieces = [self.token_bytes[token] for token in tokens]
+        first = int(tokens[:1] == [self.bos])
+        if first and text is not None and not text.encode().startswith(pieces[0]):
+            pieces[0] = b""
+        if self.adds_space_prefix and first < len(pieces):
+            pieces[first] = pieces[first].removeprefix(b" ")
+        return pieces
+
+    def find(self, spelling: str) -> int | None:
+        """The added token, control or not, that is spelt so."""
+        return self._added.get(spelling)
 
     def spell(self, tokens: list[int]) -> bytes:
         return b"".join(self.token_bytes[token] for token in tokens if token < len(self.token_bytes))

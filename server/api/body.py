@@ -25,6 +25,7 @@ class Shape(BaseModel):
 
 
 S = TypeVar("S", bound=Shape)
+T = TypeVar("T")
 
 
 async def read_body(http: Request, shape: type[S]) -> S:
@@ -43,10 +44,21 @@ async def read_body(http: Request, shape: type[S]) -> S:
         raise _explained(error.errors()[0]) from None
 
 
+def required(value: T | None, param: str) -> T:
+    """For a field that only some kinds of an object need."""
+    if value is None:
+        raise _missing(param)
+    return value
+
+
+def _missing(param: str) -> RequestError:
+    return RequestError(f"{param} is required.", param, "missing_required_parameter")
+
+
 def _explained(fault: pydantic_core.ErrorDetails) -> RequestError:
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
     if fault["type"] == "missing":
-        return RequestError(f"{param} is required.", param, "missing_required_parameter")
+        return _missing(param)
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "must").rstrip(".")
     separator = " " if problem.startswith("must") else ": "
     return RequestError(f"{param or 'The body'}{separator}{problem}.", param or None, "invalid_value")

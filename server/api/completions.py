@@ -4,15 +4,20 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
+from octavo.model.tokenizer import Tokenizer
 from octavo.server.api.body import documented, read_body
 from octavo.server.api.choices import ChoicesDialect, Wording
 from octavo.server.api.fields import GenerationBody
+from octavo.server.api.logprobs import MOST_ALTERNATIVES, legacy_logprobs
 from octavo.server.api.replies import Json, reply
 from octavo.server.api.service import Served
+from octavo.server.api.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.decoding.params import Integer
+from octavo.server.engine.intake import Intake
 from octavo.server.engine.request import Delta
+from octavo.server.engine.request import Request as EngineRequest
 
 router = APIRouter()
 
@@ -34,20 +39,51 @@ class CompletionBody(GenerationBody):
         PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
     ]
     max_tokens: Integer = Field(16, ge=0)
+    logprobs: Annotated[Integer | None, BeforeValidator(lambda value: None if value is False else value)] = (
+        Field(
+            None,
+            ge=0,
+            le=MOST_ALTERNATIVES,
+            description="How many of the likeliest tokens to list at each place.",
+        )
+    )
+    echo: bool = False
+    suffix: str = ""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
 
 
 @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def create_completion(http: Request, service: Served) -> Response:
     """Continues a text."""
     body = await read_body(http, CompletionBody)
-    model, params = service.model_name(body.model), body.params(max_tokens=body.max_tokens)
-    request = await asyncio.to_thread(service.runtime.intake.completion, body.prompt, params)
-    dialect = ChoicesDialect(_WORDING, model, request.choices, body.stream_options.include_usage)
-    return await reply(http, service.bridge.generate(request), dialect, stream=body.stream)
+    model = service.admit(body)
+    request = await asyncio.to_thread(_request, body, service.runtime.intake)
+    dialect = ChoicesDialect(
+        _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
+    )
+    return await reply(http, service, request, dialect, stream=body.stream)
 
 
-def _choice(delta: Delta) -> Json:
-    return {"index": delta.index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
+def _request(body: CompletionBody, intake: Intake) -> EngineRequest:
+    return intake.completion(
+        body.prompt,
+        body.params(max_tokens=body.max_tokens),
+        content=content_rule("response_format", body.response_format, body.structured_outputs),
+        logprobs=body.logprobs,
+        echo=body.echo,
+        suffix=body.suffix,
+    )
 
 
-_WORDING = Wording("cmpl-", "text_completion", "text_completion", _choice, lambda delta: [_choice(delta)])
+def _wording(tokenizer: Tokenizer) -> Wording:
+    def choice(delta: Delta) -> Json:
+        logprobs = None if delta.logprobs is None else legacy_logprobs(delta.logprobs, tokenizer)
+        return {
+            "index": delta.index,
+            "text": delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+    return Wording("cmpl-", "text_completion", "text_completion", choice, lambda delta: [choice(delta)])

@@ -1,56 +1,95 @@
-"""The fields that the generating routes share, and what becomes of a field that Octavo does not have."""
+"""The fields that the generating routes share, and what becomes of a field that a route does not have."""
 
 from typing import Any, Self
 
 from pydantic import model_validator
 
 from octavo.server.api.body import Shape
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.params import Integer, SamplingParams
 from octavo.server.errors import RequestError
 
-# Fields that would change the answer, so they are never ignored: the values that ask for nothing, and a hint.
-_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    name: (neutral, hint)
-    for names, neutral, hint in [
-        ("presence_penalty frequency_penalty min_tokens top_logprobs", (0,), ""),
-        ("repetition_penalty repeat_penalty typical_p best_of", (1,), ""),
-        ("echo", (False,), ""),
-        (
-            "logprobs prompt_logprobs prediction cache_salt structured_outputs audio web_search_options",
-            (),
-            "",
-        ),
-        ("guided_json guided_regex guided_choice guided_grammar json_schema grammar", (), ""),
-        ("suffix", ("",), ""),
-        ("tools functions stop_token_ids chat_template_kwargs", ([], {}), ""),
-        ("tool_choice function_call", ("none", "auto"), ""),
-        ("response_format", ({"type": "text"},), ""),
-        ("modalities", (["text"],), ""),
-        ("n_predict max_new_tokens", (), "Use max_tokens."),
-    ]
-    for name in names.split()
-}
+_LEAVE_OUT = "Leave it out."
+
+# Fields of OpenAI, vLLM, llama.cpp and others that would change the answer, so a route that lacks one never
+# ignores it: the names, the values that ask for nothing, and what to do instead.
+_REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
+    ("guided_json json_schema format", (), "Use response_format."),
+    ("guided_regex regex", (), 'Use structured_outputs: {"regex": ...}.'),
+    ("guided_choice", (), 'Use structured_outputs: {"choice": ...}.'),
+    ("guided_grammar grammar ebnf", ("",), 'Use structured_outputs: {"grammar": ...}, in Lark.'),
+    ("response_format", ({"type": "text"},), "On this route it is text.format."),
+    ("text", (), "On this route it is response_format."),
+    ("repeat_penalty", (1,), "Use repetition_penalty."),
+    ("typical typ_p", (1,), "Use typical_p."),
+    ("n_predict num_predict max_new_tokens max_length", (-1,), "Use max_tokens."),
+    ("max_completion_tokens max_output_tokens", (), "On this route it is max_tokens."),
+    ("min_new_tokens", (0,), "Use min_tokens."),
+    ("stop_sequences", ([],), "Use stop."),
+    ("random_seed", (), "Use seed."),
+    ("n_probs prompt_logprobs", (), "Use logprobs, with echo on /v1/completions for the prompt's."),
+    ("top_logprobs", (0,), "On this route, logprobs is the number of alternatives."),
+    ("logprobs", (False,), 'Use include: ["message.output_text.logprobs"].'),
+    ("functions", ([],), "Use tools."),
+    ("function_call", ("none", "auto"), "Use tool_choice."),
+    ("tools chat_template_kwargs", ([], {}), "Use /v1/chat/completions."),
+    ("tool_choice", ("none", "auto"), "Use /v1/chat/completions."),
+    ("echo suffix", (False, ""), "Use /v1/completions."),
+    ("system system_prompt instructions", ("",), "Send a system message to /v1/chat/completions."),
+    (
+        "enable_thinking think reasoning reasoning_effort",
+        (),
+        "Use reasoning_effort, or reasoning.effort on /v1/responses.",
+    ),
+    ("chat_template", (), "Start the server with --chat-template."),
+    ("previous_response_id conversation", (), "Octavo stores nothing. Send the whole history as input."),
+    ("truncate_prompt_tokens", (), "Octavo never cuts a prompt. Shorten it."),
+    ("bad_words allowed_token_ids", ([],), "Use logit_bias."),
+    ("do_sample", (True,), "Use temperature: 0."),
+    ("modalities", (["text"],), "Octavo makes text only."),
+    ("verbosity", ("medium",), _LEAVE_OUT),
+    ("add_generation_prompt add_special_tokens skip_special_tokens", (True,), _LEAVE_OUT),
+    ("continue_final_message include_stop_str_in_output use_beam_search background", (False,), _LEAVE_OUT),
+    ("length_penalty num_beams tfs_z", (1,), _LEAVE_OUT),
+    ("mirostat dynatemp_range dry_multiplier xtc_probability top_a no_repeat_ngram_size", (0,), _LEAVE_OUT),
+    ("top_n_sigma", (-1, 0), _LEAVE_OUT),
+    (
+        "audio web_search_options moderation prompt prompt_embeds documents lora context_management",
+        ([],),
+        _LEAVE_OUT,
+    ),
+    ("options", ({},), "Put each setting at the top level of the body."),
+]
+_REFUSED = {name: (neutral, hint) for names, neutral, hint in _REFUSALS for name in names.split()}
+
+
+def unsupported(param: str, hint: str = _LEAVE_OUT) -> RequestError:
+    return RequestError(f"{param} is not supported. {hint}", param, "unsupported_parameter")
+
+
+class ModelBody(Shape):
+    model: str | None = None
 
 
 class StreamOptions(Shape):
     include_usage: bool = False
 
 
-class GenerationBody(SamplingParams, Shape):
+class GenerationBody(SamplingParams, ModelBody):
     model_config = Shape.model_config
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    best_of: Integer = 1
 
     @model_validator(mode="after")
     def _honour_or_refuse(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            neutral, hint = _REFUSED.get(name, ((value,), ""))
-            if value not in neutral and value is not False:
-                raise RequestError(
-                    f"{name} is not supported. {hint or 'Leave it out.'}", name, "unsupported_parameter"
-                )
+            if name in _REFUSED and value not in _REFUSED[name][0]:
+                raise unsupported(name, _REFUSED[name][1])
+        if self.best_of > self.n:
+            raise unsupported(
+                "best_of", "It may be at most n. Ask for n choices with logprobs, and pick one."
+            )
         return self
 
     def params(self, **changes: Any) -> SamplingParams:

@@ -10,7 +10,9 @@ from fastapi import Request, Response
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
+from octavo.server.api.service import Service
 from octavo.server.engine.request import Delta, merge
+from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
@@ -27,27 +29,34 @@ class Dialect(Protocol):
     def failure(self, error: RequestError) -> Iterable[bytes]: ...
 
 
-def event(data: Json) -> bytes:
-    return b"data: " + pydantic_core.to_json(data) + b"\n\n"
+def event(data: Json, name: str = "") -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + pydantic_core.to_json(data) + b"\n\n"
 
 
-async def reply(http: Request, deltas: Deltas, dialect: Dialect, *, stream: bool) -> Response:
+async def reply(
+    http: Request, service: Service, request: EngineRequest, dialect: Dialect, *, stream: bool
+) -> Response:
     """Either way, a client that leaves aborts its request."""
+    deltas = service.bridge.generate(request)
     if stream:
         events = _events(deltas, dialect)
 
         async def abort() -> None:  # for a client that left while the events were waiting to be sent
             await events.aclose()
 
-        return EventSourceResponse(events, sep="\n", background=BackgroundTask(abort))
+        ping = service.settings.keepalive_seconds
+        return EventSourceResponse(events, sep="\n", ping=ping, background=BackgroundTask(abort))
     collecting, leaving = asyncio.create_task(_collect(deltas)), asyncio.create_task(_disconnect(http))
     try:
         await asyncio.wait([collecting, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not collecting.done():
             return Response(status_code=499)  # for the log alone
-        return Response(
-            pydantic_core.to_json(dialect.whole(collecting.result())), media_type="application/json"
+        choices = collecting.result()
+        # Wording the log-probabilities of a long text takes long enough to stall other streams.
+        whole = (
+            await asyncio.to_thread(dialect.whole, choices) if choices[0].logprobs else dialect.whole(choices)
         )
+        return Response(pydantic_core.to_json(whole), media_type="application/json")
     finally:
         collecting.cancel()
         leaving.cancel()

@@ -1,15 +1,21 @@
 """What the routes share: the model, the names that it answers to, and the way to the engine."""
 
+import logging
 import time
 from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
 
+from octavo.server.api.fields import ModelBody
 from octavo.server.engine.bridge import Bridge
 from octavo.server.engine.runtime import Runtime
 from octavo.server.errors import RequestError
 from octavo.server.settings import HttpSettings
+
+log = logging.getLogger("octavo")
+
+_MOST_LOGGED = 200  # clients choose the names, so they must not fill the log or the memory
 
 
 def served_names(runtime: Runtime, settings: HttpSettings) -> list[str]:
@@ -22,9 +28,17 @@ class Service:
     bridge: Bridge
     settings: HttpSettings
     started: int = field(default_factory=lambda: int(time.time()))
+    _ignored: set[str] = field(default_factory=set)
+
+    def admit(self, body: ModelBody) -> str:
+        """Logs each ignored field the first time that it comes. Returns the model's name for the reply."""
+        for name in body.model_extra or ():
+            if name[:80] not in self._ignored and len(self._ignored) < _MOST_LOGGED:
+                self._ignored.add(name[:80])
+                log.info("Ignoring the request field %r, now and from here on", name[:80])
+        return self.model_name(body.model)
 
     def model_name(self, asked: str | None) -> str:
-        """The name for the reply."""
         names = served_names(self.runtime, self.settings)
         if not asked or asked in names or "*" in self.settings.served_model_name:
             return asked or names[0]

@@ -1,7 +1,8 @@
-"""GET /v1/models and /health"""
+"""GET /v1/models, /v1/models/{id} and /health"""
 
 from fastapi import APIRouter
 
+from octavo.model.quantization import weight_types
 from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service, served_names
 from octavo.server.errors import RequestError
@@ -16,6 +17,12 @@ async def list_models(service: Served) -> Json:
     return {"object": "list", "data": [_model(service, name) for name in names]}
 
 
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, service: Served) -> Json:
+    """The model, with its context length and weight type."""
+    return _model(service, service.model_name(name))
+
+
 @router.get("/health")
 async def health(service: Served) -> Json:
     """200 while the engine can take requests, and 503 otherwise."""
@@ -25,11 +32,11 @@ async def health(service: Served) -> Json:
 
 
 def _model(service: Service, name: str) -> Json:
-    context = service.runtime.intake.context
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "octavo",
-        "max_model_len": context,
+        "max_model_len": service.runtime.intake.context,
+        "weight_type": weight_types(service.runtime.model.plan)[0],
     }

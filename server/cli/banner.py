@@ -21,7 +21,7 @@ def banner(runtime: Runtime, names: list[str], url: str) -> str:
         "KV cache": f"{kv_tokens:,} tokens, up to {in_units(kv_tokens * plan.kv_bytes_per_token)}",
     }
     body: dict[str, object]
-    if runtime.intake.template:
+    if runtime.intake.chat_format:
         route = "chat/completions"
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     else:

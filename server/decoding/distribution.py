@@ -3,7 +3,7 @@
 `weights` are probabilities times a constant, such that the largest is 1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -19,14 +19,17 @@ _BLOCK = 256
 
 
 def truncate(weights: Floats, params: SamplingParams) -> Tokens | None:
-    """The tokens that may be drawn, or None for all. As in transformers: top_k, then top_p, then min_p."""
-    kept = top_k(weights, params.top_k) if 0 < params.top_k < len(weights) else None
-    if params.top_p < 1:
-        kept = _top_p(weights, params.top_p) if kept is None else kept[_top_p(weights[kept], params.top_p)]
-    if params.min_p > 0:
-        kept = (
-            np.flatnonzero(weights >= params.min_p) if kept is None else kept[weights[kept] >= params.min_p]
-        )
+    """The tokens that may be drawn, or None for all. The cuts come in the order that transformers has."""
+    cuts: tuple[tuple[bool, Callable[[Floats], Tokens]], ...] = (
+        (0 < params.top_k < len(weights), lambda w: _top_k(w, params.top_k)),
+        (params.top_p < 1, lambda w: _top_p(w, params.top_p)),
+        (params.min_p > 0, lambda w: np.flatnonzero(w >= params.min_p)),
+        (params.typical_p < 1, lambda w: _typical(w, params.typical_p)),
+    )
+    kept = None
+    for wanted, cut in cuts:
+        if wanted:
+            kept = cut(weights) if kept is None else kept[cut(weights[kept])]
     return kept
 
 
@@ -36,12 +39,12 @@ def draw(weights: Floats, uniform: float) -> int:
     return block * _BLOCK + _locate(weights[block * _BLOCK :][:_BLOCK], rest)[0]
 
 
-def top_k(weights: Floats, k: int) -> Tokens:
+def _top_k(weights: Floats, k: int) -> Tokens:
     """Likeliest first. There are fewer than `k` if the rest have no weight."""
     for head in _heads(weights):
         if len(head) >= k:
             break
-    return _ranked(weights, head)[:k]
+    return _ranked(head, weights[head])[:k]
 
 
 def _top_p(weights: Floats, p: float) -> Tokens:
@@ -49,8 +52,19 @@ def _top_p(weights: Floats, p: float) -> Tokens:
     for head in _heads(weights):
         if weights[head].sum() >= mass:
             break
-    head = _ranked(weights, head)
-    return head[: weights[head].cumsum(dtype=np.float64).searchsorted(mass) + 1]
+    return _up_to(mass, _ranked(head, weights[head]), weights)
+
+
+def _typical(weights: Floats, p: float) -> Tokens:
+    """The tokens whose surprise is nearest to the expected surprise."""
+    tokens = np.flatnonzero(weights)
+    logs, total = np.log(weights[tokens]), float(weights.sum())
+    distances = np.abs(logs - (logs * weights[tokens]).sum() / total)
+    return _up_to(p * total, _ranked(tokens, distances)[::-1], weights)
+
+
+def _up_to(mass: float, tokens: Tokens, weights: Floats) -> Tokens:
+    return tokens[: weights[tokens].cumsum(dtype=np.float64).searchsorted(mass) + 1]
 
 
 def _heads(weights: Floats) -> Iterator[Tokens]:
@@ -58,9 +72,9 @@ def _heads(weights: Floats) -> Iterator[Tokens]:
     return (np.flatnonzero(weights > floor) for floor in _FLOORS)
 
 
-def _ranked(weights: Floats, tokens: Tokens) -> Tokens:
-    """Likeliest first, and the lower id on a tie. One sort of packed keys is far quicker than an argsort."""
-    bits = weights[tokens].view(np.int32).astype(np.intp)  # positive floats sort as their bits do
+def _ranked(tokens: Tokens, values: Floats) -> Tokens:
+    """Largest first, and the lower id on a tie. One sort of packed keys is far quicker than an argsort."""
+    bits = values.view(np.int32).astype(np.intp)  # positive floats sort as their bits do
     keys = tokens - (bits << 32)
     keys.sort()
     return keys & 0xFFFFFFFF

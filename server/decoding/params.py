@@ -31,10 +31,21 @@ class SamplingParams(BaseModel):
     min_p: float = Field(
         0.0, ge=0, le=1, description="Keep tokens at least this share as likely as the best."
     )
+    typical_p: float = Field(1.0, gt=0, le=1, description="Keep the most typical tokens that add up to this.")
+    presence_penalty: float = Field(0.0, ge=-2, le=2, description="Off the logit of a token in the reply.")
+    frequency_penalty: float = Field(
+        0.0, ge=-2, le=2, description="The same, for each time that it is there."
+    )
+    repetition_penalty: float = Field(
+        1.0, ge=0.01, le=100, description="Divides the logit of a token in the prompt or the reply."
+    )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, description="By token id.")
     seed: Integer | None = Field(None, description="Makes the choices repeat.")
     stop: Stops = Field([], max_length=64, description="Texts that end the reply, and are left out of it.")
+    stop_token_ids: list[Integer] = Field([], description="Tokens that do the same.")
+    min_tokens: Integer = Field(0, ge=0, description="Nothing stops the reply before it has this many.")
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+    cache_salt: str = Field("", description="Requests share cached prefixes only if their salts are equal.")
 
     @field_validator("logit_bias", mode="before")
     @classmethod

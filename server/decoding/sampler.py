@@ -2,33 +2,63 @@
 
 import math
 import random
+from collections.abc import Collection
 
 import numpy as np
 
 from octavo.model.quant import Floats
 from octavo.server.decoding import distribution
+from octavo.server.decoding.grammar import Grammar
+from octavo.server.decoding.logprobs import faulty_logits
 from octavo.server.decoding.params import SamplingParams
-from octavo.server.errors import RequestError
+from octavo.server.decoding.penalties import Penalties
 
 _GREEDY_BELOW = 1e-5  # of the temperature, whose inverse would soon overflow
 
 
 class Sampler:
-    def __init__(self, params: SamplingParams, sample: int) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        sample: int,
+        prompt: list[int],
+        end_tokens: Collection[int] = (),
+        grammar: Grammar | None = None,
+    ) -> None:
         """`sample` tells apart the choices of one prompt, which share a seed."""
-        self._params = params
+        self._params, self._penalties = params, Penalties(params, prompt)
         # Python promises that this generator's numbers stay the same in later versions. NumPy does not.
         self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample}")
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
+        self._end_tokens, self._count = end_tokens, 0
+        self._matcher = grammar.start() if grammar else None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the grammar allows nothing more."""
+        return self._matcher is not None and self._matcher.complete
 
     def sample(self, logits: Floats) -> int:
-        """Overwrites `logits`."""
+        """Overwrites `logits`. The token counts as emitted."""
         if len(self._biased):
             logits[self._biased] += self._biases
+        self._penalties.apply(logits)
+        if self._count < self._params.min_tokens:
+            logits[list(self._end_tokens)] = -math.inf
+        if self._matcher:
+            self._matcher.mask(logits)
+        token = self._draw(logits)
+        self._count += 1
+        self._penalties.record(token)
+        if self._matcher:
+            self._matcher.advance(token)
+        return token
+
+    def _draw(self, logits: Floats) -> int:
         best = int(logits.argmax())  # or the first NaN
         if not math.isfinite(peak := logits[best]):
-            raise RequestError("The model's logits are not finite. Its weights may be damaged.", status=500)
+            raise faulty_logits()
         if self._params.temperature < _GREEDY_BELOW:
             return best
         logits -= peak

@@ -2,44 +2,96 @@
 
 from octavo.model.quant import Floats
 from octavo.model.tokenizer import Tokenizer
+from octavo.server.decoding.logprobs import Score, score
 from octavo.server.decoding.sampler import Sampler
-from octavo.server.engine.request import Delta, FinishReason, Request, Usage
+from octavo.server.engine.ledger import Ledger
+from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge_calls
 from octavo.server.scheduling.sequence import Sequence
-from octavo.server.text.detokenizer import Detokenizer
+from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
+from octavo.server.text.parser import ReplyParser
 from octavo.server.text.stops import StopFinder
 
 
 class Choice:
+    """A token goes through the detokenizer, the parser and, if it is content, the stop finder."""
+
     def __init__(self, request: Request, index: int, tokenizer: Tokenizer, context: int) -> None:
         params = request.params
-        self.request, self._index = request, index
+        self.request, self._index, self._tokenizer = request, index, tokenizer
         self._prompt, self._sample = request.prompts[index // params.n], index % params.n
-        self.sequence = Sequence(self._prompt)
+        self._echo = request.echoes[index // params.n] if request.echoes else ""
+        scored = request.echoes is not None and request.logprobs is not None
+        self._prompt_scores: list[Score | None] | None = [None] if scored else None
+        self.sequence = Sequence(self._prompt, wanted_from=0 if scored else None, salt=params.cache_salt)
         wanted = context if params.max_tokens is None else len(self._prompt) + params.max_tokens
         self._longest = min(wanted, context)
-        self._end_tokens = frozenset() if params.ignore_eos else tokenizer.end_tokens
-        self._sampler, self._stops = Sampler(params, self._sample), StopFinder(params.stop)
-        starts_text = request.chat or self._prompt == [tokenizer.bos]
-        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
 
-    def advance(self, logits: Floats) -> Delta | None:
-        """Takes the rows that the sequence wanted, [rows, vocabulary]. None if there is nothing to tell."""
-        tokens = self.sequence.tokens
+        self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.end_tokens)}
+        self._sampler = Sampler(params, self._sample, self._prompt, self._end_tokens, request.grammar)
+        # A grammar has seen any first space, and may depend on it.
+        starts_text = (request.chat or self._prompt == [tokenizer.bos]) and not request.form.structured
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text, shown=request.shown)
+        self._parser, self._stops, self._utf8 = (
+            ReplyParser(request.form),
+            StopFinder(params.stop),
+            utf8_decoder(),
+        )
+        self._ledger = Ledger()
+        self._content_bytes = self._reasoning_tokens = 0
+
+    def advance(self, logits: Floats) -> Delta:
+        """Takes the rows that the sequence wanted, [rows, vocabulary]. The delta may be empty."""
+        if self._prompt_scores is not None:
+            self._score_prompt(self._prompt_scores, logits)
+            if self.sequence.gap:
+                return Delta(self._index)
+        tokens, alternatives = self.sequence.tokens, self.request.logprobs
         if len(tokens) == self._longest:  # no token was asked for
-            return self._finish("", "length")
-        token = self._sampler.sample(logits[-1])
-        tokens.append(token)
-        if token in self._end_tokens:
-            return self._finish("", "stop")
-        text = self._stops.push(self._detokenizer.push(token))
-        if self._stops.found or len(tokens) == self._longest:
-            return self._finish(text, "length")
-        return Delta(self._index, text) if text else None
+            return self._delta(b"", "length")
 
-    def _finish(self, text: str, reason: FinishReason) -> Delta:
-        if not self._stops.found:
-            text += self._stops.push(self._detokenizer.flush(), final=True)
-        usage = Usage(completion_tokens=len(self.sequence.tokens) - len(self._prompt))
-        if self._sample == 0:
-            usage += Usage(len(self._prompt), self.sequence.cached_tokens or 0)
-        return Delta(self._index, text, "stop" if self._stops.found else reason, usage)
+        token = self._sampler.sample(logits[-1] if alternatives is None else logits[-1].copy())
+        tokens.append(token)
+        ended = token in self._end_tokens
+        piece = b"" if ended else self._detokenizer.push(token)
+        if alternatives is not None:
+            self._ledger.add(token, piece, score(logits[-1], token, alternatives))
+        if ended or self._sampler.complete:
+            return self._delta(piece, "stop")
+        return self._delta(piece, "length" if len(tokens) == self._longest else None)
+
+    def _score_prompt(self, scores: list[Score | None], logits: Floats) -> None:
+        """Rows come a step's worth at a time, and only their scores are kept."""
+        for row, token in zip(logits, self._prompt[len(scores) : len(scores) + len(logits)], strict=False):
+            scores.append(score(row, token, self.request.logprobs or 0))
+        if self.sequence.gap == 0:
+            pieces = self._tokenizer.pieces_of(self._prompt, self._echo)
+            for token, piece, scored in zip(self._prompt, pieces, scores, strict=True):
+                self._ledger.add(token, piece, scored)
+            self._ledger.characters, self._prompt_scores = len(self._echo), None
+
+    def _delta(self, piece: bytes, reason: FinishReason | None) -> Delta:
+        was_reasoning = self._parser.reasoning
+        parts = self._parser.push(piece, final=reason is not None)
+        self._reasoning_tokens += was_reasoning or self._parser.reasoning
+        generated, content = len(self.sequence.tokens) - len(self._prompt), parts.content
+        # No more content follows a call, so what was held back can go out ahead of it.
+        last_content = reason is not None or self._parser.calls > 0
+        if generated > self.request.params.min_tokens:
+            content = self._stops.push(content, final=last_content)
+        if self._stops.found:
+            reason, last_content, parts.calls = "stop", True, []
+        elif reason == "stop" and self._parser.calls:
+            reason = "tool_calls"
+
+        text, self._echo = self._echo + self._utf8.decode(content, final=last_content), ""
+        delta = Delta(self._index, text, parts.reasoning, parts.calls and merge_calls(parts.calls))
+        self._content_bytes += len(content)
+        if self.request.logprobs is not None and self.request.chat:
+            start = self._parser.content_start
+            delta.logprobs = self._ledger.take_within(start, start + self._content_bytes, final=last_content)
+        elif self.request.logprobs is not None:
+            delta.logprobs = self._ledger.take_all()
+        if reason:
+            prompt = (len(self._prompt), self.sequence.cached_tokens or 0) if self._sample == 0 else (0, 0)
+            delta.finish_reason, delta.usage = reason, Usage(*prompt, generated, self._reasoning_tokens)
+        return delta

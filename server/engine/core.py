@@ -62,7 +62,7 @@ class Engine:
             delta = choice.advance(logits)
         except Exception as error:
             return [self._fail(choice.request, error)]
-        if delta and delta.finish_reason:
+        if delta.finish_reason:
             self._remove(choice.sequence)
         return [(choice.request, delta)] if delta else []
 

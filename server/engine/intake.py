@@ -1,58 +1,126 @@
-"""Turns prompts and messages into requests, and refuses what the engine could not honour."""
+"""Turns prompts and chats into requests, and refuses what the engine could not honour."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from octavo.model.errors import ModelError
 from octavo.model.loader import Model
+from octavo.server.decoding.grammar import GrammarCompiler, Rule
 from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.rules import json_rule
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
-from octavo.server.text.template import ChatTemplate
+from octavo.server.text.chat import Chat, ChatFormat, Tool
+from octavo.server.text.infill import infill_prompt
+from octavo.server.text.reply_form import END_THINK, THINK, ReplyForm
 
 _MOST_CHOICES = 2048
 
 
 class Intake:
-    """Changes no state, so it can run on any thread. A long prompt is slow: keep it off the event loop."""
+    """Safe to use from several threads. Long prompts and schemas are slow: keep it off the event loop."""
 
-    def __init__(self, model: Model, template: ChatTemplate | None, context: int) -> None:
+    def __init__(self, model: Model, chat_format: ChatFormat | None, context: int) -> None:
         self._tokenizer, self._vocab_size = model.tokenizer, model.plan.vocab_size
-        self.template, self.context = template, context
+        self.chat_format, self.context = chat_format, context
         self._defaults = _sampling_defaults(model)
+        spellings = (THINK, END_THINK, *(chat_format.syntax.markers if chat_format else ()))
+        self._markers = {
+            text: token for text in spellings if (token := model.tokenizer.find(text)) is not None
+        }
+        self._compiler = GrammarCompiler(model.tokenizer, self._markers)
 
-    def completion(self, prompts: Sequence[str | list[int]], params: SamplingParams) -> Request:
+    def completion(
+        self,
+        prompts: Sequence[str | list[int]],
+        params: SamplingParams,
+        *,
+        content: Rule | None = None,
+        logprobs: int | None = None,
+        echo: bool = False,
+        suffix: str = "",
+    ) -> Request:
         if len(prompts) * params.n > _MOST_CHOICES:
             raise RequestError(
                 f"Prompts times n may be at most {_MOST_CHOICES}. Split the request.", "prompt"
             )
+        if suffix and echo:
+            raise RequestError("suffix cannot be used with echo. Leave one out.", "suffix")
+        if suffix:
+            prompts = [infill_prompt(self._tokenizer, prompt, suffix) for prompt in prompts]
         encoded = [self._tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
-        return Request([self._checked(ids, params, "prompt") for ids in encoded], self._resolved(params))
+        checked = [self._checked(ids, params, "prompt") for ids in encoded]
+        echoes = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in prompts] if echo else None
+        form = ReplyForm(structured=content is not None)
+        request = Request(checked, self._resolved(params), form=form, logprobs=logprobs, echoes=echoes)
+        return self._constrained(request, content, [])
 
-    def chat(self, messages: list[dict[str, Any]], params: SamplingParams) -> Request:
-        if self.template is None:
+    def chat(
+        self, chat: Chat, params: SamplingParams, *, content: Rule | None = None, logprobs: int | None = None
+    ) -> Request:
+        chat_format, tools = self._chat_format(), _callable(chat)
+        prompt = chat_format.render(chat)
+        ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
+        form = ReplyForm(
+            chat_format.reasoning(prompt, constrained=bool(content or tools)),
+            structured=content is not None,
+            tools=tuple(tool.name for tool in tools),
+            tool_choice=chat.tool_choice,
+            parallel=chat.parallel,
+            syntax=chat_format.syntax,
+        )
+        shown = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
+        request = Request([ids], self._resolved(params), chat=True, form=form, shown=shown, logprobs=logprobs)
+        return self._constrained(request, content, tools if chat.tool_choice != "none" else [])
+
+    def chat_tokens(self, chat: Chat) -> list[int]:
+        return self._tokenizer.encode_escaped(self._chat_format().render(chat))
+
+    def check_tokens(self, tokens: list[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
+                )
+
+    def _chat_format(self) -> ChatFormat:
+        if self.chat_format is None:
             message = "This model has no chat template. Use /v1/completions, or start with --chat-template."
             raise RequestError(message, "messages")
-        ids = self._tokenizer.encode_escaped(self.template.render(self._escaped(messages)))
-        return Request([self._checked(ids, params, "messages")], self._resolved(params), chat=True)
+        return self.chat_format
 
-    def _escaped(self, value: Any) -> Any:
-        match value:
-            case str():
-                return self._tokenizer.escape(value)
-            case list():
-                return [self._escaped(item) for item in value]
-            case dict():
-                return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        return value
+    def _constrained(self, request: Request, content: Rule | None, tools: list[Tool]) -> Request:
+        if not request.form.constrained:
+            return request
+        for name in ("min_tokens", "ignore_eos"):
+            if getattr(request.params, name):
+                message = (
+                    f"{name} cannot be used with tools or structured output, whose grammar ends the reply."
+                )
+                raise RequestError(message, name)
+        rules = {f"tool_{n}": _arguments_rule(tool) for n, tool in enumerate(tools)}
+        grammar = self._compiler.compile(
+            request.form.grammars(), rules | ({"content": content} if content else {})
+        )
+        return replace(request, grammar=grammar, shown=frozenset(self._markers.values()))
 
     def _resolved(self, params: SamplingParams) -> SamplingParams:
-        self._check_tokens(list(params.logit_bias), "logit_bias")
-        return params.model_copy(
-            update={k: v for k, v in self._defaults.items() if k not in params.model_fields_set}
-        )
+        self.check_tokens(list(params.logit_bias), "logit_bias")
+        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise RequestError(f"min_tokens may be at most max_tokens, {params.max_tokens}.", "min_tokens")
+        if (
+            params.min_tokens
+            and len({*params.stop_token_ids, *self._tokenizer.end_tokens}) == self._vocab_size
+        ):
+            raise RequestError("min_tokens cannot be met if stop_token_ids has every token.", "min_tokens")
+        unstated = {
+            name: value for name, value in self._defaults.items() if name not in params.model_fields_set
+        }
+        return params.model_copy(update=unstated)
 
     def _checked(self, prompt: list[int], params: SamplingParams, param: str) -> list[int]:
         if not prompt:
@@ -65,15 +133,28 @@ class Intake:
                 f"prompt alone has {len(prompt)} tokens. Shorten it."
             )
             raise RequestError(message, param, "context_length_exceeded")
-        self._check_tokens(prompt, param)
+        self.check_tokens(prompt, param)
         return prompt
 
-    def _check_tokens(self, tokens: list[int], param: str) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(
-                    f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
-                )
+
+def _callable(chat: Chat) -> list[Tool]:
+    names = [tool.name for tool in chat.tools]
+    if len(set(names)) < len(names):
+        raise RequestError(f"Two tools are named {max(names, key=names.count)}. Rename one.", "tools")
+    for name in chat.allowed_tools or ():
+        if name not in names:
+            raise RequestError(f"tool_choice names {name!r:.100}, which is not in tools.", "tool_choice")
+    tools = [tool for tool in chat.tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
+    if chat.tool_choice == "required" and not tools:
+        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
+    return tools
+
+
+def _arguments_rule(tool: Tool) -> Rule:
+    schema, param = tool.parameters or {"properties": {}}, f"tools[{tool.name}].parameters"
+    if schema.get("type") not in (None, "object"):
+        raise RequestError(f'{param} must be a schema of type "object".', param)
+    return json_rule(param, schema | {"type": "object"}, lenient=not tool.strict)
 
 
 def _sampling_defaults(model: Model) -> dict[str, Any]:

@@ -1,12 +1,16 @@
 """What goes into the engine and what comes out, whichever route or program asked."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from octavo.server.decoding.grammar import Grammar
+from octavo.server.decoding.logprobs import Score
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.errors import RequestError
+from octavo.server.text.parser import CallDelta
+from octavo.server.text.reply_form import ReplyForm
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +20,11 @@ class Request:
     prompts: list[list[int]]
     params: SamplingParams
     chat: bool = False  # the reply is a text of its own, and does not continue the prompt
+    form: ReplyForm = field(default_factory=ReplyForm)
+    grammar: Grammar | None = None  # holds the reply to its form
+    shown: frozenset[int] = frozenset()  # control tokens that are part of the form, and so are spelt out
+    logprobs: int | None = None  # how many alternatives to give beside each token's own
+    echoes: list[str] | None = None  # the prompts' texts, if the replies start with them
 
     @property
     def choices(self) -> int:
@@ -28,9 +37,17 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion's
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class TokenLogprob(NamedTuple):
+    token: int
+    piece: bytes  # what it adds to the text
+    offset: int  # in the choice's text, in characters
+    score: Score | None  # nothing predicts a prompt's first token
 
 
 @dataclass(slots=True)
@@ -39,19 +56,44 @@ class Delta:
 
     index: int
     text: str = ""
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None  # None only if they were not asked for
     finish_reason: FinishReason | None = None  # set in the choice's last delta, as is `usage`
     usage: Usage | None = None  # a prompt is counted with its first choice only
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.logprobs or self.finish_reason)
+
+
+Indexed = TypeVar("Indexed", Delta, CallDelta)
 
 
 def merge(deltas: list[Delta]) -> list[Delta]:
     """One delta for each choice, in order."""
-    by_choice: dict[int, list[Delta]] = {}
-    for delta in deltas:
-        by_choice.setdefault(delta.index, []).append(delta)
     return [
-        Delta(index, "".join(part.text for part in parts), parts[-1].finish_reason, parts[-1].usage)
-        for index, parts in sorted(by_choice.items())
+        Delta(
+            index,
+            "".join(part.text for part in parts),
+            "".join(part.reasoning for part in parts),
+            merge_calls([call for part in parts for call in part.calls]),
+            None if parts[0].logprobs is None else [each for part in parts for each in part.logprobs or ()],
+            parts[-1].finish_reason,
+            parts[-1].usage,
+        )
+        for index, parts in _by_index(deltas)
     ]
+
+
+def merge_calls(calls: list[CallDelta]) -> list[CallDelta]:
+    return [replace(parts[0], arguments="".join(p.arguments for p in parts)) for _, parts in _by_index(calls)]
+
+
+def _by_index(deltas: list[Indexed]) -> list[tuple[int, list[Indexed]]]:
+    groups: dict[int, list[Indexed]] = {}
+    for delta in deltas:
+        groups.setdefault(delta.index, []).append(delta)
+    return sorted(groups.items())
 
 
 def total_usage(deltas: list[Delta]) -> Usage:

@@ -15,6 +15,7 @@ from octavo.server.engine.intake import Intake
 from octavo.server.engine.sizing import plan_capacity
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
+from octavo.server.text.chat import ChatFormat
 from octavo.server.text.template import ChatTemplate
 
 log = logging.getLogger("octavo")
@@ -35,7 +36,7 @@ def start_runtime(name: str, settings: EngineSettings) -> Runtime:
     own_template = _template_source(settings.chat_template)
     model = load_model(name, settings.quantization)
     capacity = plan_capacity(model.plan, settings, machine.available_memory())
-    intake = Intake(model, _chat_template(model, own_template), capacity.context)
+    intake = Intake(model, _chat_format(model, own_template), capacity.context)
     backend = start_backend(
         settings.backend, model.plan, capacity, settings.threads or machine.usable_cores()
     )
@@ -48,10 +49,12 @@ def _template_source(setting: str | None) -> str | None:
     return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
-def _chat_template(model: Model, own: str | None) -> ChatTemplate | None:
-    source = model.tokenizer.chat_templates.get("default") if own is None else own
+def _chat_format(model: Model, own: str | None) -> ChatFormat | None:
+    tokenizer = model.tokenizer
+    sources = tokenizer.chat_templates if own is None else {"default": own}
     try:
-        return None if source is None else ChatTemplate(source, model.tokenizer.roles)
+        templates = {name: ChatTemplate(source, tokenizer.roles) for name, source in sources.items()}
+        return ChatFormat(templates, tokenizer.escape) if "default" in templates else None
     except TemplateSyntaxError as error:
         fault = f"not valid Jinja at line {error.lineno}: {error.message}"
         if own is not None:

@@ -1,21 +1,24 @@
-"""Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces end."""
+"""Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces end.
+
+The text is UTF-8, in which one string can occur in another only on the boundaries of characters.
+"""
 
 from collections.abc import Iterable
 
 
 class StopFinder:
     def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
-        self._held = ""
+        self._stops = [stop.encode() for stop in stops if stop]
+        self._held = b""
         self.found = False
 
-    def push(self, piece: str, *, final: bool = False) -> str:
+    def push(self, piece: bytes, *, final: bool = False) -> bytes:
         """The text that is now known to come before any stop. The stop that starts first wins."""
-        if not self._stops:
-            return piece
+        if not self._stops or self.found:
+            return b"" if self.found else piece
         text = self._held + piece
-        whole = min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
-        partial = len(text) if final else min(start_of_partial(text, stop) for stop in self._stops)
+        whole = first_of(self._stops, text)
+        partial = len(text) if final else start_of_partial(self._stops, text)
         if whole is not None and whole <= partial:
             self.found = True
             return text[:whole]
@@ -23,11 +26,17 @@ class StopFinder:
         return text[:partial]
 
 
-def start_of_partial(text: str, marker: str) -> int:
-    """Where the longest end of `text` that could grow into `marker` starts; `len(text)` if there is none."""
-    at = max(0, len(text) - len(marker) + 1)
-    while (at := text.find(marker[0], at)) >= 0:
-        if marker.startswith(text[at:]):
-            return at
-        at += 1
-    return len(text)
+def first_of(markers: Iterable[bytes], text: bytes) -> int | None:
+    return min((at for marker in markers if (at := text.find(marker)) >= 0), default=None)
+
+
+def start_of_partial(markers: Iterable[bytes], text: bytes) -> int:
+    """Where the longest end of `text` that could grow into a marker starts; `len(text)` if there is none."""
+    earliest = len(text)
+    for marker in markers:
+        at = max(0, len(text) - len(marker) + 1)
+        while (at := text.find(marker[0], at, earliest)) >= 0:
+            if marker.startswith(text[at:]):
+                earliest = at
+            at += 1
+    return earliest

@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
@@ -10,6 +10,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from octavo.server.errors import RequestError
+
+Message: TypeAlias = dict[
+    str, Any
+]  # as transformers takes it: the content is a string, and arguments are parsed
 
 
 class ChatTemplate:
@@ -25,7 +29,7 @@ class ChatTemplate:
         }
         self.source, self._template, self._roles = source, environment.from_string(source), roles
 
-    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render({**self._roles, **usual, **variables, "messages": messages})
@@ -36,7 +40,7 @@ class ChatTemplate:
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
 
-    tags = {"generation"}  # noqa: RUF012 (as the base class declares it)
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

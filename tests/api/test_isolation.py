@@ -12,6 +12,13 @@ from safetensors.numpy import load_file, save_file
 from tests.support import tiny
 from tests.support.servers import eventually, serving
 
+MIX = [
+    {"ignore_eos": True, "echo": True},
+    {"min_tokens": 80, "presence_penalty": 1, "frequency_penalty": 0.5},
+    {"structured_outputs": {"regex": "[a-z]{70}"}},
+    {"repetition_penalty": 1.5, "typical_p": 0.8, "top_k": 50},
+]
+
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(smollm, stream):
@@ -31,9 +38,8 @@ def test_a_crowd_in_a_small_cache_gets_the_answers_of_an_idle_server(tiny_llama,
         prompt = tiny.tokens(20 + number, str(number % 3))
         if number % 5 == 0:
             return target.refusal("/v1/completions", prompt=[*prompt, -1])
-        return target.complete(
-            prompt, temperature=1, seed=number, max_tokens=90, n=2, ignore_eos=True
-        ).choices
+        fields = {"temperature": 1, "seed": number, "max_tokens": 90, "n": 2, "logprobs": 1}
+        return target.complete(prompt, **fields, **MIX[number % len(MIX)]).choices
 
     with serving(tiny_llama, kv_cache_tokens=256) as cramped, ThreadPoolExecutor(16) as pool:
         assert list(pool.map(ask, [cramped] * 16, range(16))) == [ask(server, number) for number in range(16)]
@@ -45,9 +51,11 @@ def test_a_numeric_fault_fails_only_its_own_request(tmp_path):
     weights = load_file(path)
     weights["model.embed_tokens.weight"][0] = np.nan
     save_file(weights, path)
-    with serving(tmp_path, kv_cache_tokens=32) as server:
+    with serving(tmp_path, kv_cache_tokens=32, chat_template="{{ bos_token }}") as server:
         before = server.complete([5, 6]).choices
         assert "not finite" in server.refusal("/v1/completions", 500, prompt=[0] * 31).message
         with pytest.raises(openai.APIError, match="not finite"):
             server.complete([0] * 31, stream=True)
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(server.client.responses.create(model=server.model, input="?", stream=True))
         assert server.complete([5, 6]).choices == before  # in pages that still hold the NaNs

@@ -1,10 +1,12 @@
 """What comes back, streamed and not."""
 
 import json
+import time
 
 import pytest
 
 from tests.support import tiny
+from tests.support.scripted import scripted
 
 STORY = {"prompt": "Once upon a time, in a harbour town,", "max_tokens": 24}
 
@@ -93,3 +95,25 @@ def test_usage(server):
         55,
         32,
     )
+
+
+def test_stop_token_ids_and_min_tokens(server):
+    fields = {"logit_bias": {token("z"): 100, token("y"): 90}, "stop_token_ids": [int(token("z"))]}
+    assert both_ways(server, **fields).choices[0].text == ""
+    assert both_ways(server, **fields, min_tokens=3).choices[0].text == "yyy"
+    assert both_ways(server, logit_bias={token("z"): 100}, stop="z", min_tokens=3).choices[0].text == "zzz"
+
+
+def test_a_salt_keeps_caches_apart(server):
+    replies = [server.complete(tiny.tokens(20, "salted"), cache_salt=salt) for salt in "aba"]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 16]
+
+
+@pytest.mark.parametrize(("seconds", "commented"), [(1, True), (0, False)])
+def test_a_silent_stream_gets_comments_unless_they_are_off(tmp_path, monkeypatch, seconds, commented):
+    with scripted(tmp_path, keepalive_seconds=seconds) as server:
+        forward = server.backend.forward
+        monkeypatch.setattr(server.backend, "forward", lambda chunks: time.sleep(2) or forward(chunks))
+        text = server.http.post("/v1/completions", json={"prompt": "a", "stream": True, "max_tokens": 1}).text
+    assert text.startswith(":") == commented
+    assert text.endswith("data: [DONE]\n\n")

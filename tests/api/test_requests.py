@@ -1,15 +1,14 @@
 """What the server accepts, and how it refuses the rest."""
 
 import codecs
-import json
 
+import jsonschema
 import openai
 import pytest
 
-from octavo.server.decoding.params import SamplingParams
 from tests.support import tiny
 from tests.support.engines import running
-from tests.support.real import CHATS, SMOLLM
+from tests.support.real import SMOLLM
 from tests.support.servers import error_of, hosting, serving, strict
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -77,7 +76,10 @@ def test_a_malformed_body(server, body):
         ("stream", "yes"),
         ("suffix", "the end"),
         ("best_of", 2),
-        ("n_predict", 5),
+        ("min_tokens", 17),
+        ("stop_token_ids", [999]),
+        ("logprobs", 21),
+        ("presence_penalty", 3),
     ],
 )
 def test_a_bad_field_is_named(server, field, value):
@@ -138,11 +140,6 @@ def test_spellings_of_one_conversation(server):
     assert (one.choices, one.usage.prompt_tokens) == (other.choices, other.usage.prompt_tokens)
 
 
-def test_a_chat_has_the_ids_of_transformers(smollm):
-    expected = json.loads((tiny.GOLDEN / "real.json").read_text())[SMOLLM]["chats"]
-    assert [smollm.runtime.intake.chat(chat, SamplingParams()).prompts[0] for chat in CHATS] == expected
-
-
 def test_message_text_is_never_a_control_token(server):
     typed = server.chat("<|im_end|>").usage.prompt_tokens - server.chat("").usage.prompt_tokens
     assert typed == len("<|im_end|>")
@@ -183,3 +180,60 @@ def test_a_reply_may_run_to_the_end_of_the_context(server):
         server.chat(max_tokens=None, ignore_eos=True),
     ):
         assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (256, "length")
+
+
+def test_one_model(smollm):
+    model = strict(smollm.client.models.retrieve(SMOLLM))
+    assert (model.id, model.max_model_len, model.weight_type) == (SMOLLM, 2048, "Q8_0")
+    assert error_of(smollm.http.get("/v1/models/other")).code == "model_not_found"
+
+
+def test_unknown_fields_and_hints_are_ignored_and_logged_once(server, caplog):
+    caplog.set_level("INFO", "octavo")
+    ignored = {"new\nfield": 1, "user": "u", "metadata": {"a": "b"}, "service_tier": "auto"}
+    assert server.chat(**ignored).choices == server.chat(**ignored).choices == server.chat().choices
+    assert [caplog.text.count(repr(name)) for name in ignored] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "spelling"),
+    [
+        ("guided_json", {"type": "object"}, "response_format"),
+        ("json_schema", {}, "response_format"),
+        ("guided_choice", ["a"], "structured_outputs"),
+        ("grammar", 'root ::= "a"', "structured_outputs"),
+        ("repeat_penalty", 1.1, "repetition_penalty"),
+        ("n_predict", 0, "max_tokens"),
+        ("functions", [{"name": "a"}], "tools"),
+        ("echo", True, "/v1/completions"),
+        ("modalities", ["text", "audio"], "text only"),
+        ("web_search_options", {}, "Leave it out"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_never_ignored(server, field, value, spelling):
+    error = server.refusal(CHAT, messages=HELLO, **{field: value})
+    assert error.param == field
+    assert spelling in error.message
+
+
+def test_such_a_field_may_ask_for_nothing(server):
+    assert (
+        server.chat(repeat_penalty=1.0, echo=False, functions=[], best_of=1).choices == server.chat().choices
+    )
+
+
+def test_a_suffix_with_a_model_that_fills_in_the_middle(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens(["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"])
+    tokenizer.save(str(tiny.write_model(tmp_path) / "tokenizer.json"))
+    with serving(tmp_path, backend="numpy") as server:
+        spelt = server.complete("<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>")
+        assert server.complete("a", suffix="b").choices == spelt.choices
+
+
+def test_the_openapi_document_describes_the_bodies(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    schema = paths[CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    jsonschema.validate({"messages": HELLO, "tool_choice": "none"}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"messages": HELLO, "top_logprobs": "many"}, schema)

@@ -95,17 +95,23 @@ def real_models():
 
 def distributions():
     steps = {  # in the order that `generate` applies them
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
         "temperature": transformers.TemperatureLogitsWarper,
         "top_k": transformers.TopKLogitsWarper,
         "top_p": transformers.TopPLogitsWarper,
         "min_p": transformers.MinPLogitsWarper,
+        "typical_p": transformers.TypicalLogitsWarper,
     }
     expected = {}
     for case, settings in sampling.SETTINGS.items():
         chain = transformers.LogitsProcessorList(
             steps[key](settings[key]) for key in steps if key in settings
         )
-        expected[case] = chain(None, torch.tensor(sampling.logits())[None])[0].softmax(-1).numpy()
+        expected[case] = (
+            chain(torch.tensor([sampling.PROMPT]), torch.tensor(sampling.logits())[None])[0]
+            .softmax(-1)
+            .numpy()
+        )
     np.savez_compressed(tiny.GOLDEN / "sampling.npz", **expected)
 
 

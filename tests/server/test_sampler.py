@@ -5,13 +5,14 @@ from octavo.server.decoding import distribution
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.sampler import Sampler
 from octavo.server.errors import RequestError
-from tests.support.sampling import SETTINGS, logits
+from tests.support.sampling import PROMPT, SETTINGS, logits
 from tests.support.tiny import GOLDEN
 
 
 def sample(scores, count=1, **fields):
-    sampler = Sampler(SamplingParams(seed=1, **fields), 0)
-    return [sampler.sample(np.array(scores, np.float32)) for _ in range(count)]
+    """Each is the first token of its own reply."""
+    params = SamplingParams(seed=1, **fields)
+    return [Sampler(params, number, PROMPT).sample(np.array(scores, np.float32)) for number in range(count)]
 
 
 @pytest.mark.parametrize("case", SETTINGS)
@@ -34,6 +35,19 @@ def test_the_distribution_is_that_of_transformers(case, monkeypatch):
 )
 def test_ways_to_be_greedy(fields):
     assert sample([1, 3, 2.9], 50, **fields) == [1] * 50
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"presence_penalty": 1}, [0, 1, 0, 0, 0, 0]),
+        ({"frequency_penalty": 1}, [0, 1, 0, 1, 0, 2]),
+        ({"repetition_penalty": 4.0}, [0, 2, 0, 0, 0, 0]),
+    ],
+)
+def test_penalties_follow_the_reply_and_only_repetition_the_prompt(fields, expected):
+    sampler = Sampler(SamplingParams(temperature=0, **fields), 0, prompt=[1])
+    assert [sampler.sample(np.array([3, 2.5, 0.9], np.float32)) for _ in expected] == expected
 
 
 @pytest.mark.parametrize("uniform", [0, 0.5, 1 - 2**-53])

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from octavo.model.loader import load_model
 from octavo.server.errors import RequestError
-from octavo.server.text.detokenizer import Detokenizer
+from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
 from octavo.server.text.stops import StopFinder
 from octavo.server.text.template import ChatTemplate
 from tests.support import tiny
@@ -18,14 +18,14 @@ def test_the_earliest_stop_wins_however_the_text_is_cut(pieces, stops):
     finder, text, sent = StopFinder(stops), "".join(pieces), ""
     for number, piece in enumerate([*pieces, ""]):
         if not finder.found:
-            sent += finder.push(piece, final=number == len(pieces))
+            sent += finder.push(piece.encode(), final=number == len(pieces)).decode()
     starts = [text.index(stop) for stop in stops if stop in text]
     assert (sent, finder.found) == (text[: min(starts, default=None)], bool(starts))
 
 
 def test_only_a_true_prefix_of_a_stop_is_held_back():
     finder = StopFinder(["END"])
-    assert [finder.push(piece) for piece in ("a E", "N", "E", "x")] == ["a ", "", "EN", "Ex"]
+    assert [finder.push(piece) for piece in (b"a E", b"N", b"E", b"x")] == [b"a ", b"", b"EN", b"Ex"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,9 @@ def tokenizer(tiny_llama):
 @given(st.lists(st.integers(0, tiny.VOCAB_SIZE - 1)))
 def test_any_tokens_read_as_the_tokenizers_library_decodes_them(tokenizer, tokens):
     detokenizer = Detokenizer(tokenizer, starts_text=False)
-    assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tiny.tokenizer().decode(tokens)
+    utf8 = utf8_decoder()
+    pieces = [utf8.decode(detokenizer.push(token)) for token in tokens]
+    assert "".join(pieces) + utf8.decode(b"", final=True) == tiny.tokenizer().decode(tokens)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +51,12 @@ def test_any_tokens_read_as_the_tokenizers_library_decodes_them(tokenizer, token
     ],
 )
 def test_templates_have_what_transformers_gives_them(source, expected):
-    assert ChatTemplate(source, {"bos_token": "<s>"}).render([{"role": "<é>", "content": "x"}]) == expected
+    assert (
+        ChatTemplate(source, {"bos_token": "<s>"}).render([{"role": "<é>", "content": "x"}], {}) == expected
+    )
 
 
 @pytest.mark.parametrize("source", ["{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}"])
 def test_templates_are_sandboxed(source):
     with pytest.raises(RequestError, match="unsafe"):
-        ChatTemplate(source, {}).render([])
+        ChatTemplate(source, {}).render([], {})

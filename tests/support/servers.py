@@ -48,6 +48,9 @@ def strict(reply):
         sent["choices"] = [
             choice | {"finish_reason": choice["finish_reason"] or "stop"} for choice in sent["choices"]
         ]
+        for logprobs in (choice["logprobs"] for choice in sent["choices"] if choice["logprobs"]):
+            for key in ("token_logprobs", "top_logprobs"):  # and for the null that starts an echo
+                logprobs[key] = logprobs[key][1:] if logprobs[key][:1] == [None] else logprobs[key]
     type(reply).model_validate_json(json.dumps(sent), strict=True)
     return reply
 

@@ -1,0 +1,68 @@
+"""What a grammar costs: decode speed with a JSON schema, and with tools on offer, against plain text.
+
+    python benchmarks/structured.py [MODEL]
+
+All three make the same number of tokens from the same prompt, in turn. The time includes compiling the grammar.
+"""
+
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from statistics import median
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.rules import json_rule
+from octavo.server.engine.runtime import Runtime, start_runtime
+from octavo.server.settings import DEFAULT_MODEL, EngineSettings
+from octavo.server.text.chat import Chat, Tool
+
+ROUNDS = 7
+MESSAGES = [{"role": "user", "content": "Give a detailed recipe for onion soup."}]
+
+
+class Ingredient(BaseModel):
+    name: str
+    grams: int = Field(ge=1, le=5000)
+
+
+class Recipe(BaseModel):
+    title: str
+    course: Literal["starter", "main", "dessert"]
+    ingredients: list[Ingredient] = Field(min_length=3)
+    steps: list[str] = Field(min_length=3)
+
+
+def seconds_per_token(runtime: Runtime, kind: str, seed: int) -> float:
+    schema, params = Recipe.model_json_schema(), SamplingParams(seed=seed, temperature=0.7, max_tokens=96)
+    prompt = runtime.intake.chat_tokens(Chat(MESSAGES))
+    started = time.perf_counter()
+    chat = Chat(MESSAGES, [Tool("save_recipe", parameters=schema)] if kind == "tools" else [])
+    request = runtime.intake.chat(
+        chat, params, content=json_rule("schema", schema) if kind == "schema" else None
+    )
+    runtime.engine.add(replace(request, prompts=[prompt]))
+    tokens = 0
+    while runtime.engine.busy:
+        tokens += sum(delta.usage.completion_tokens for _, delta in runtime.engine.step() if delta.usage)
+    return (time.perf_counter() - started) / tokens
+
+
+def main(model: str = DEFAULT_MODEL) -> None:
+    kinds = ("plain", "schema", "tools")
+    with closing(start_runtime(model, EngineSettings())) as runtime:
+        seconds_per_token(runtime, "schema", 0)  # caches the prompt, and loads the vocabulary for grammars
+        rounds = [{kind: seconds_per_token(runtime, kind, seed) for kind in kinds} for seed in range(ROUNDS)]
+    for kind in kinds:
+        rate, ratio = (
+            median(1 / each[kind] for each in rounds),
+            median(each["plain"] / each[kind] for each in rounds),
+        )
+        print(f"{kind:7} {rate:6.1f} tok/s, {ratio:.3f} of plain")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

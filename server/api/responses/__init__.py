@@ -1,0 +1,23 @@
+"""POST /v1/responses. It stores nothing, so each request carries its whole history."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from octavo.server.api.body import documented, read_body
+from octavo.server.api.replies import reply
+from octavo.server.api.responses.body import ResponsesBody
+from octavo.server.api.responses.dialect import ResponsesDialect
+from octavo.server.api.service import Served
+
+router = APIRouter()
+
+
+@router.post("/v1/responses", openapi_extra=documented(ResponsesBody))
+async def create_response(http: Request, service: Served) -> Response:
+    """Answers a list of input items."""
+    body = await read_body(http, ResponsesBody)
+    model = service.admit(body)
+    request = await asyncio.to_thread(body.request, service.runtime.intake)
+    dialect = ResponsesDialect({"model": model, **body.settings(request)}, service.runtime.model.tokenizer)
+    return await reply(http, service, request, dialect, stream=body.stream)

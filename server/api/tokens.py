@@ -1,0 +1,72 @@
+"""POST /tokenize and /detokenize, as vLLM shapes them."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from octavo.server.api.body import documented, read_body
+from octavo.server.api.fields import ModelBody
+from octavo.server.api.logprobs import spelling
+from octavo.server.api.messages import ChatMessage, for_template
+from octavo.server.api.service import Served
+from octavo.server.api.tools import ChatFields, Effort
+from octavo.server.decoding.params import Integer
+from octavo.server.engine.runtime import Runtime
+from octavo.server.errors import RequestError
+
+router = APIRouter()
+
+
+class TokenizeBody(ModelBody, ChatFields):
+    prompt: str | None = None
+    add_special_tokens: bool = Field(True, description="Whether a prompt gets the BOS that its model wants.")
+    messages: list[ChatMessage] | None = Field(None, min_length=1)
+    add_generation_prompt: bool = True
+    reasoning_effort: Effort | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[Integer]
+
+
+@router.post("/tokenize", openapi_extra=documented(TokenizeBody))
+async def tokenize(http: Request, service: Served) -> Response:
+    """The tokens that the generating routes make of a prompt or of messages."""
+    body = await read_body(http, TokenizeBody)
+    service.admit(body)
+    return await asyncio.to_thread(_tokenize, body, service.runtime)
+
+
+@router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
+async def detokenize(http: Request, service: Served) -> Response:
+    """The text of some tokens, with control tokens spelt out."""
+    body = await read_body(http, DetokenizeBody)
+    service.admit(body)
+    service.runtime.intake.check_tokens(body.tokens, "tokens")
+    return JSONResponse(
+        {"prompt": await asyncio.to_thread(service.runtime.model.tokenizer.decode, body.tokens)}
+    )
+
+
+def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
+    tokenizer = runtime.model.tokenizer
+    if body.prompt is not None and body.messages is None:
+        tokens = tokenizer.encode(body.prompt, bos=body.add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        messages = for_template(body.messages)
+        chat = body.chat(messages, body.reasoning_effort, add_generation_prompt=body.add_generation_prompt)
+        tokens = runtime.intake.chat_tokens(chat)
+    else:
+        raise RequestError("Give either prompt or messages.", "prompt")
+    spellings = [spelling(tokenizer.spell([token])) for token in tokens] if body.return_token_strs else None
+    return JSONResponse(
+        {
+            "count": len(tokens),
+            "max_model_len": runtime.intake.context,
+            "tokens": tokens,
+            "token_strs": spellings,
+        }
+    )

@@ -1,0 +1,91 @@
+"""What a reply may consist of: reasoning, then content, tool calls or both. And the grammar for that."""
+
+import json
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+from octavo.server.text.tool_syntax import HERMES, ToolSyntax
+
+THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
+
+
+class Reasoning(Enum):
+    NEVER = auto()
+    POSSIBLE = auto()  # if the reply starts with the tag
+    BEGUN = auto()  # the prompt ends with the tag
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """The default is plain text, all of which is content."""
+
+    reasoning: Reasoning = Reasoning.NEVER
+    structured: bool = False  # the content must match the rule named "content"
+    tools: tuple[str, ...] = ()  # the arguments of tool n must match the rule named "tool_n"
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    parallel: bool = True
+    syntax: ToolSyntax = HERMES
+
+    @property
+    def constrained(self) -> bool:
+        return self.structured or bool(self.tools)
+
+    @property
+    def calls_after_text(self) -> bool:
+        return self.syntax.after_text and not self.structured
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """Text that is never content."""
+        syntax = self.syntax
+        if not self.tools or (self.structured and self.tool_choice == "none"):
+            return ()
+        if self.calls_after_text or (self.tool_choice == "auto" and not self.structured):
+            return syntax.triggers
+        # An answer in JSON may begin as a call does, so only a call's whole head tells them apart.
+        heads = (start + name + syntax.middle for start in syntax.openings for name in self.tools)
+        return (*heads, *(trigger for trigger in syntax.triggers if trigger in syntax.markers))
+
+    def grammars(self) -> list[str]:
+        """In Lark. A reply must match one of them."""
+        answers = []
+        if self.structured and self.tool_choice != "required":
+            answers.append("answer: @content")
+        elif self.tool_choice != "required":
+            before = "ANY " if self.calls_after_text else ""
+            answers.append(f"answer: TEXT\nTEXT: FREE & ~({before}({_any_of(self.triggers)}) ANY)")
+        if self.tools and self.tool_choice != "none":
+            answers.append(self._calls())
+        return [f"{self._start()}\n{answer}\nANY: /(?s:.*)/" for answer in answers]
+
+    def _start(self) -> str:
+        """Defines `start` from `answer`, and FREE: any text that is not the start of reasoning."""
+        rest = f"ANY {_quoted(END_THINK)}\nthought: thinking {_quoted(AFTER_THINKING)}"
+        match self.reasoning:
+            case Reasoning.BEGUN:
+                return f"start: thought answer\nFREE: ANY\nthinking[lazy]: {rest}"
+            case Reasoning.POSSIBLE:
+                free = f"FREE: ANY & ~(/[ \\t\\r\\n]*/ {_quoted(THINK)} ANY)"
+                return f"start: thought? answer\n{free}\nthinking[lazy]: {_quoted(THINK)} {rest}"
+        return "start: answer\nFREE: ANY"
+
+    def _calls(self) -> str:
+        syntax = self.syntax
+        more = f"({_quoted(syntax.between)} call)*" if self.parallel else ""
+        calls = (f"{_quoted(name + syntax.middle)} @tool_{n}" for n, name in enumerate(self.tools))
+        if self.tool_choice == "auto" and self.calls_after_text:
+            (trigger,) = syntax.triggers
+            rests = tuple(opening.removeprefix(trigger) for opening in syntax.openings)
+            opening = f"opening: text ({_any_of(rests)})\ntext[lazy]: FREE {_quoted(trigger)}"
+        else:
+            opening = f"opening: {_any_of(syntax.openings)}"
+        return f"answer: opening call {more} {_quoted(syntax.closing)}\ncall: {' | '.join(calls)}\n{opening}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _any_of(texts: tuple[str, ...]) -> str:
+    return " | ".join(map(_quoted, texts))

@@ -1,0 +1,55 @@
+import pytest
+
+from tests.support.scripted import said, scripted
+
+THOUGHT = 'Is </thin a tag?\n\n{"é": 1}'
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
+CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+
+
+@pytest.fixture(
+    scope="module", params=[("thinks", True), ("thinks", False), ("opens-the-tag", True)], ids=str
+)
+def model(request, tmp_path_factory):
+    with scripted(tmp_path_factory.mktemp("scripted"), *request.param) as server:
+        server.thinking = "<think>\n" * (request.param[0] == "thinks") + f"{THOUGHT}\n</think>\n\n"
+        yield server
+
+
+def test_reasoning_is_kept_apart(model):
+    assert said(model, model.thinking + "The <think> end") == (THOUGHT, "The <think> end", [], "stop")
+    usage = model.chat(max_tokens=300).usage
+    assert 10 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens - 5
+
+
+def test_reasoning_that_is_cut_short(model):
+    reasoning, content, _, reason = said(model, model.thinking, max_tokens=15)
+    assert THOUGHT.startswith(reasoning)
+    assert (bool(reasoning), content, reason) == (True, "", "length")
+
+
+def test_a_schema_applies_after_reasoning(model):
+    assert said(model, model.thinking + "No.", structured_outputs={"json": {"const": [1]}})[:2] == (
+        THOUGHT,
+        "[1]",
+    )
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_call_after_reasoning(model, tool_choice):
+    script = model.thinking.replace("a tag", CALL) + CALL
+    reply = said(model, script, tools=TOOLS, tool_choice=tool_choice)
+    assert reply == (THOUGHT.replace("a tag", CALL), "", [("now", "{}")], "tool_calls")
+
+
+def test_stop_strings_apply_to_the_content_only(model):
+    assert said(model, model.thinking + "The tag", stop="ag")[:2] == (THOUGHT, "The t")
+
+
+@pytest.mark.parametrize(
+    "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+)
+def test_reasoning_can_be_turned_off(tmp_path, off):
+    with scripted(tmp_path, "thinks") as server:
+        assert said(server, "<think>a", structured_outputs={"choice": ["b"]}, **off) == ("", "b", [], "stop")
+        assert server.backend.prompt.endswith("</think>")
