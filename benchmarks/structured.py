@@ -2,7 +2,7 @@
 
     python benchmarks/structured.py [MODEL]
 
-All three make the same number of tokens from the same prompt, in turn. The time includes compiling the grammar.
+All three make up to 96 tokens from the same prompt, in turn. The time includes compiling the grammar.
 """
 
 import sys

@@ -53,22 +53,26 @@ class ReplyForm:
         if self.structured and self.tool_choice != "required":
             answers.append("answer: @content")
         elif self.tool_choice != "required":
-            before = "ANY " if self.calls_after_text else ""
-            answers.append(f"answer: TEXT\nTEXT: FREE & ~({before}({_any_of(self.triggers)}) ANY)")
+            answers.append(f"answer: TEXT\nTEXT: FREE & ~(({_any_of(self.triggers)}) ANY)")
         if self.tools and self.tool_choice != "none":
             answers.append(self._calls())
-        return [f"{self._start()}\n{answer}\nANY: /(?s:.*)/" for answer in answers]
+        return [f"{self._start()}\n{answer}\nFREE: {self._free()}\nANY: /(?s:.*)/" for answer in answers]
 
     def _start(self) -> str:
-        """Defines `start` from `answer`, and FREE: any text that is not the start of reasoning."""
         rest = f"ANY {_quoted(END_THINK)}\nthought: thinking {_quoted(AFTER_THINKING)}"
         match self.reasoning:
             case Reasoning.BEGUN:
-                return f"start: thought answer\nFREE: ANY\nthinking[lazy]: {rest}"
+                return f"start: thought answer\nthinking[lazy]: {rest}"
             case Reasoning.POSSIBLE:
-                free = f"FREE: ANY & ~(/[ \\t\\r\\n]*/ {_quoted(THINK)} ANY)"
-                return f"start: thought? answer\n{free}\nthinking[lazy]: {_quoted(THINK)} {rest}"
-        return "start: answer\nFREE: ANY"
+                return f"start: thought? answer\nthinking[lazy]: {_quoted(THINK)} {rest}"
+        return "start: answer"
+
+    def _free(self) -> str:
+        """Text that is not the start of reasoning, and has no stray part of a call."""
+        free = f"ANY & ~(ANY ({_any_of(self.syntax.markers)}) ANY)"
+        if self.reasoning is Reasoning.POSSIBLE:
+            return f"{free} & ~(/[ \\t\\r\\n]*/ {_quoted(THINK)} ANY)"
+        return free
 
     def _calls(self) -> str:
         syntax = self.syntax

@@ -12,11 +12,14 @@ from octavo.server.text.tool_syntax import HERMES
 
 def rewrite(messages: list[Message], tools: list[dict[str, Any]], has_system: bool) -> list[Message]:
     written: list[Message] = []
+    names = {c["id"]: c["function"]["name"] for message in messages for c in message.get("tool_calls", ())}
     after_result = False
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+            # In plain words, since a small model would copy any tags into its answer.
+            name = names.get(message["tool_call_id"], "that you called")
+            message = {"role": "user", "content": f"The function {name} returned:\n{content}"}
         elif "tool_calls" in message:
             calls = [_call(**call["function"]) for call in message["tool_calls"]]
             message = {"role": role, "content": "\n".join([content, *calls] if content else calls)}
@@ -37,8 +40,8 @@ def _instructions(tools: list[dict[str, Any]]) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return (
         f"These functions are available:\n<tools>\n{listed}\n</tools>\n"
-        f"To call one, write:\n{_call('function_name', {'argument_name': 'value'})}\n"
-        "Its result will come back in <tool_response> tags. If no function helps, just answer."
+        f"To call one, write:\n{HERMES.openings[0]}...{HERMES.middle}{{...}}{HERMES.closing}\n"
+        "You will then be told its result. If no function helps, just answer."
     )
 
 

@@ -60,6 +60,11 @@ def test_an_answer_with_no_call(model, text):
     assert said(model, text, tools=TOOLS) == ("", text, [], "stop")
 
 
+def test_stray_markup_does_not_leak(model):
+    marker = model.runtime.intake.chat_format.syntax.markers[-1]
+    assert marker not in said(model, f"So {marker}", tools=TOOLS)[1]
+
+
 def test_one_call_if_not_parallel(model):
     assert said(model, written(model.syntax, CALLS), tools=TOOLS, parallel_tool_calls=False)[2] == CALLS[:1]
 
