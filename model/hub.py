@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from octavo.model.errors import ModelError
 
@@ -20,25 +21,26 @@ _OPTIONAL = (
 
 def fetch(name: str, vet: Callable[[Path], object], shard_names: Callable[[Path], list[str]]) -> Path:
     """The model's folder. `vet(folder)` sees config.json first, so it can refuse before the long download."""
-    cached = _cached(name, shard_names)
+    with _explained(name):
+        validate_repo_id(name)
     try:
         with _explained(name):
             return _download(name, vet, shard_names)
     except ModelError:
-        if cached is None:
+        if (cached := _cached(name, shard_names)) is None:
             raise
         return cached
 
 
 def _cached(name: str, shard_names: Callable[[Path], list[str]]) -> Path | None:
-    """The folder of an earlier download, if that came to its end."""
-    with _explained(name):
-        config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    weights = shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [_WEIGHTS]
-    return folder if all((folder / file).exists() for file in (*_REQUIRED, *weights)) else None
+    """The folder of the latest download that came to its end. An update that failed leaves a later one."""
+
+    def complete(folder: Path) -> bool:
+        weights = shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [_WEIGHTS]
+        return all((folder / file).exists() for file in (*_REQUIRED, *weights))
+
+    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots")
+    return max(filter(complete, snapshots.glob("*")), key=lambda folder: folder.stat().st_mtime, default=None)
 
 
 def _download(name: str, vet: Callable[[Path], object], shard_names: Callable[[Path], list[str]]) -> Path:
@@ -46,7 +48,7 @@ def _download(name: str, vet: Callable[[Path], object], shard_names: Callable[[P
     present = {file.rfilename for file in listing.siblings or ()}
 
     def get(file: str) -> Path:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(name, file, revision=listing.sha))
 
     for file in (*_REQUIRED, _INDEX if _INDEX in present else _WEIGHTS):
         if file not in present:

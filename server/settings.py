@@ -69,6 +69,11 @@ class HttpSettings:
     served_model_name: tuple[str, ...] = _setting(
         (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
     )
+    drain_seconds: int = _setting(
+        25,
+        "How long running requests may go on after SIGTERM or Ctrl-C. Then they get an error.",
+        within=(0, 86400),
+    )
     keepalive_seconds: int = _setting(
         15,
         "How often a stream gets a comment line, to keep proxies from closing it. 0 sends none.",

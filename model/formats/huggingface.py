@@ -28,6 +28,8 @@ def read(folder: Path) -> Checkpoint:
     named = (huggingface_names.translate(tensor) for tensor in _tensors(folder))
     tensors = _with_tied_head(folder, config, dict(named))
     sampling = {key: generation.values[key] for key in _SAMPLING if key in generation}
+    if not generation.flag("do_sample", True):
+        sampling["temperature"] = 0
     vocabulary = _vocabulary(folder, config, generation)
     return Checkpoint(
         folder, config, tensors, vocabulary, Config(generation.source, sampling), as_trained=True

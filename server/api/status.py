@@ -24,6 +24,7 @@ async def retrieve_model(name: str, service: Served) -> Json:
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(service: Served) -> Json:
     """200 while the engine can take requests, and 503 otherwise."""
     if not service.bridge.alive:

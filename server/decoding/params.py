@@ -1,7 +1,10 @@
 """What a request says about how to generate, with each field's range."""
 
+from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 
@@ -46,6 +49,11 @@ class SamplingParams(BaseModel):
     min_tokens: Integer = Field(0, ge=0, description="Nothing stops the reply before it has this many.")
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
     cache_salt: str = Field("", description="Requests share cached prefixes only if their salts are equal.")
+
+    @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """`logit_bias` as tokens and values, made once for all the choices of a request."""
+        return np.array(list(self.logit_bias), np.intp), np.array(list(self.logit_bias.values()), np.float32)
 
     @field_validator("logit_bias", mode="before")
     @classmethod

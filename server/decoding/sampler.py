@@ -29,8 +29,6 @@ class Sampler:
         self._params, self._penalties = params, Penalties(params, prompt)
         # Python promises that this generator's numbers stay the same in later versions. NumPy does not.
         self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample}")
-        self._biased = np.array(list(params.logit_bias), np.intp)
-        self._biases = np.array(list(params.logit_bias.values()), np.float32)
         self._end_tokens, self._count = end_tokens, 0
         self._matcher = grammar.start() if grammar else None
 
@@ -41,8 +39,9 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         """Overwrites `logits`. The token counts as emitted."""
-        if len(self._biased):
-            logits[self._biased] += self._biases
+        if self._params.logit_bias:
+            tokens, biases = self._params.bias_arrays
+            logits[tokens] += biases
         self._penalties.apply(logits)
         if self._count < self._params.min_tokens:
             logits[list(self._end_tokens)] = -math.inf

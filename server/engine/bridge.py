@@ -45,8 +45,12 @@ class Bridge:
             if unfinished:
                 self._commands.put(partial(self._engine.abort, request))
 
-    async def close(self) -> None:
+    def stop(self) -> None:
+        """The engine stops after its current step, and unfinished requests get an error."""
         self._commands.put(None)
+
+    async def close(self) -> None:
+        self.stop()
         await asyncio.to_thread(self._thread.join)
 
     def _run(self) -> None:
@@ -79,4 +83,4 @@ class Bridge:
 
 
 def _stopped() -> RequestError:
-    return RequestError("The engine has stopped.", status=503)
+    return RequestError("The server has stopped. Send the request again.", status=503)

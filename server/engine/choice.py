@@ -22,7 +22,9 @@ class Choice:
         self._echo = request.echoes[index // params.n] if request.echoes else ""
         scored = request.echoes is not None and request.logprobs is not None
         self._prompt_scores: list[Score | None] | None = [None] if scored else None
-        self.sequence = Sequence(self._prompt, wanted_from=0 if scored else None, salt=params.cache_salt)
+        self.sequence = Sequence(
+            self._prompt, wanted_from=0 if scored else None, salt=params.cache_salt, group=request
+        )
         wanted = context if params.max_tokens is None else len(self._prompt) + params.max_tokens
         self._longest = min(wanted, context)
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass, field
 
 from octavo.model.backends import Backend
 from octavo.model.quant import Floats
@@ -15,47 +16,71 @@ from octavo.server.scheduling.sequence import Sequence
 log = logging.getLogger("octavo")
 
 
+@dataclass
+class _Progress:
+    started: int = 0  # of the request's choices
+    live: set[Sequence] = field(default_factory=set)
+
+
 class Engine:
     def __init__(self, backend: Backend, tokenizer: Tokenizer, prefix_cache: bool = True) -> None:
         self.backend, self._tokenizer = backend, tokenizer
         self.scheduler = Scheduler(backend.capacity, prefix_cache)
         self._choices: dict[Sequence, Choice] = {}
-        self._unfinished: dict[Request, set[Sequence]] = {}
+        self._requests: dict[Request, _Progress] = {}
+        self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first
 
     @property
     def busy(self) -> bool:
-        return bool(self._choices)
+        return bool(self._requests)
 
     def add(self, request: Request) -> None:
-        context = self.backend.capacity.context
-        choices = [Choice(request, index, self._tokenizer, context) for index in range(request.choices)]
-        self._unfinished[request] = {choice.sequence for choice in choices}
-        for choice in choices:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+        self._requests[request] = _Progress()
+        self._unstarted[request] = None
 
     def abort(self, request: Request) -> None:
         """Frees the request's pages at once. It may have ended already."""
-        for sequence in list(self._unfinished.get(request, ())):
-            self._remove(sequence)
+        self._unstarted.pop(request, None)
+        for sequence in self._requests.pop(request, _Progress()).live:
+            del self._choices[sequence]
+            self.scheduler.remove(sequence)
 
     def step(self) -> list[Event]:
         """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
+        events = [event for request in list(self._unstarted) for event in self._start_choices(request)]
+        if not self._choices:
+            return events
         step, started = self.scheduler.schedule(), time.perf_counter()
         try:
             logits = self.backend.forward([work.chunk for work in step])
         except Exception as error:
             requests = dict.fromkeys(self._choices[work.sequence].request for work in step)
-            return [self._fail(request, error) for request in requests]
+            return events + [self._fail(request, error) for request in requests]
         self.scheduler.complete(step, time.perf_counter() - started)
 
-        events, row = [], 0
+        row = 0
         for sequence, chunk in step:
             row += chunk.outputs
             # A sequence is gone if another choice of its request has just failed.
             if chunk.outputs and sequence in self._choices:
                 events += self._advance(self._choices[sequence], logits[row - chunk.outputs : row])
         return events
+
+    def _start_choices(self, request: Request) -> list[Event]:
+        """No more exist at a time than could run, so a request for thousands takes no more memory or time."""
+        progress, capacity = self._requests[request], self.backend.capacity
+        while progress.started < request.choices and len(progress.live) < capacity.sequences:
+            try:
+                choice = Choice(request, progress.started, self._tokenizer, capacity.context)
+            except Exception as error:
+                return [self._fail(request, error)]
+            progress.started += 1
+            progress.live.add(choice.sequence)
+            self._choices[choice.sequence] = choice
+            self.scheduler.add(choice.sequence)
+        if progress.started == request.choices:
+            del self._unstarted[request]
+        return []
 
     def _advance(self, choice: Choice, logits: Floats) -> list[Event]:
         try:
@@ -76,6 +101,7 @@ class Engine:
     def _remove(self, sequence: Sequence) -> None:
         request = self._choices.pop(sequence).request
         self.scheduler.remove(sequence)
-        self._unfinished[request].remove(sequence)
-        if not self._unfinished[request]:
-            del self._unfinished[request]
+        live = self._requests[request].live
+        live.remove(sequence)
+        if not live and request not in self._unstarted:
+            del self._requests[request]

@@ -1,6 +1,6 @@
 """Continuous batching: each step closes the gaps of the running sequences, decodes first."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 from octavo.model.batch import Capacity, Chunk
@@ -17,17 +17,17 @@ class Work(NamedTuple):
 class Scheduler:
     """Call `schedule`, run the chunks, call `complete`. Then, where a sequence has no gap, append or remove.
 
-    The oldest sequence is never preempted and is in every step, and one sequence always fits the pool. So
-    every sequence ends.
+    The sequence that has run longest is never preempted and is in every step, and one sequence always fits
+    the pool. So every sequence ends.
     """
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity, self._budget = capacity, Budget()
         self.pages = PageManager(capacity.pages, prefix_cache)
-        # Both oldest first, and every running sequence is older than every waiting one.
-        self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[Sequence] = []  # in order of admission
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # the preempted, then in order of arrival
+        self._owed = 0  # pages that the running sequences need and do not hold yet
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -72,22 +72,44 @@ class Scheduler:
         for sequence in self.running:
             if sequence.gap > 1:
                 self.pages.adopt(sequence)
-        owed = sum(sequence.missing_pages for sequence in self.running)
-        while owed > self.pages.available:
-            newest = self.running.pop()
-            owed -= newest.missing_pages
-            self.pages.release(newest)
-            self.waiting[newest] = None
-            self.waiting.move_to_end(newest, last=False)
-            self.preemptions += 1
-        while self.waiting and len(self.running) < self._capacity.sequences:
-            oldest = next(iter(self.waiting))
-            if owed + self.pages.cost(oldest) > self.pages.available:
-                break
-            del self.waiting[oldest]
-            self.running.append(oldest)
-            self.pages.adopt(oldest)
-            owed += oldest.missing_pages
+        self._owed = sum(sequence.missing_pages for sequence in self.running)
+        while self._owed > self.pages.available:
+            self._preempt(self._spare_sibling() or self.running[-1])
+
+        # Each group gets one sequence, at the expense of others' siblings, before any gets a second.
+        groups = {sequence.group for sequence in self.running}
+        while first := next((sequence for sequence in self.waiting if sequence.group not in groups), None):
+            while not self._fits(first):
+                if (sibling := self._spare_sibling()) is None:
+                    return
+                self._preempt(sibling)
+            self._admit(first)
+            groups.add(first.group)
+        while self.waiting and self._fits(oldest := next(iter(self.waiting))):
+            self._admit(oldest)
+
+    def _spare_sibling(self) -> Sequence | None:
+        """The newest sequence of the largest group, unless it is the group's only one."""
+        sizes = Counter(sequence.group for sequence in self.running)
+        newest = max(reversed(self.running), key=lambda sequence: sizes[sequence.group], default=None)
+        return newest if newest and sizes[newest.group] > 1 else None
+
+    def _fits(self, sequence: Sequence) -> bool:
+        has_slot = len(self.running) < self._capacity.sequences
+        return has_slot and self._owed + self.pages.cost(sequence) <= self.pages.available
+
+    def _admit(self, sequence: Sequence) -> None:
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        self.pages.adopt(sequence)
+        self._owed += sequence.missing_pages
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._owed -= sequence.missing_pages
+        self.remove(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
 
     def _ready(self) -> list[Sequence]:
         """Of the sequences that need the same page next, the oldest computes it and the rest wait."""

@@ -1,15 +1,19 @@
 """A sequence is its tokens and a count of how many are computed. There is no prefill phase."""
 
 from array import array
+from collections.abc import Hashable
 from hashlib import sha256
 
 from octavo.model.batch import PAGE_SIZE, pages_for
 
 
 class Sequence:
-    def __init__(self, prompt: list[int], *, wanted_from: int | None = None, salt: str = "") -> None:
-        """Sequences share pages only if their salts are equal."""
+    def __init__(
+        self, prompt: list[int], *, wanted_from: int | None = None, salt: str = "", group: Hashable = None
+    ) -> None:
+        """Sequences share pages only if their salts are equal. Those of one request are a group."""
         self.tokens = list(prompt)
+        self.group = self if group is None else group
         self.computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
         # The first position whose logits are still wanted: the last, unless the prompt is being scored.
         self.wanted_from = len(prompt) - 1 if wanted_from is None else wanted_from

@@ -55,6 +55,14 @@ def test_choices_differ_and_repeat_with_the_seed(server):
     assert len({*texts(1), *texts(2)}) == 8
 
 
+def test_more_choices_than_can_run_at_once(server):
+    choices = server.complete(["a", "b"], n=100, max_tokens=2).choices
+    assert [choice.index for choice in choices] == list(range(200))
+    assert [choice.text for choice in choices[99:101]] == [
+        c.text for c in server.complete(["a", "b"], max_tokens=2).choices
+    ]
+
+
 def test_stop_strings(smollm):
     text = smollm.complete(**STORY).choices[0].text
     for start, stop in [(0, 2), (14, 16), (22, 41)]:

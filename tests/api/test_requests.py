@@ -158,13 +158,14 @@ def test_a_template_can_refuse(tiny_llama):
         assert "Take turns" in server.refusal(CHAT, messages=HELLO).message
 
 
-def test_defaults_come_from_the_model(tmp_path, server):
-    tiny.write_json(tiny.write_model(tmp_path) / "generation_config.json", {"top_k": 1})
+@pytest.mark.parametrize("defaults", [{"top_k": 1}, {"do_sample": False, "temperature": 0.9}])
+def test_defaults_come_from_the_model(tmp_path, server, defaults):
+    tiny.write_json(tiny.write_model(tmp_path) / "generation_config.json", defaults)
     with serving(tmp_path) as tuned:
         greedy = server.complete(ignore_eos=True)
         assert greedy.usage.completion_tokens == 16
         assert tuned.complete(ignore_eos=True, temperature=None).choices == greedy.choices
-        assert tuned.complete(ignore_eos=True, temperature=None, top_k=-1, seed=1).choices != greedy.choices
+        assert tuned.complete(ignore_eos=True, temperature=1, top_k=-1, seed=1).choices != greedy.choices
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_any_stream(server):

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -14,24 +15,50 @@ import pytest
 OCTAVO = [sys.executable, "-m", "octavo"]
 
 
-def test_serve_prints_a_curl_line_that_works_and_stops_quietly(tiny_llama, tmp_path):
-    variables = os.environ | {"OCTAVO_PORT": "0", "OCTAVO_THREADS": "1", "OCTAVO_QUANTIZATION": "none"}
-    command = [*OCTAVO, "serve", tiny_llama, "--quantization=q4_0", "--kv-cache-tokens=160"]
-    command += ["--served-model-name=a", "--served-model-name=b"]
+@contextmanager
+def started(*arguments, **variables):
+    """The process and its banner."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path, env=variables, **pipes) as process:
+    environment = os.environ | {"OCTAVO_PORT": "0", **variables}
+    with subprocess.Popen([*OCTAVO, "serve", *arguments], env=environment, **pipes) as process:
         try:
-            banner = [process.stdout.readline() for _ in range(8)]
-            _, url, _, body = shlex.split(banner[-1])
-            reply = httpx.post(url, content=body, trust_env=False, timeout=60)
-            process.send_signal(signal.SIGINT)
-            _, log = process.communicate(timeout=60)
+            yield process, [process.stdout.readline() for _ in range(8)]
         finally:
             process.kill()
+
+
+def test_serve_prints_a_curl_line_that_works_and_stops_quietly(tiny_llama):
+    flags = ["--quantization=q4_0", "--kv-cache-tokens=160", "--served-model-name=a", "--served-model-name=b"]
+    with started(tiny_llama, *flags, OCTAVO_THREADS="1", OCTAVO_QUANTIZATION="none") as (process, banner):
+        _, url, _, body = shlex.split(banner[-1])
+        reply = httpx.post(url, content=body, trust_env=False, timeout=60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+        assert "Traceback" not in process.stderr.read()
     assert all(fact in "".join(banner) for fact in ("a, b", "Q4_0", "1 thread", "160 tokens"))
     assert reply.json()["model"] == "a"
     assert 0 < reply.json()["usage"]["completion_tokens"] <= json.loads(body)["max_tokens"]
-    assert "Traceback" not in log
+
+
+@pytest.mark.parametrize(
+    ("seconds", "n", "ending"), [(600, 4, '"length"'), (0, 128, "The server has stopped")]
+)
+def test_sigterm_lets_a_stream_finish_or_tells_it_why_not(tiny_llama, seconds, n, ending):
+    body = {"prompt": "a", "max_tokens": 250, "n": n, "ignore_eos": True, "stream": True}
+    with started(tiny_llama, "--backend=numpy", "--max-num-seqs=1", f"--drain-seconds={seconds}") as (
+        process,
+        banner,
+    ):
+        with httpx.stream(
+            "POST", f"{banner[0].split()[-1]}/v1/completions", json=body, trust_env=False, timeout=60
+        ) as reply:
+            lines = filter(None, reply.iter_lines())
+            next(lines)
+            process.terminate()
+            *_, last, done = lines
+        assert process.wait(60) == 0
+    assert ending in last
+    assert done == "data: [DONE]"
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
         if action < 0.15:
             prompt = [*rng.choice(stems)[: rng.randrange(context - 1)], rng.randrange(3)]
             options = {"salt": rng.choice(["", "", "b"]), "wanted_from": rng.choice([None, None, None, 0])}
-            for _ in range(rng.choice([1, 1, 3])):
+            options["group"] = object()
+            for _ in range(rng.choice([1, 1, 3, 7])):
                 simulation.add(prompt, rng.randint(1, context - len(prompt)), **options)
         elif simulation.lengths and action < 0.2:
             simulation.remove(rng.choice(list(simulation.lengths)))
@@ -144,6 +145,17 @@ def test_the_newest_sequence_is_preempted():
     simulation.step()
     assert simulation.step() == {old: 1}
     assert list(simulation.scheduler.waiting) == [new]
+
+
+@pytest.mark.parametrize("limits", [{"sequences": 4}, {"pages": 8, "context": 128}])
+def test_a_request_with_many_choices_gives_way_to_another(limits):
+    simulation = Simulation(**limits)
+    for token in range(6):
+        simulation.add([token] * 20, 100, group="many")
+    simulation.step()
+    other = simulation.add([9] * 20)
+    assert other in simulation.step()
+    assert len(simulation.scheduler.running) == 3
 
 
 def test_the_budget_follows_the_measured_speed():

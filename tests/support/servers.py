@@ -9,7 +9,7 @@ import httpx
 import openai
 
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import http_server, listen, local_url
+from octavo.server.api.listener import HttpServer, listen, local_url
 from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 
@@ -73,7 +73,8 @@ def eventually(condition):
 def hosting(runtime, **settings):
     with listen("127.0.0.1", 0) as listener:
         server = Server(local_url(listener), runtime)
-        uvicorn = http_server(build_app(runtime, HttpSettings(**settings)))
+        http = HttpSettings(**settings)
+        uvicorn = HttpServer(build_app(runtime, http), http)
         thread = threading.Thread(target=uvicorn.run, args=([listener],))
         thread.start()
         try:
