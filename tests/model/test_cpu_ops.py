@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity, Chunk
 from octavo.model.plan import PlanBuilder, Rope
@@ -100,6 +101,13 @@ def test_linear(instruction_set, kind):
     first = b.linear(x, stored("first", kind, 75, width), tensor(normal("bias", 75) * 1000))
     b.select_rows(b.add(first, b.linear(x, stored("second", kind, 75, width))))
     compare(b, instruction_set)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
+def test_packed_weights_are_hardly_larger_than_stored(instruction_set, kind):
+    assert PanelLayout(kind, 2048, instruction_set).panel_bytes <= 1.25 * instruction_set.lanes * kind.nbytes(
+        2048
+    )
 
 
 def test_linear_rounds_its_inputs_to_the_nearest_step(instruction_set):

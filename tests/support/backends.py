@@ -31,7 +31,14 @@ _HOST = {
     name: getattr(isa.supported()[0], name)
     for name in ("llvm_cpu", "features", "multiply_add", "from_half", "to_half")
 }
-WIDE = replace(AVX512_VNNI, name="16 lanes", dot=_unsigned_dot, tiles={2: 2, 1: 2}, **_HOST)
+WIDE = replace(
+    AVX512_VNNI,
+    name="16 lanes",
+    dot=_unsigned_dot,
+    look_up=isa.INSTRUCTION_SETS[-1].look_up,
+    tiles={2: 2, 1: 2},
+    **_HOST,
+)
 INSTRUCTION_SETS = isa.supported() + [WIDE] * (AVX512_VNNI not in isa.supported())
 
 

@@ -1,20 +1,27 @@
 """How a weight matrix lies in memory.
 
 A panel is as many rows as a vector has lanes, interleaved so that one load gives each lane a piece of its own
-row. Packing only moves bytes: a matrix is as large in memory as in its file. Each field of the weight type's
-block has its own region of the panel, [blocks, units, lanes], which keeps the integers aligned.
+row. Each field of the weight type's block has its own region of the panel, [blocks, units, lanes], which
+keeps the integers aligned. Packed scales become bytes, so Q2_K grows by 19% and other types by 4% at most.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.quant import Bytes, WeightType
+from octavo.model.quant.superblocks import unpacked_scales
+from octavo.model.quant.weight_type import Blocks
 
 CACHE_LINE = 64
+# Moves the fifth bit of weight 4i + b to bit i of byte b, so that one shift finds those of four neighbours.
+_FIFTH_BITS = np.array(
+    [sum((v >> n & 1) << 8 * (n % 4) + n // 4 for n in range(8)) for v in range(256)], "<u4"
+)
 
 
 class Region(NamedTuple):
@@ -42,16 +49,22 @@ class PanelLayout:
         """Rows in a group of panels, the share of one matmul job. A matrix is padded to whole groups."""
         return self.isa.group_panels * self.isa.lanes
 
+    @cached_property
+    def block(self) -> np.dtype[Any]:
+        """The fields of a block as a panel holds them."""
+        fields = _fields(self.type, np.zeros(1, self.type.block), self.isa)
+        return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])
+
     @property
     def panel_bytes(self) -> int:
-        return round_up(self.isa.lanes * self.type.nbytes(self.columns), CACHE_LINE)
+        return round_up(self.isa.lanes * self.blocks * self.block.itemsize, CACHE_LINE)
 
     @cached_property
     def regions(self) -> dict[str, Region]:
-        fields = {name: self.type.block[name] for name in self.type.block.names or ()}
+        fields = {name: self.block[name] for name in self.block.names or ()}
         regions, start = {}, 0
         for name, field in sorted(fields.items(), key=lambda item: -item[1].itemsize):
-            unit = min(field.itemsize, 4)
+            unit = 4 if name.startswith("q") else field.base.itemsize
             regions[name] = Region(start, unit, field.itemsize // unit)
             start += field.itemsize * self.blocks * self.isa.lanes
         return regions
@@ -61,11 +74,21 @@ class PanelLayout:
         lanes = self.isa.lanes
         if len(rows) % lanes:
             rows = np.pad(rows, ((0, -len(rows) % lanes), (0, 0)))
-        blocks = rows.view(self.type.block)
-        for name, (start, unit, units) in self.regions.items():
-            field = np.ascontiguousarray(blocks[name])
-            if name == "q" and field.dtype == np.int8 and not self.isa.signed_weights:
-                field = field.view(np.uint8) ^ 0x80
-            source = field.view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
+        for name, field in _fields(self.type, rows.reshape(-1).view(self.type.block), self.isa).items():
+            start, unit, units = self.regions[name]
+            source = np.ascontiguousarray(field).view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
             region = panels[: len(source), start : start + self.blocks * units * lanes * unit]
             region.view(source.dtype).reshape(len(source), -1, lanes)[...] = source.swapaxes(1, 2)
+
+
+def _fields(kind: WeightType, blocks: Blocks, isa: InstructionSet) -> dict[str, NDArray[Any]]:
+    """As in the file, but for those whose bits would be slow to pick out."""
+    fields = {name: blocks[name] for name in kind.block.names or ()}
+    if "packed_scales" in fields:
+        del fields["packed_scales"]
+        fields |= unpacked_scales(kind.name, blocks)
+    if kind.block_size == 32 and "qh" in fields:
+        fields["qh"] = reduce(np.bitwise_or, (_FIFTH_BITS[fields["qh"][:, i]] << 2 * i for i in range(4)))
+    if kind.name == "Q8_0" and not isa.signed_weights:
+        fields["q"] = fields["q"].view(np.uint8) ^ 0x80
+    return fields

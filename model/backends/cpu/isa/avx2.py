@@ -1,6 +1,7 @@
 """x86-64 with AVX2: Intel since Haswell, AMD since Zen."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from octavo.model.backends.cpu.emit import I8, I16, I32, Value, vector
 from octavo.model.backends.cpu.isa import native
@@ -43,5 +44,6 @@ AVX2 = InstructionSet(
     from_half=native.from_half,
     to_half=native.to_half,
     dot=_dot,
+    look_up=partial(native.shuffle_bytes, "llvm.x86.avx2.pshuf.b"),
     signed_weights=True,
 )

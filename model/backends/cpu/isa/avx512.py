@@ -1,6 +1,7 @@
 """x86-64 with AVX-512 and its byte dot product: Xeons since Cascade Lake, AMD since Zen 4."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from octavo.model.backends.cpu.emit import Value
 from octavo.model.backends.cpu.isa import native
@@ -34,5 +35,6 @@ AVX512_VNNI = InstructionSet(
     from_half=native.from_half,
     to_half=native.to_half,
     dot=_dot,
+    look_up=partial(native.shuffle_bytes, "llvm.x86.avx512.pshuf.b.512"),
     signed_weights=False,
 )

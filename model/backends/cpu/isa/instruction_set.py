@@ -34,6 +34,7 @@ class InstructionSet:
     # The exact int32 sums over some steps, given the largest weight. Steps emit their loads as they are
     # drawn, so drawing them one at a time keeps few registers live.
     dot: Callable[[Iterable[DotStep], int], Grid]
+    look_up: Callable[[list[int], Value], Value]  # sixteen bytes, and a vector of bytes that index them
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
 
     @property

@@ -19,6 +19,12 @@ def to_half(value: Value) -> Value:
     return Value(value.f, value.f.builder.bitcast(half, vector(I16, value.lanes)))
 
 
+def shuffle_bytes(intrinsic: str, table: list[int], indices: Value) -> Value:
+    """The instruction looks within each 16 bytes of a vector, so each gets a copy of the table."""
+    tables = indices.f.constant(indices.type, table * (indices.lanes // 16))
+    return indices.f.intrinsic(intrinsic, indices.type, tables, indices)
+
+
 def pin(value: Value, constraint: str) -> Value:
     """Stops LLVM from reordering a chain of integer operations, which makes it spill registers."""
     signature = ir.FunctionType(value.type, [value.type])

@@ -50,6 +50,15 @@ def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
     return dot_by_pairs(steps, largest, _multiply, _widen, Value.__add__)
 
 
+def _look_up(table: list[int], indices: Value) -> Value:
+    """Each bit of the index halves the candidates."""
+    candidates = [indices.like(entry) for entry in table]
+    for bit in (1, 2, 4, 8):
+        is_clear = (indices & bit).equals(0)
+        candidates = [a.where(is_clear, b) for a, b in zip(candidates[::2], candidates[1::2], strict=True)]
+    return candidates[0]
+
+
 PORTABLE = InstructionSet(
     name="portable",
     llvm_cpu="",
@@ -61,5 +70,6 @@ PORTABLE = InstructionSet(
     from_half=_from_half,
     to_half=_to_half,
     dot=_dot,
+    look_up=_look_up,
     signed_weights=True,
 )

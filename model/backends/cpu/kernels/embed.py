@@ -11,13 +11,15 @@ def embed(k: Kernel, layout: PanelLayout) -> None:
     outs, table, indices = k.arguments(F32, I8, I32)
     index = indices[k.job]
     panel, lane = table + index // k.lanes * layout.panel_bytes, index % k.lanes
-    with k.loop(0, layout.blocks) as number:
-        block, out = unpack.Block(layout, panel, number), outs.row(k.job) + number * layout.type.block_size
-        if layout.type.is_float:
-            out.store(unpack.floats(block).lane(lane))
-        else:
-            weights = unpack.integers(block)
-            scale = weights.scale().lane(lane).splat(4)
-            for column, quad in weights.quads:
-                integers = quad.lane(lane).view(I8).to(I32, signed=weights.largest == SIGNED)
-                (out + column).store((integers - weights.zero).to(F32) * scale)
+    out = outs.row(k.job)
+    if layout.type.is_float:
+        with k.loop(0, layout.columns) as column:
+            (out + column).store(unpack.floats(unpack.Block(layout, panel, column)).lane(lane))
+        return
+    with k.loop(0, layout.columns // 32) as number:
+        for run in unpack.integers(layout, panel, number):
+            scale = run.scale().lane(lane).splat(4)
+            offset = run.offset().lane(lane).splat(4) if run.offset else 0.0
+            for at, quad in run.quads:
+                integers = quad.lane(lane).view(I8).to(I32, signed=run.largest == SIGNED)
+                (out + number * 32 + at).store((integers - run.zero).to(F32) * scale + offset)

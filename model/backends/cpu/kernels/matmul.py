@@ -1,5 +1,7 @@
 """out = x @ weights.T + bias, in tiles of some panels by some tokens."""
 
+from collections.abc import Sequence
+
 from octavo.model.backends.cpu.emit import F32, I8, I32, I64, Pointer, Value, Variable
 from octavo.model.backends.cpu.isa.instruction_set import DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
@@ -32,7 +34,7 @@ def _accumulate_floats(
     k: Kernel, layout: PanelLayout, panels: list[Pointer], rows: list[Pointer], totals: list[list[Variable]]
 ) -> None:
     for start, count in k.spans(layout.columns, 4):
-        _prefetch_next_group(k, layout, panels, start, count)
+        _prefetch_next_group(k, layout, panels, start // 4, 4)
         for column in (start + i for i in range(count)):
             weights = [unpack.floats(unpack.Block(layout, panel, column)) for panel in panels]
             for t, row in enumerate(rows):
@@ -44,31 +46,42 @@ def _accumulate_floats(
 def _accumulate_integers(
     k: Kernel, layout: PanelLayout, panels: list[Pointer], rows: list[Pointer], totals: list[list[Variable]]
 ) -> None:
-    with k.loop(0, layout.blocks) as block:
-        _prefetch_next_group(k, layout, panels, block, 1)
-        weights = [unpack.integers(unpack.Block(layout, panel, block)) for panel in panels]
-        records = [row + block * quantize.RECORD_WORDS for row in rows]
-        steps = (
-            DotStep([quad for _, quad in quads], [record.cast(I32) + quads[0][0] // 4 for record in records])
-            for quads in zip(*(panel.quads for panel in weights), strict=True)
+    with k.loop(0, layout.columns // quantize.BLOCK) as number:
+        _prefetch_next_group(k, layout, panels, number, quantize.BLOCK)
+        records = [row + number * quantize.RECORD_WORDS for row in rows]
+        for runs in zip(*(unpack.integers(layout, panel, number) for panel in panels), strict=True):
+            _accumulate_run(k, runs, records, totals)
+
+
+def _accumulate_run(
+    k: Kernel, runs: Sequence[unpack.Run], records: list[Pointer], totals: list[list[Variable]]
+) -> None:
+    """`runs` has the same columns of each panel."""
+    steps = (
+        DotStep([quad for _, quad in quads], [record.cast(I32) + quads[0][0] // 4 for record in records])
+        for quads in zip(*(run.quads for run in runs), strict=True)
+    )
+    sums, zero, half = k.isa.dot(steps, runs[0].largest), runs[0].zero, runs[0].half
+    scales, offsets = [run.scale() for run in runs], [run.offset() for run in runs if run.offset]
+    for t, record in enumerate(records):
+        input_scale = (record + quantize.SCALE).broadcast(k.lanes)
+        input_sum = (record + (quantize.SUM if half is None else quantize.HALF_SUMS + half)).broadcast(
+            k.lanes
         )
-        sums = k.isa.dot(steps, weights[0].largest)
-        scales, zero = [panel.scale() for panel in weights], weights[0].zero
-        for t, record in enumerate(records):
-            input_scale = (record + quantize.SCALE).broadcast(k.lanes)
-            excess = (record + quantize.SUM).broadcast(k.lanes) * -zero
-            for p, scale in enumerate(scales):
-                dot = sums[p][t].to(F32)
-                dot = k.multiply_add(dot, input_scale, excess) if zero else dot * input_scale
-                totals[p][t].set(k.multiply_add(dot, scale, totals[p][t].get()))
+        excess = input_sum * -zero
+        for p, scale in enumerate(scales):
+            dot = sums[p][t].to(F32)
+            dot = k.multiply_add(dot, input_scale, excess) if zero else dot * input_scale
+            total = k.multiply_add(dot, scale, totals[p][t].get())
+            totals[p][t].set(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
 
 
 def _prefetch_next_group(
-    k: Kernel, layout: PanelLayout, panels: list[Pointer], block: Value, blocks: int
+    k: Kernel, layout: PanelLayout, panels: list[Pointer], step: Value, columns: int
 ) -> None:
     """Decoding waits on memory, so the next job's weights are fetched at the pace that these are used."""
-    block_bytes = layout.type.block.itemsize * k.lanes
+    step_bytes = layout.block.itemsize * k.lanes * columns // layout.type.block_size
     for panel in panels:
-        ahead = panel + block * block_bytes + k.isa.group_panels * layout.panel_bytes
-        for line in range(0, blocks * block_bytes, CACHE_LINE):
+        ahead = panel + step * step_bytes + k.isa.group_panels * layout.panel_bytes
+        for line in range(0, step_bytes, CACHE_LINE):
             (ahead + line).prefetch()

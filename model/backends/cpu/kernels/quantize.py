@@ -5,9 +5,10 @@ from functools import reduce
 from octavo.model.backends.cpu.emit import F32, I8, I32, Value
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 
-# 32 inputs become a record of 32-bit words: eight of int8 values, their scale, and their scaled sum.
+# 32 inputs become a record of 32-bit words: eight of int8 values, their scale, their scaled sum, and the
+# scaled sum of each half.
 BLOCK = 32
-SCALE, SUM, RECORD_WORDS = 8, 9, 10
+SCALE, SUM, HALF_SUMS, RECORD_WORDS = 8, 9, 10, 12
 
 
 def quantize(k: Kernel, width: int) -> None:
@@ -21,6 +22,8 @@ def quantize(k: Kernel, width: int) -> None:
         rounded = [value * inverse + ROUNDER for value in values]
         for at, value in zip(starts, rounded, strict=True):
             (record.cast(I8) + at).store(value.view(I32).to(I8))
-        total = reduce(Value.__add__, (value - ROUNDER for value in rounded)).sum()
+        integers, middle = [value - ROUNDER for value in rounded], len(rounded) // 2
+        low, high = (reduce(Value.__add__, half).sum() for half in (integers[:middle], integers[middle:]))
         (record + SCALE).store(scale.lane())
-        (record + SUM).store((total * scale).lane())
+        for word, total in ((SUM, low + high), (HALF_SUMS, low), (HALF_SUMS + 1, high)):
+            (record + word).store((total * scale).lane())
