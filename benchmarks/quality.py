@@ -41,7 +41,7 @@ def main(reference: str, specs: list[str], count: int) -> None:
         actual, our_ids = octavo_logprobs(spec, windows)
         divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
         agreement = (expected.argmax(-1) == actual.argmax(-1)).float().mean()
-        print(f"{spec}: mean KL {divergence:.2g}, same top token {agreement:.1%}, same ids {our_ids == ids}")
+        print(f"{spec}: mean KL {divergence:.3g}, same top token {agreement:.1%}, same ids {our_ids == ids}")
 
 
 if __name__ == "__main__":

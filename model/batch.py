@@ -32,22 +32,25 @@ class Chunk(NamedTuple):
     start: int  # the first token's position
     pages: Sequence[int]  # the sequence's page table, at least as far as the chunk's end
     outputs: int  # how many of the last tokens need logits
+    second_text: int | None = None  # the position at which the second text of a pair starts
 
 
 @dataclass(frozen=True)
 class Batch:
+    spans: list[range]  # each chunk's rows
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
+    segments: NDArray[np.int32]  # [rows]: 1 in the second text of a pair, else 0
     tables: NDArray[np.int32]  # [rows]: where the row's page table starts in `pages`
     pages: NDArray[np.int32]  # the page tables, end to end
     output_rows: NDArray[np.int32]  # [outputs]
-    spans: list[range]  # each chunk's rows
 
     @classmethod
     def build(cls, chunks: Iterable[Chunk], vocab_size: int, capacity: Capacity) -> "Batch":
         # Lists, because a decode step has so few numbers that each NumPy call would cost more than it saves.
         tokens: list[int] = []
         positions: list[int] = []
+        segments: list[int] = []
         tables: list[int] = []
         pages: list[int] = []
         output_rows: list[int] = []
@@ -60,6 +63,8 @@ class Batch:
             spans.append(range(len(tokens), len(tokens) + count))
             tokens += chunk.tokens
             positions += range(chunk.start, end)
+            second = 0 if chunk.second_text is None else min(max(end - chunk.second_text, 0), count)
+            segments += [0] * (count - second) + [1] * second
             tables += [len(pages)] * count
             pages += chunk.pages[: pages_for(end)]
             output_rows += range(len(tokens) - chunk.outputs, len(tokens))
@@ -68,11 +73,8 @@ class Batch:
         _require(len(output_rows) <= capacity.outputs, "too many rows of logits")
         _require(min(tokens) >= 0 and max(tokens) < vocab_size, "a token is outside the vocabulary")
         _require(min(pages) >= 0 and max(pages) < capacity.pages, "a page is outside the pool")
-        return cls(_ints(tokens), _ints(positions), _ints(tables), _ints(pages), _ints(output_rows), spans)
-
-
-def _ints(values: list[int]) -> NDArray[np.int32]:
-    return np.array(values, np.int32)
+        lists = (tokens, positions, segments, tables, pages, output_rows)
+        return cls(spans, *(np.array(values, np.int32) for values in lists))
 
 
 def _require(condition: bool, problem: str) -> None:

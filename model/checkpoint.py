@@ -33,6 +33,19 @@ class Config:
     def number(self, key: str, default: float | None = None) -> float:
         return self._get(key, default, "a positive number", lambda v: _is_number(v) and 0 < v < 1e38)
 
+    def optional_size(self, key: str) -> int | None:
+        """Some files write 0 for none."""
+        return self.size(key) if self.values.get(key) else None
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.values.get(key) else None
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and len(value) == count and all(_is_number(v) and v > 0 for v in value)
+
+        return self._get(key, None, f"a list of {count} positive numbers", valid)
+
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, "true or false", lambda v: type(v) is bool)
 
@@ -67,6 +80,16 @@ def _is_number(value: object) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
+@dataclass(frozen=True)
+class Readout:
+    """How hidden states become an embedding, and a classifier's logits become scores."""
+
+    pooling: str | None = None  # "mean", "cls" or "last"; None leaves it to the kind of model
+    normalized: bool = True
+    labels: tuple[str, ...] = ()
+    squash: str | None = None  # "sigmoid", "softmax" or "none"; None leaves it to the number of labels
+
+
 @dataclass
 class Checkpoint:
     source: Path
@@ -75,6 +98,9 @@ class Checkpoint:
     vocabulary: Vocabulary
     sampling_defaults: Config  # as generation_config.json spells them
     as_trained: bool = False  # nobody chose the weights' types for inference, so Octavo may
+    readout: Readout = field(default_factory=Readout)
+    notes: list[str] = field(default_factory=list)  # what the user should know of how the file was read
+    context_limit: int | None = None  # the longest sequence that will be run, if that is known
     _used: set[str] = field(default_factory=set, init=False)
 
     def __contains__(self, name: str) -> bool:

@@ -1,67 +1,98 @@
 """Fetches a model from the Hugging Face hub into its standard cache, which then serves with no network."""
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from octavo.model.architectures import family
 from octavo.model.errors import ModelError
+from octavo.model.formats import gguf_file, huggingface
+from octavo.model.formats.huggingface_config import read_config
+from octavo.model.formats.huggingface_vocabulary import DEFINITIONS
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_REQUIRED = ("config.json", "tokenizer.json")
-_OPTIONAL = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+_OPTIONAL = re.compile(
+    r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|modules|[0-9]_Pooling/config)\.json"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
+_USUAL_TYPE = "Q4_K_M"
+
+Get = Callable[[str], Path]  # a file's name in the repository -> where it is on this machine
 
 
-def fetch(name: str, vet: Callable[[Path], object], shard_names: Callable[[Path], list[str]]) -> Path:
-    """The model's folder. `vet(folder)` sees config.json first, so it can refuse before the long download."""
+def fetch(name: str) -> Path:
+    """The folder or the GGUF file of `owner/repository`, which may end in `:TYPE` to pick one GGUF."""
+    repository, _, tag = name.partition(":")
     with _explained(name):
-        validate_repo_id(name)
+        validate_repo_id(repository)
     try:
         with _explained(name):
-            return _download(name, vet, shard_names)
+            listing = HfApi().model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            files = {file.rfilename for file in listing.siblings or ()}
+            return _gather(
+                name, tag, files, lambda file: Path(hf_hub_download(repository, file, revision=listing.sha))
+            )
     except ModelError:
-        if (cached := _cached(name, shard_names)) is None:
+        if (cached := _cached(repository, tag)) is None:
             raise
         return cached
 
 
-def _cached(name: str, shard_names: Callable[[Path], list[str]]) -> Path | None:
-    """The folder of the latest download that came to its end. An update that failed leaves a later one."""
+def _cached(repository: str, tag: str) -> Path | None:
+    """The latest download that came to its end. An update that failed leaves a later one that did not."""
+    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]), "snapshots")
+    for folder in sorted(snapshots.glob("*"), key=lambda folder: -folder.stat().st_mtime):
+        files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        with suppress(ModelError):
+            return _gather(repository, tag, files, folder.joinpath)
+    return None
 
-    def complete(folder: Path) -> bool:
-        weights = shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [_WEIGHTS]
-        return all((folder / file).exists() for file in (*_REQUIRED, *weights))
 
-    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots")
-    return max(filter(complete, snapshots.glob("*")), key=lambda folder: folder.stat().st_mtime, default=None)
+def _gather(name: str, tag: str, files: set[str], get: Get) -> Path:
+    def need(file: str) -> Path:
+        if file not in files:
+            raise ModelError(name, f"missing: the repository has no {file}")
+        return get(file)
 
-
-def _download(name: str, vet: Callable[[Path], object], shard_names: Callable[[Path], list[str]]) -> Path:
-    listing = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    present = {file.rfilename for file in listing.siblings or ()}
-
-    def get(file: str) -> Path:
-        return Path(hf_hub_download(name, file, revision=listing.sha))
-
-    for file in (*_REQUIRED, _INDEX if _INDEX in present else _WEIGHTS):
-        if file not in present:
-            raise ModelError(name, f"unsupported: the repository has no {file}")
-    folder = get("config.json").parent
-    vet(folder)
+    has_safetensors = _WEIGHTS in files or _INDEX in files
+    if tag or (not has_safetensors and any(file.endswith(".gguf") for file in files)):
+        first, *_ = [need(part) for part in _gguf_parts(name, tag, files)]
+        return first
+    if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
+        raise huggingface.pickled(name)
+    folder = need("config.json").parent
+    family(read_config(folder))  # refuses before the long download
+    need(next((file for file in DEFINITIONS if file in files), DEFINITIONS[0]))
     # The weights come last, so that a folder that has them all is complete.
-    for file in sorted(present):
-        if file in (*_REQUIRED, *_OPTIONAL) or file.startswith("additional_chat_templates/"):
-            get(file)
-    for file in [_WEIGHTS] if _WEIGHTS in present else shard_names(get(_INDEX)):
-        get(file)
+    weights = (
+        huggingface.shard_names(need(_INDEX)) if _INDEX in files and _WEIGHTS not in files else [_WEIGHTS]
+    )
+    for file in (*sorted(filter(_OPTIONAL.fullmatch, files)), *weights):
+        need(file)
     return folder
+
+
+def _gguf_parts(name: str, tag: str, files: set[str]) -> list[str]:
+    models = sorted(
+        f for f in files if f.endswith(".gguf") and "mmproj" not in f and gguf_file.is_first_part(f)
+    )
+    ending = re.compile(
+        rf"(^|[-._/]){re.escape(tag or _USUAL_TYPE)}(-[0-9]{{5}}-of-[0-9]{{5}})?(\.gguf)?$", re.IGNORECASE
+    )
+    matches = models if len(models) == 1 and not tag else list(filter(ending.search, models))
+    if len(matches) != 1:
+        listed = (
+            f"add :TYPE or :FILE to pick one of {', '.join(matches or models)}"
+            if models
+            else "it has no GGUF"
+        )
+        raise ModelError(name, f"missing: no single GGUF file is {tag or _USUAL_TYPE}; {listed}")
+    split = gguf_file.PART_NAME.fullmatch(matches[0])
+    return [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]))] if split else matches
 
 
 @contextmanager

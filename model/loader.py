@@ -1,16 +1,16 @@
 """From a path or a hub name to a plan and a tokenizer, and from a plan to a running back end."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from octavo.model.architectures import build_plan, family
+from octavo.model.architectures import build_plan
 from octavo.model.backends import Backend
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity
-from octavo.model.checkpoint import Config
+from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
-from octavo.model.formats import huggingface, read_checkpoint
+from octavo.model.formats import read_checkpoint
 from octavo.model.plan import Plan
 from octavo.model.quant import Q8_0, WEIGHT_TYPES
 from octavo.model.quantization import quantize
@@ -22,25 +22,43 @@ class Model:
     """Checked and ready to run, though no weight has been read yet."""
 
     name: str  # a hub name, or a file's or folder's own name
+    checkpoint: Checkpoint
     plan: Plan
     tokenizer: Tokenizer
-    sampling_defaults: Config
+    quantization: str
+
+    @property
+    def label_count(self) -> int:
+        """Of its classifier; 0 if it has none."""
+        return 0 if self.plan.causal or self.plan.output is self.plan.hidden else self.plan.output.width
+
+    def limited_to(self, context: int) -> "Model":
+        """Some models turn positions differently when they know that sequences will be short."""
+        checkpoint = replace(self.checkpoint, context_limit=context)
+        return replace(self, checkpoint=checkpoint, plan=_plan(checkpoint, self.quantization))
 
 
-def load_model(name: str, quantization: str = "auto") -> Model:
-    """`quantization` is "auto", "none" or a weight type."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+def load_model(name: str, quantization: str = "auto", tokenizer: str | None = None) -> Model:
+    """`quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder."""
+    path = expanded(name)
     if name and os.path.lexists(path):
         name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
     else:
         path = _from_hub(name)
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
+    plan = _plan(checkpoint, quantization)
+    return Model(name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization)
+
+
+def expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def _plan(checkpoint: Checkpoint, quantization: str) -> Plan:
     plan = build_plan(checkpoint)
     if quantization == "auto":
-        plan = quantize(plan, Q8_0) if checkpoint.as_trained else plan
-    elif quantization != "none":
-        plan = quantize(plan, WEIGHT_TYPES[quantization.upper()])
-    return Model(name, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), checkpoint.sampling_defaults)
+        return quantize(plan, Q8_0) if checkpoint.as_trained and plan.causal else plan
+    return plan if quantization == "none" else quantize(plan, WEIGHT_TYPES[quantization.upper()])
 
 
 def start_backend(name: str, plan: Plan, capacity: Capacity, threads: int) -> Backend:
@@ -55,8 +73,9 @@ def start_backend(name: str, plan: Plan, capacity: Capacity, threads: int) -> Ba
 
 def _from_hub(name: str) -> Path:
     # What can only be a path is never sent to the hub.
-    if not name or name.startswith((".", "/", "~")) or name.endswith((".gguf", ".safetensors", ".bin")):
+    repository = name.partition(":")[0]
+    if not name or name.startswith((".", "/", "~")) or repository.endswith((".gguf", ".safetensors", ".bin")):
         raise ModelError(name or '""', "missing: no such file or folder")
     from octavo.model import hub  # slow to import, and a local model has no need of it
 
-    return hub.fetch(name, lambda folder: family(huggingface.read_config(folder)), huggingface.shard_names)
+    return hub.fetch(name)

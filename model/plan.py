@@ -7,7 +7,7 @@ Each op writes a new buffer and changes none, which leaves a back end free to fu
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ class Rows(Enum):
 
     TOKENS = auto()  # every token of the batch
     OUTPUTS = auto()  # only those whose logits are wanted
+    ROUTES = auto()  # every token, for each expert that it goes to; only within a back end's `Experts`
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +32,20 @@ class Buffer:
     width: int
 
 
+Index: TypeAlias = Literal["tokens", "positions", "segments"]  # an array of the batch
+
+
 @dataclass(frozen=True)
 class Embed:
     out: Buffer
     table: Tensor
-    index: Literal["tokens", "positions"]
+    index: Index
 
 
 @dataclass(frozen=True)
 class Norm:
+    """Over each run of `x` that is as wide as the weight: the whole row, or one head."""
+
     out: Buffer
     x: Buffer
     weight: Tensor
@@ -62,11 +68,14 @@ class Rope:
     """Pair i of a head, its elements i and i + len(frequencies), turns by position * frequencies[i]."""
 
     frequencies: NDArray[np.float64]
+    magnitude: float = 1.0  # the pair is also scaled by this
 
     def table(self, positions: NDArray[np.integer]) -> NDArray[np.float32]:
         """[positions, 2, pairs]: cosines, then sines."""
         angles = positions[:, None] * self.frequencies
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+        return np.stack(
+            [self.magnitude * turn(angles) for turn in (np.cos, np.sin)], axis=1, dtype=np.float32
+        )
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Attention:
-    """Stores k and v in this op's own KV pages, then attends causally over each row's sequence."""
+    """Stores k and v in this op's own KV pages, then attends over each row's sequence."""
 
     out: Buffer
     q: Buffer
@@ -87,6 +96,9 @@ class Attention:
     v: Buffer
     head_size: int
     scale: float
+    window: int | None = None  # a query sees this many keys at most, its own among them
+    cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    causal: bool = True  # if not, a query also sees the later keys of its chunk
 
     @property
     def heads(self) -> int:
@@ -97,7 +109,7 @@ class Attention:
         return self.k.width // self.head_size
 
 
-Nonlinearity: TypeAlias = Literal["silu", "gelu_tanh"]
+Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,31 @@ class Activation:
     x: Buffer
     up: Buffer | None
     function: Nonlinearity
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each row goes through the `used` gated feed-forward networks that it scores highest.
+
+    Their outputs are weighted by the softmax of the scores: of those used if `normalized`, else of all.
+    """
+
+    out: Buffer
+    x: Buffer
+    scores: Buffer
+    gates: tuple[Tensor, ...]  # one for each expert, all of one type and shape; so too `ups` and `downs`
+    ups: tuple[Tensor, ...]
+    downs: tuple[Tensor, ...]
+    function: Nonlinearity
+    used: int
+    normalized: bool
+
+
+@dataclass(frozen=True)
+class Scale:
+    out: Buffer
+    x: Buffer
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -125,17 +162,23 @@ class SelectRows:
     x: Buffer
 
 
-Op: TypeAlias = Embed | Norm | Linear | Rotary | Attention | Activation | Add | SelectRows
+Op: TypeAlias = Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows
 
 
 @dataclass(frozen=True)
 class Plan:
     ops: tuple[Op, ...]
     context_length: int
+    hidden: Buffer  # what a text's embedding is pooled from
 
     @property
     def output(self) -> Buffer:
+        """Logits: of the next token, or of a classifier's labels. A bare encoder ends at `hidden`."""
         return self.ops[-1].out
+
+    @property
+    def causal(self) -> bool:
+        return all(op.causal for op in self.ops if isinstance(op, Attention))
 
     @property
     def vocab_size(self) -> int:
@@ -148,7 +191,8 @@ class Plan:
     def tensors(self) -> Iterator[Tensor]:
         """Each weight, once."""
         fields = (value for op in self.ops for value in vars(op).values())
-        return iter(dict.fromkeys(value for value in fields if isinstance(value, Tensor)))
+        values = (value for field in fields for value in (field if isinstance(field, tuple) else [field]))
+        return iter(dict.fromkeys(value for value in values if isinstance(value, Tensor)))
 
 
 class PlanBuilder:
@@ -157,11 +201,15 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._ops: list[Op] = []
 
-    def embed(self, table: Tensor, index: Literal["tokens", "positions"] = "tokens") -> Buffer:
+    def embed(self, table: Tensor, index: Index = "tokens") -> Buffer:
         return self._append(Embed(self._buffer(table.name, Rows.TOKENS, table.columns), table, index))
 
     def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, *, centered: bool) -> Buffer:
-        assert weight.shape == (x.width,) and (bias is None or bias.shape == weight.shape)
+        assert (
+            weight.rows == 1
+            and x.width % weight.columns == 0
+            and (bias is None or bias.shape == weight.shape)
+        )
         return self._append(Norm(self._like(x, weight.name), x, weight, bias, eps, centered))
 
     def linear(
@@ -176,14 +224,40 @@ class PlanBuilder:
         assert x.rows is Rows.TOKENS and x.width % head_size == 0 and 2 * len(rope.frequencies) <= head_size
         return self._append(Rotary(self._like(x, "rotary"), x, head_size, rope))
 
-    def attention(self, q: Buffer, k: Buffer, v: Buffer, head_size: int, scale: float) -> Buffer:
+    def attention(
+        self, q: Buffer, k: Buffer, v: Buffer, head_size: int, scale: float, **options: Any
+    ) -> Buffer:
         assert q.rows is k.rows is v.rows is Rows.TOKENS
         assert k.width == v.width and k.width % head_size == 0 and q.width % k.width == 0
-        return self._append(Attention(self._like(q, "attention"), q, k, v, head_size, scale))
+        return self._append(Attention(self._like(q, "attention"), q, k, v, head_size, scale, **options))
 
     def activation(self, function: Nonlinearity, x: Buffer, up: Buffer | None = None) -> Buffer:
         assert up is None or (up.rows, up.width) == (x.rows, x.width)
         return self._append(Activation(self._like(x, function), x, up, function))
+
+    def experts(
+        self,
+        x: Buffer,
+        scores: Buffer,
+        weights: list[tuple[Tensor, ...]],
+        function: Nonlinearity,
+        used: int,
+        *,
+        normalized: bool,
+    ) -> Buffer:
+        """`weights` has the gates, the ups and the downs."""
+        gates, ups, downs = weights
+        assert x.rows is scores.rows is Rows.TOKENS and 0 < used <= scores.width
+        assert all(
+            len(each) == scores.width and len({(t.type, t.shape) for t in each}) == 1 for each in weights
+        )
+        assert gates[0].shape == ups[0].shape == downs[0].shape[::-1] and gates[0].columns == x.width
+        return self._append(
+            Experts(self._like(x, "experts"), x, scores, gates, ups, downs, function, used, normalized)
+        )
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return x if factor == 1 else self._append(Scale(self._like(x, "scale"), x, factor))
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         assert (x.rows, x.width) == (y.rows, y.width)
@@ -193,12 +267,13 @@ class PlanBuilder:
         assert x.rows is Rows.TOKENS
         return self._append(SelectRows(self._buffer("select_rows", Rows.OUTPUTS, x.width), x))
 
-    def finish(self, context_length: int) -> Plan:
+    def finish(self, context_length: int, hidden: Buffer | None = None) -> Plan:
         """The last op's output is the plan's."""
-        assert self._ops[-1].out.rows is Rows.OUTPUTS
-        by_position = (op for op in self._ops if isinstance(op, Embed) and op.index == "positions")
-        assert all(op.table.rows >= context_length for op in by_position)
-        return Plan(tuple(self._ops), context_length)
+        hidden = hidden or self._ops[-1].out
+        assert self._ops[-1].out.rows is hidden.rows is Rows.OUTPUTS
+        needed = {"tokens": 1, "positions": context_length, "segments": 2}
+        assert all(op.table.rows >= needed[op.index] for op in self._ops if isinstance(op, Embed))
+        return Plan(tuple(self._ops), context_length, hidden)
 
     def _buffer(self, name: str, rows: Rows, width: int) -> Buffer:
         return Buffer(f"{len(self._ops)}:{name}", rows, width)

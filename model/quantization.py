@@ -2,8 +2,9 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
-from octavo.model.plan import Embed, Linear, Op, Plan
+from octavo.model.plan import Embed, Experts, Linear, Plan
 from octavo.model.quant import F16, Q8_0, WeightType
 from octavo.model.tensor import Tensor
 
@@ -12,9 +13,12 @@ def quantize(plan: Plan, kind: WeightType) -> Plan:
     """Stores the matrices as `kind` where they can bear it. No weight ever grows."""
     linears = [op for op in plan.ops if isinstance(op, Linear)]
     targets = dict.fromkeys((op.weight for op in linears), kind)
+    for op in plan.ops:
+        if isinstance(op, Experts):
+            targets |= dict.fromkeys((*op.gates, *op.ups, *op.downs), kind)
     # Nothing follows the head to average its errors out, and an embedding is read one row at a time.
     targets |= {op.table: Q8_0 for op in plan.ops if isinstance(op, Embed) and op.index == "tokens"}
-    targets |= {op.weight: Q8_0 for op in linears if op.out is plan.output}
+    targets |= {op.weight: Q8_0 for op in linears if op.x is plan.hidden}
     targets |= {op.weight: F16 for op in linears if op.sensitive}
     converted = {
         tensor: tensor.converted(target)
@@ -22,11 +26,13 @@ def quantize(plan: Plan, kind: WeightType) -> Plan:
         if tensor.columns % target.block_size == 0 and target.bits_per_weight < tensor.type.bits_per_weight
     }
 
-    def convert(op: Op) -> Op:
-        changes = {name: converted.get(v, v) for name, v in vars(op).items() if isinstance(v, Tensor)}
-        return replace(op, **changes)  # type: ignore[arg-type]
+    def convert(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(convert, value))
+        return converted.get(value, value) if isinstance(value, Tensor) else value
 
-    return replace(plan, ops=tuple(map(convert, plan.ops)))
+    ops = (replace(op, **{name: convert(value) for name, value in vars(op).items()}) for op in plan.ops)
+    return replace(plan, ops=tuple(ops))
 
 
 def weight_types(plan: Plan) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.errors import ModelError
-from octavo.model.quant import Bytes, Floats, WeightType
+from octavo.model.quant import F32, Bytes, Floats, WeightType
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,11 @@ class Tensor:
 
         return cls(name, kind, shape, read)
 
+    @classmethod
+    def of(cls, name: str, values: Floats) -> "Tensor":
+        raw = F32.encode(values.reshape(-1, values.shape[-1]))
+        return cls(name, F32, values.shape, lambda start, stop: raw[start:stop])
+
     @property
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
@@ -79,6 +84,13 @@ class Tensor:
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 
         return replace(self, shape=(len(order), self.columns), read=read)
+
+    def part(self, number: int) -> "Tensor":
+        """One matrix of a stack of them."""
+        first = number * self.shape[1]
+        return replace(
+            self, shape=self.shape[1:], read=lambda start, stop: self.read(first + start, first + stop)
+        )
 
     def transposed(self) -> "Tensor":
         def read(start: int, stop: int) -> Bytes:

@@ -21,13 +21,19 @@ class PieceType(IntEnum):
 class PieceTable:
     """A tokenizer as single-file formats store it: a list of pieces and the name of an algorithm."""
 
-    algorithm: str  # in GGUF's words: "gpt2" is byte-level BPE, "llama" is SentencePiece BPE
+    algorithm: str  # in GGUF's words: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "bert" WordPiece
     pieces: list[str]
     types: list[int]
     scores: list[float] = field(default_factory=list)
     merges: list[str] = field(default_factory=list)
     pre_tokenizer: str = "default"
     add_space_prefix: bool = True
+    lowercase: bool = True  # of WordPiece alone
+
+
+def word_piece(word: str) -> str:
+    """A table marks the pieces that start a word, where BERT's own files mark those that do not."""
+    return word[2:] if word.startswith("##") else f"▁{word}"
 
 
 @dataclass(frozen=True)
@@ -37,5 +43,6 @@ class Vocabulary:
     roles: dict[str, str] = field(default_factory=dict)  # "bos_token" and its kin -> the token's text
     bos: int | None = None  # counts only if `roles` has no "bos_token"
     add_bos: bool | None = None  # None leaves it to the definition
+    add_eos: bool = False  # to a text that is embedded, if the definition is a table
     end_tokens: frozenset[int] = frozenset()
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"

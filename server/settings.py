@@ -56,6 +56,9 @@ class EngineSettings:
         within=(16, 2**30),
     )
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
+    tokenizer: str | None = _setting(
+        None, "A tokenizer file, or a folder that has one, to use instead of the model's."
+    )
     chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
 
     def __post_init__(self) -> None:

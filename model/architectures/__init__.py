@@ -2,12 +2,20 @@
 
 from collections.abc import Callable
 
-from octavo.model.architectures import gpt2, llama
+from octavo.model.architectures import bert, gemma, gpt2, granite, llama, qwen, smollm3
 from octavo.model.checkpoint import Checkpoint, Config
 from octavo.model.errors import ModelError
 from octavo.model.plan import Plan
 
-_FAMILIES = {"llama": llama.build, "gpt2": gpt2.build}
+_FAMILIES: dict[str, Callable[[Checkpoint], Plan]] = {
+    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3"), llama.build),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), qwen.build),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), gemma.build),
+    "smollm3": smollm3.build,
+    "granite": granite.build,
+    "gpt2": gpt2.build,
+    "bert": bert.build,
+}
 
 
 def family(config: Config) -> Callable[[Checkpoint], Plan]:

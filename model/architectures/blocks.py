@@ -1,5 +1,7 @@
 """The parts that families share. What a part includes, such as a bias, follows from which tensors exist."""
 
+from typing import Any
+
 import numpy as np
 
 from octavo.model.checkpoint import Checkpoint
@@ -9,11 +11,13 @@ from octavo.model.plan import Buffer, Nonlinearity, Plan, PlanBuilder, Rope
 _NONLINEARITIES: dict[str, Nonlinearity] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _LARGEST_HEAD = 512  # attention keeps a few heads' worth of numbers on a thread's stack
+_MOST_EXPERTS = 4096  # so does their router
 
 
 class Blocks:
@@ -47,9 +51,9 @@ class Blocks:
         table = self._checkpoint.tensor("position_embd.weight", self.context_length, self.width)
         return self.ops.embed(table, "positions")
 
-    def norm(self, x: Buffer, name: str) -> Buffer:
-        weight = self._checkpoint.tensor(f"{name}.weight", x.width)
-        bias = self._checkpoint.optional(f"{name}.bias", x.width)
+    def norm(self, x: Buffer, name: str, width: int | None = None) -> Buffer:
+        weight = self._checkpoint.tensor(f"{name}.weight", width or x.width)
+        bias = self._checkpoint.optional(f"{name}.bias", width or x.width)
         return self.ops.norm(x, weight, bias, self._eps, centered=self._centered)
 
     def linear(self, x: Buffer, name: str, outputs: int) -> Buffer:
@@ -65,27 +69,67 @@ class Blocks:
             self.ops.linear(x, weight.select(rows), bias.select(rows) if bias else None) for rows in parts
         ]
 
+    def window(self, layer: int, slides: bool) -> int | None:
+        """`slides` is the family's rule, which counts unless the configuration lists each layer's type."""
+        config = self._checkpoint.config
+        types = config.items("layer_types", str, [])
+        slides = types[layer] == "sliding_attention" if layer < len(types) else slides
+        return config.optional_size("sliding_window") if slides else None
+
     def attention(
-        self, x: Buffer, layer: int, *, rope: Rope | None = None, scale: float | None = None
+        self, x: Buffer, layer: int, *, rope: Rope | None = None, scale: float | None = None, **options: Any
     ) -> Buffer:
+        """The options are those of the op."""
         name, size = f"blk.{layer}.attn", self.head_size
         widths = [self._heads * size, self._kv_heads * size, self._kv_heads * size]
         if f"{name}_qkv.weight" in self._checkpoint:
             q, k, v = self.fused_linears(x, f"{name}_qkv", widths)
         else:
             q, k, v = (self.linear(x, f"{name}_{part}", n) for part, n in zip("qkv", widths, strict=True))
+        if f"{name}_q_norm.weight" in self._checkpoint:
+            q, k = self.norm(q, f"{name}_q_norm", size), self.norm(k, f"{name}_k_norm", size)
         if rope:
             q, k = self.ops.rotary(q, size, rope), self.ops.rotary(k, size, rope)
-        attended = self.ops.attention(q, k, v, size, scale or size**-0.5)
+        attended = self.ops.attention(q, k, v, size, scale or size**-0.5, **options)
         return self.linear(attended, f"{name}_output", self.width)
 
     def feed_forward(self, x: Buffer, layer: int, *, gated: bool) -> Buffer:
         name = f"blk.{layer}.ffn"
-        inputs = [self.linear(x, f"{name}_{part}", self._hidden) for part in (["gate"] * gated + ["up"])]
+        if f"{name}_gate_inp.weight" in self._checkpoint:
+            return self._experts(x, name)
+        if gated and f"{name}_gate.weight" not in self._checkpoint:
+            inputs = self.fused_linears(x, f"{name}_up", [self._hidden] * 2)
+        else:
+            inputs = [self.linear(x, f"{name}_{part}", self._hidden) for part in (["gate"] * gated + ["up"])]
         return self.linear(self.ops.activation(self._function, *inputs), f"{name}_down", self.width)
 
-    def logits(self, x: Buffer, *, sensitive: bool = False) -> Plan:
+    def logits(
+        self, x: Buffer, *, sensitive: bool = False, factor: float = 1, cap: float | None = None
+    ) -> Plan:
         """Ends the plan. A model with no output head uses its embedding."""
         head = self._checkpoint.optional("output.weight", *self._embedding.shape) or self._embedding
-        self.ops.linear(self.norm(self.ops.select_rows(x), "output_norm"), head, sensitive=sensitive)
-        return self.ops.finish(self.context_length)
+        hidden = self.norm(self.ops.select_rows(x), "output_norm")
+        logits = self.ops.scale(self.ops.linear(hidden, head, sensitive=sensitive), factor / (cap or 1))
+        if cap:
+            self.ops.scale(self.ops.activation("tanh", logits), cap)
+        return self.ops.finish(self.context_length, hidden)
+
+    def _experts(self, x: Buffer, name: str) -> Buffer:
+        checkpoint, config = self._checkpoint, self._checkpoint.config
+        count, used = config.size("num_experts"), config.size("num_experts_per_tok")
+        if not used <= count <= _MOST_EXPERTS:
+            raise ModelError(config.source, f"unsupported: {used} of {count} experts for each token")
+        shape = config.size("moe_intermediate_size", self._hidden), self.width
+        weights = [
+            tuple(checkpoint.tensor(f"{name}_{part}.{expert}.weight", *sizes) for expert in range(count))
+            for part, sizes in (("gate", shape), ("up", shape), ("down", shape[::-1]))
+        ]
+        if any(tensor.type != each[0].type for each in weights for tensor in each):
+            raise ModelError(checkpoint.source, f"unsupported: the experts of {name} differ in weight type")
+        # A small error in the scores can choose another expert.
+        scores = self.ops.linear(
+            x, checkpoint.tensor(f"{name}_gate_inp.weight", count, self.width), sensitive=True
+        )
+        return self.ops.experts(
+            x, scores, weights, self._function, used, normalized=config.flag("norm_topk_prob", True)
+        )

@@ -10,14 +10,16 @@ from octavo.model.errors import ModelError
 from octavo.model.plan import Rope
 
 
-def read_rope(checkpoint: Checkpoint, head_size: int) -> Rope:
-    config = checkpoint.config.section("rope_parameters")
+def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_parameters") -> Rope:
+    config, longest = checkpoint.config.section(section), checkpoint.config.size("max_position_embeddings")
     turned = config.size("rotary_dim", int(head_size * config.number("partial_rotary_factor", 1.0)))
     if turned % 2 or not 0 < turned <= head_size:
         raise ModelError(
             config.source, f"damaged: RoPE cannot turn {turned} elements of a head of {head_size}"
         )
-    frequencies = float(config.number("rope_theta", 10000.0)) ** (np.arange(0, turned, 2) / -turned)
+    base, magnitude = float(config.number("rope_theta", 10000.0)), 1.0
+    frequencies = base ** (np.arange(0, turned, 2) / -turned)
+    original = config.size("original_max_position_embeddings", longest)
     match config.text("rope_type", "default"):
         case "default":
             pass
@@ -25,11 +27,62 @@ def read_rope(checkpoint: Checkpoint, head_size: int) -> Rope:
             frequencies /= config.number("factor", 1.0)
         case "llama3":
             frequencies *= _llama3_slowdown(frequencies, config)
+        case "yarn" if base > 1:
+            factor = config.number("factor", longest / original)
+            frequencies *= _yarn_slowdown(config, turned, base, original, factor)
+            magnitude = config.number("attention_factor", _yarn_magnitude(config, factor))
+        case "longrope" if original > 1:
+            # transformers switches when a sequence grows long, which would change keys that are cached.
+            is_long = (checkpoint.context_limit or longest) > original
+            frequencies /= _longrope_divisors(checkpoint, config, turned // 2)[is_long]
+            stretch = max(1, config.number("factor", longest / original))
+            magnitude = config.number(
+                "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original))
+            )
         case other:
-            raise ModelError(config.source, f"unsupported RoPE type {other}; use default, linear or llama3")
-    if divisors := checkpoint.optional("rope_freqs.weight", turned // 2):  # how GGUF stores llama3 scaling
-        frequencies /= divisors.values()
-    return Rope(frequencies)
+            cause = f"unsupported RoPE type {other}; Octavo runs default, linear, llama3, yarn and longrope"
+            raise ModelError(config.source, cause)
+    if "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 scaling
+        frequencies /= _divisors(checkpoint, "rope_freqs.weight", turned // 2)
+    return Rope(frequencies, magnitude)
+
+
+def _divisors(checkpoint: Checkpoint, name: str, pairs: int) -> list[float]:
+    return Config(checkpoint.source, {name: checkpoint.tensor(name, pairs).values().tolist()}).numbers(
+        name, pairs
+    )
+
+
+def _longrope_divisors(checkpoint: Checkpoint, config: Config, pairs: int) -> list[list[float]]:
+    """For a short context, and for a long one."""
+    if "short_factor" in config:
+        return [config.numbers(f"{length}_factor", pairs) for length in ("short", "long")]
+    return [_divisors(checkpoint, f"rope_factors_{length}.weight", pairs) for length in ("short", "long")]
+
+
+def _yarn_slowdown(
+    config: Config, turned: int, base: float, original: int, factor: float
+) -> NDArray[np.float64]:
+    """Like llama3's, but linear in the pair's number."""
+
+    def pair_that_turns(times: float) -> float:
+        return turned * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
+
+    low, high = (
+        pair_that_turns(config.number("beta_fast", 32)),
+        pair_that_turns(config.number("beta_slow", 1)),
+    )
+    if config.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, turned - 1)
+    return np.interp(np.arange(turned // 2), (low, max(high, low + 0.001)), (1.0, 1 / factor))
+
+
+def _yarn_magnitude(config: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if config.values.get("mscale") and config.values.get("mscale_all_dim"):
+        return (1 + growth * config.number("mscale")) / (1 + growth * config.number("mscale_all_dim"))
+    return 1 + growth
 
 
 def _llama3_slowdown(frequencies: NDArray[np.float64], config: Config) -> NDArray[np.float64]:

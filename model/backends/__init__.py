@@ -21,5 +21,8 @@ class Backend(Protocol):
         exception: it shows as logits that are not finite, in that sequence alone.
         """
 
+    def hidden(self) -> Floats:
+        """The plan's hidden states for the rows that `forward` last returned, and valid as long as those."""
+
     def close(self) -> None:
         """Stops any threads."""

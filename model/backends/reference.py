@@ -37,9 +37,13 @@ class ReferenceBackend:
             for op in self._plan.ops:
                 buffers[op.out] = self._run(op, buffers, batch)
                 for buffer in _inputs(op):
-                    if self._last_reader[buffer] is op:
+                    if self._last_reader[buffer] is op and buffer is not self._plan.hidden:
                         del buffers[buffer]
+        self._hidden = buffers[self._plan.hidden]
         return buffers[self._plan.output]
+
+    def hidden(self) -> Floats:
+        return self._hidden
 
     def close(self) -> None:
         """There are no threads to stop."""
@@ -47,10 +51,11 @@ class ReferenceBackend:
     def _run(self, op: Op, buffers: dict[Buffer, Floats], batch: Batch) -> Floats:
         match op:
             case ops.Embed():
-                return self._weights[op.table][batch.tokens if op.index == "tokens" else batch.positions]
+                indices: NDArray[np.int32] = getattr(batch, op.index)
+                return self._weights[op.table][indices]
             case ops.Norm():
-                normal = normalize(buffers[op.x], op.eps, op.centered)
-                return self._biased(normal * self._weights[op.weight], op.bias)
+                normal = normalize(buffers[op.x].reshape(-1, op.weight.columns), op.eps, op.centered)
+                return self._biased(normal * self._weights[op.weight], op.bias).reshape(-1, op.x.width)
             case ops.Linear():
                 return self._biased(buffers[op.x] @ self._weights[op.weight].T, op.bias)
             case ops.Rotary():
@@ -60,11 +65,29 @@ class ReferenceBackend:
             case ops.Activation():
                 activated = activate(op.function, buffers[op.x])
                 return activated if op.up is None else activated * buffers[op.up]
+            case ops.Experts():
+                return self._experts(op, buffers[op.x], buffers[op.scores])
+            case ops.Scale():
+                return buffers[op.x] * op.factor
             case ops.Add():
                 return buffers[op.x] + buffers[op.y]
             case ops.SelectRows():
                 return buffers[op.x][batch.output_rows]
         assert_never(op)
+
+    def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.used]
+        everyone = np.exp(scores - scores.max(axis=1, keepdims=True))
+        shares = np.take_along_axis(everyone, chosen, axis=1)
+        shares /= (shares if op.normalized else everyone).sum(axis=1, keepdims=True)
+        out = np.zeros_like(x)
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            gate, up, down = (self._weights[each[expert]].T for each in (op.gates, op.ups, op.downs))
+            out[rows] += shares[rows, ranks, None] * (
+                activate(op.function, x[rows] @ gate) * (x[rows] @ up) @ down
+            )
+        return out
 
     def _biased(self, x: Floats, bias: Tensor | None) -> Floats:
         return x if bias is None else x + self._weights[bias]
@@ -83,8 +106,12 @@ def normalize(x: Floats, eps: float, centered: bool) -> Floats:
 
 
 def activate(function: Nonlinearity, x: Floats) -> Floats:
-    # Each is x times a gate between 0 and 1.
+    # All but tanh are x times a gate between 0 and 1.
     match function:
+        case "tanh":
+            return np.tanh(x)
+        case "gelu":
+            gate = (1 + np.frompyfunc(math.erf, 1, 1)(x / math.sqrt(2)).astype(np.float32)) / 2
         case "silu":
             gate = 1 / (1 + np.exp(-x))
         case "gelu_tanh":
@@ -118,7 +145,10 @@ def attend(
         queries = q[rows].reshape(len(rows), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
 
         scores = queries @ keys.swapaxes(-1, -2) * op.scale
-        scores[..., np.arange(length) > positions[:, None]] = -np.inf
+        if op.cap:
+            scores = op.cap * np.tanh(scores / op.cap)
+        distances = positions[:, None] - np.arange(length)
+        scores[..., ((distances < 0) & op.causal) | (distances >= (op.window or length))] = -np.inf
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed = shares @ values / shares.sum(axis=-1, keepdims=True)
         out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)

@@ -4,29 +4,60 @@ from pathlib import Path
 
 from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf, gguf_file, huggingface
+from octavo.model.formats import (
+    ggml,
+    gguf,
+    gguf_file,
+    huggingface,
+    huggingface_vocabulary,
+    llama2c,
+)
 from octavo.model.formats.files import opened
+from octavo.model.vocabulary import Vocabulary
+
+_PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Tells the format by content, not by extension."""
-    if path.is_dir():
-        return (
-            huggingface.read(path) if (path / "config.json").exists() else read_checkpoint(_only_gguf(path))
-        )
-    with opened(path) as file:
-        start = file.read(16)
-    if start.startswith(gguf_file.MAGIC):
-        return gguf.read(path)
-    if len(start) < len(gguf_file.MAGIC):
-        raise ModelError(path, f"truncated: it has {len(start)} bytes")
+def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
+    """Tells the format by content, not by extension. `tokenizer` replaces the model's own."""
+    vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
+    if path.is_dir() and (path / "config.json").exists():
+        return huggingface.read(path, vocabulary)
+    path = _only_gguf(path) if path.is_dir() else path
+    start = _start(path)
+    if start[:4] == gguf_file.MAGIC:
+        return gguf.read(path, vocabulary)
+    if start[:4] in ggml.VERSIONS:
+        return ggml.read(path, vocabulary)
+    if start[:4] == llama2c.MAGIC or llama2c.is_plausible(start):
+        return llama2c.read(path, vocabulary)
     if start[8:9] == b"{":
         raise ModelError(path, "unsupported: safetensors alone is not a model; name the folder that holds it")
-    raise ModelError(path, "unsupported format: expected a GGUF file or a Hugging Face folder")
+    if start.startswith(_PICKLES):
+        raise huggingface.pickled(path)
+    if len(start) < 28:
+        raise ModelError(path, f"truncated: it has {len(start)} bytes")
+    raise ModelError(path, "unsupported format: expected GGUF, GGML, llama2.c or a Hugging Face folder")
+
+
+def _read_vocabulary(path: Path) -> Vocabulary:
+    if path.is_dir():
+        return huggingface_vocabulary.read_vocabulary(path)
+    start = _start(path)
+    if start[:4] == gguf_file.MAGIC:
+        return gguf.read_vocabulary(gguf_file.read_container(path)[0])
+    if start[1:4] == bytes(3):  # the length of a piece
+        return llama2c.read_vocabulary(path)
+    return huggingface_vocabulary.read_vocabulary(path.parent, path)
+
+
+def _start(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read(28)
 
 
 def _only_gguf(folder: Path) -> Path:
-    files = sorted(folder.glob("*.gguf"))
+    files = [file for file in sorted(folder.glob("*.gguf")) if gguf_file.is_first_part(file.name)]
     if len(files) == 1:
         return files[0]
     hint = f"; name one of the GGUF files instead: {', '.join(f.name for f in files)}" if files else ""

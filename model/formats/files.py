@@ -7,6 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+from octavo.model.checkpoint import Config
 from octavo.model.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -36,6 +37,10 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     with opened(path) as file:
         return parse_json(path, file.read())
+
+
+def optional_json(path: Path) -> Config:
+    return Config(path, read_json(path) if path.exists() else {})
 
 
 def parse_json(source: Path, raw: bytes) -> dict[str, Any]:

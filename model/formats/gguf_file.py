@@ -1,105 +1,88 @@
 """The GGUF container: typed metadata, a record for each tensor, then the tensors' bytes."""
 
-import mmap
-import struct
+import re
 from pathlib import Path
 from typing import Any
 
 from octavo.model.checkpoint import Config
 from octavo.model.errors import ModelError
-from octavo.model.formats.files import opened
-from octavo.model.quant import WEIGHT_TYPES
+from octavo.model.formats.cursor import Cursor, cursor_in
+from octavo.model.formats.ggml_types import weight_type
 from octavo.model.tensor import Tensor
 
 MAGIC = b"GGUF"
+PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf", re.DOTALL)
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TENSOR_TYPES = {
-    0: "F32",
-    1: "F16",
-    30: "BF16",
-    2: "Q4_0",
-    3: "Q4_1",
-    6: "Q5_0",
-    7: "Q5_1",
-    8: "Q8_0",
-    10: "Q2_K",
-    11: "Q3_K",
-    12: "Q4_K",
-    13: "Q5_K",
-    14: "Q6_K",
-    20: "IQ4_NL",
-    23: "IQ4_XS",
-}
-_LENGTH = struct.Struct("<Q")
+
+
+def is_first_part(name: str) -> bool:
+    """Or the only one."""
+    return not PART_NAME.fullmatch(name) or "-00001-of-" in name
 
 
 def read_container(path: Path) -> tuple[Config, dict[str, Tensor]]:
-    with opened(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        header = _Header(path, data)
-        _, version = header.numbers("I", 2)
-        if version not in (2, 3):
+    """Any part of a split file stands for all of them. Only the first has the model's metadata."""
+    metadata, tensors = _read_part(path)
+    if (count := metadata.optional_size("split.count") or 1) > 1:
+        name = PART_NAME.fullmatch(path.name)
+        if name is None or int(name[2]) != count:
+            raise ModelError(path, f"missing its other parts: name each as NAME-00001-of-{count:05}.gguf")
+        parts = [_read_part(path.with_name(f"{name[1]}-{n + 1:05}-of-{count:05}.gguf")) for n in range(count)]
+        metadata, tensors = parts[0][0], [tensor for _, each in parts for tensor in each]
+        for number, (part, _) in enumerate(parts):
+            if (part.values.get("split.no"), part.values.get("split.tensors.count")) != (
+                number,
+                len(tensors),
+            ):
+                raise ModelError(part.source, f"damaged: it is not part {number + 1} of the same model")
+    named = {tensor.name: tensor for tensor in tensors}
+    if len(named) < len(tensors):
+        raise ModelError(
+            path, f"damaged: two tensors are named {next(t.name for t in tensors if named[t.name] is not t)}"
+        )
+    return metadata, named
+
+
+def _read_part(path: Path) -> tuple[Config, list[Tensor]]:
+    with cursor_in(path) as header:
+        magic, (version,) = header.take(4), header.numbers("I")
+        if magic != MAGIC or version not in (2, 3):
             raise ModelError(path, f"unsupported GGUF version {version}; use little-endian version 2 or 3")
         tensor_count, key_count = header.numbers("Q", 2)
         header.expect(24 * tensor_count + 13 * key_count)  # the shortest that they could be
-        metadata = Config(path, {header.string(): header.value() for _ in range(key_count)})
-        records = [header.tensor_record() for _ in range(tensor_count)]
-    data_start = header.position + -header.position % metadata.size("general.alignment", 32)
-
-    tensors = {}
-    for name, shape, type_id, offset in records:
-        type_name = _TENSOR_TYPES.get(type_id, f"number {type_id}")
-        if type_name not in WEIGHT_TYPES:
-            raise ModelError(path, f"unsupported type {type_name} of {name}; use {', '.join(WEIGHT_TYPES)}")
-        if name in tensors:
-            raise ModelError(path, f"damaged: two tensors are named {name}")
-        tensors[name] = Tensor.in_file(name, WEIGHT_TYPES[type_name], shape, path, data_start + offset)
-    return metadata, tensors
+        metadata = Config(path, {_string(header): _value(header) for _ in range(key_count)})
+        records = [_tensor_record(header) for _ in range(tensor_count)]
+    start = header.position + -header.position % metadata.size("general.alignment", 32)
+    return metadata, [
+        Tensor.in_file(name, weight_type(path, name, kind), shape, path, start + offset)
+        for name, shape, kind, offset in records
+    ]
 
 
-class _Header:
-    """Every count is held against the bytes that are left before anything is allocated for it."""
+def _string(header: Cursor) -> str:
+    return header.sized(8).decode(errors="replace")
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data = path, data
-        self.position = 0
 
-    def expect(self, size: int) -> None:
-        if self.position + size > len(self._data):
-            raise ModelError(
-                self._path, f"truncated: it has {len(self._data):,} bytes, and ends in its header"
-            )
+def _value(header: Cursor) -> Any:
+    (kind,) = header.numbers("I")
+    if kind == _ARRAY:
+        return _values(header, header.numbers("I")[0], header.numbers("Q")[0])
+    return _values(header, kind, 1)[0]
 
-    def numbers(self, code: str, count: int = 1) -> list[Any]:
-        size = count * struct.calcsize(code)
-        self.expect(size)
-        self.position += size
-        return list(struct.unpack_from(f"<{count}{code}", self._data, self.position - size))
 
-    def string(self) -> str:
-        self.expect(_LENGTH.size)
-        (length,) = _LENGTH.unpack_from(self._data, self.position)
-        self.expect(_LENGTH.size + length)
-        self.position += _LENGTH.size + length
-        return self._data[self.position - length : self.position].decode(errors="replace")
+def _values(header: Cursor, kind: int, count: int) -> list[Any]:
+    if kind == _STRING:
+        header.expect(8 * count)
+        return [_string(header) for _ in range(count)]
+    if kind not in _NUMBERS:
+        raise ModelError(header.path, f"damaged: a value of unknown type {kind} at byte {header.position:,}")
+    return header.numbers(_NUMBERS[kind], count)
 
-    def value(self) -> Any:
-        (kind,) = self.numbers("I")
-        if kind == _ARRAY:
-            return self._values(self.numbers("I")[0], self.numbers("Q")[0])
-        return self._values(kind, 1)[0]
 
-    def tensor_record(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, (rank,) = self.string(), self.numbers("I")
-        if rank > 4:
-            raise ModelError(self._path, f"damaged: tensor {name:.80} has {rank:,} dimensions")
-        return name, tuple(reversed(self.numbers("Q", rank))), self.numbers("I")[0], self.numbers("Q")[0]
-
-    def _values(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
-            self.expect(count * _LENGTH.size)
-            return [self.string() for _ in range(count)]
-        if kind not in _NUMBERS:
-            raise ModelError(self._path, f"damaged: a value of unknown type {kind} at byte {self.position:,}")
-        return self.numbers(_NUMBERS[kind], count)
+def _tensor_record(header: Cursor) -> tuple[str, tuple[int, ...], int, int]:
+    name, (rank,) = _string(header), header.numbers("I")
+    if rank > 4:
+        raise ModelError(header.path, f"damaged: tensor {name:.80} has {rank:,} dimensions")
+    return name, tuple(reversed(header.numbers("Q", rank))), header.numbers("I")[0], header.numbers("Q")[0]

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
+from octavo.model.formats import jlama
 from octavo.model.formats.files import opened, parse_json
 from octavo.model.quant import BF16, F16, F32
 from octavo.model.tensor import Tensor
 
-_TYPES = {kind.name: kind for kind in (F32, F16, BF16)}
+_TYPES = {kind.name: kind for kind in (F32, F16, BF16)} | jlama.TYPES
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -32,7 +33,7 @@ def _tensor(path: Path, data_start: int, name: str, entry: Any) -> Tensor:
             start >= 0 and all(type(size) is int for size in shape)
         ):
             if dtype not in _TYPES:
-                raise ModelError(path, f"unsupported type {dtype} of tensor {name}; use {', '.join(_TYPES)}")
+                raise ModelError(path, f"unsupported type {dtype} of tensor {name}; use F32, F16 or BF16")
             tensor = Tensor.in_file(name, _TYPES[dtype], tuple(shape), path, data_start + start)
             if tensor.nbytes == end - start:
                 return tensor

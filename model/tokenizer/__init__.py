@@ -27,6 +27,10 @@ class Tokenizer:
             definition = piece_tables.to_definition(definition, vocabulary.source)
         self._encoder = _encoder(definition, vocabulary)
         added = self._encoder.get_added_tokens_decoder()
+        if (count := self._encoder.get_vocab_size(with_added_tokens=False)) > size + len(added):
+            raise ModelError(
+                vocabulary.source, f"not this model's tokenizer: it has {count:,} tokens, not {size:,}"
+            )
 
         self._added: dict[str, int] = {added[token].content: token for token in added if token < size}
         self.control_tokens = frozenset(token for token in added if added[token].special)
@@ -39,8 +43,12 @@ class Tokenizer:
         self.bos = self._role("bos_token", vocabulary.bos, size)
         if usual_bos is None:
             usual_bos = self._encoder.encode("").ids[:1] == [self.bos]
-        self._adds_bos = usual_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        self.adds_bos = usual_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        if isinstance(vocabulary.definition, PieceTable):
+            self._encoder.post_processor = self._framing(vocabulary, vocabulary.definition.algorithm, size)
         ends = {token for token in added if added[token].content in _END_SPELLINGS}
+        if {"<|return|>", "<|call|>"} <= self._added.keys():  # there it ends only one channel of a turn
+            ends.discard(self._added.get("<|end|>"))
         ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}
         self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < size)
 
@@ -51,9 +59,15 @@ class Tokenizer:
     def encode_escaped(self, text: str, *, bos: bool = True) -> list[int]:
         """Like `encode`, but the parts of the text that went through `escape` hold no control token."""
         ids = self._ids(text)
-        if bos and self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+        if bos and self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids
+
+    def encode_whole(self, first: str, second: str | None = None) -> tuple[list[int], int | None]:
+        """A text or a pair, framed as the model expects, and where the second text starts."""
+        texts = [self.escape(text) for text in (first, second) if text is not None]
+        (encoding,) = self._encoder.encode_batch_fast([texts[0] if second is None else tuple(texts)])
+        return encoding.ids, encoding.type_ids.index(1) if 1 in encoding.type_ids else None
 
     def encode_fragment(self, text: str) -> list[int]:
         """Text from the middle of a reply: no BOS, no added space, and no control token."""
@@ -82,6 +96,19 @@ class Tokenizer:
     def spell(self, tokens: list[int]) -> bytes:
         return b"".join(self.token_bytes[token] for token in tokens if token < len(self.token_bytes))
 
+    def _framing(self, vocabulary: Vocabulary, algorithm: str, size: int) -> Any:
+        """What a tokenizer.json states for itself: the tokens around a whole text, and around a pair."""
+        opener = self.bos if self.adds_bos else None
+        closer = self._role("eos_token", None, size) if vocabulary.add_eos else None
+        if algorithm == "bert":
+            opener, closer = self._role("cls_token", self.bos, size), self._role("sep_token", None, size)
+        frame = {name: token for name, token in (("open", opener), ("close", closer)) if token is not None}
+        single = [part for part in ("open", "$A", "close") if part in frame or part == "$A"]
+        pair = [*single, "$B:1", *["close:1"] * ("close" in frame)]
+        return tokenizers.processors.TemplateProcessing(
+            single=single, pair=pair, special_tokens=list(frame.items())
+        )
+
     def _ids(self, text: str) -> list[int]:
         # Only the batch calls let go of the GIL, without which a long prompt would stall every stream.
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -99,6 +126,10 @@ def _encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
         raise
     except BaseException as error:  # the library raises plain Exception, and its panics are not even that
         raise ModelError(vocabulary.source, f"damaged or unsupported tokenizer: {error!s:.200}") from None
+    if getattr(encoder.model, "unk_token", None) and encoder.token_to_id(encoder.model.unk_token) is None:
+        raise ModelError(
+            vocabulary.source, f"damaged: the tokenizer lacks its own {encoder.model.unk_token:.40}"
+        )
     encoder.no_truncation()  # a tokenizer.json may ask for both, left over from training
     encoder.no_padding()
     return encoder

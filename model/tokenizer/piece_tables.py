@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
-from octavo.model.tokenizer.splitting import SPLITTINGS
+from octavo.model.tokenizer.splitting import SPLITTINGS, Splitting
 from octavo.model.vocabulary import PieceTable, PieceType
 
 _CUT_OUT_FIRST = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
@@ -31,26 +31,53 @@ def to_definition(table: PieceTable, source: Path) -> dict[str, Any]:
             return {"added_tokens": added, **_byte_level(table, ids, source)}
         case "llama":
             return {"added_tokens": added, **_sentencepiece(table, ids)}
-    raise ModelError(source, f"unsupported tokenizer {table.algorithm}; Octavo reads gpt2 and llama")
+        case "bert":
+            return {"added_tokens": added, **_word_pieces(table, ids)}
+    raise ModelError(
+        source, f"unsupported tokenizer {table.algorithm}; give --tokenizer with a tokenizer.json"
+    )
+
+
+def _word_pieces(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]:
+    def word(piece: str, token: int) -> str:
+        if table.types[token] in _CUT_OUT_FIRST:
+            return piece
+        return piece[1:] if piece.startswith("▁") else f"##{piece}"
+
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    model = {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    }
+    return {
+        "normalizer": {"type": "BertNormalizer", "lowercase": table.lowercase, **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": model | {"vocab": {word(piece, token): token for piece, token in ids.items()}},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
+    }
+
+
+def pre_tokenizer(splitting: Splitting) -> dict[str, Any]:
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    return {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]}
 
 
 def _byte_level(table: PieceTable, ids: dict[str, int], source: Path) -> dict[str, Any]:
     splitting = SPLITTINGS.get(table.pre_tokenizer)
     if splitting is None:
-        cause = (
-            f"unsupported pre-tokenizer {table.pre_tokenizer}; use the model's Hugging Face folder instead"
-        )
+        cause = f"unsupported pre-tokenizer {table.pre_tokenizer}; give --tokenizer with a tokenizer.json"
         raise ModelError(source, cause)
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitting.patterns
-    ]
     pairs = (merge.partition(" ")[::2] for merge in table.merges)
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
     if not merges:
         raise ModelError(source, "missing merges of the tokenizer")
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+        "pre_tokenizer": pre_tokenizer(splitting),
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitting.whole_pieces},
         "decoder": _BYTE_LEVEL,
     }

@@ -20,6 +20,8 @@ def table(encoder: Any, definition: dict[str, Any], size: int, source: Path) -> 
         spell = _byte_level
     elif steps & {"Metaspace", "ByteFallback"}:
         spell = _sentencepiece
+    elif "WordPiece" in steps:
+        spell = _word_piece
     else:
         raise ModelError(source, f"unsupported tokenizer: its decoder is {decoder.get('type')}")
     spellings = [spell(encoder.id_to_token(token) or "") for token in range(size)]
@@ -34,6 +36,10 @@ def _byte_level(piece: str) -> bytes:
         return piece.translate(_TO_LATIN_1).encode("latin-1")
     except UnicodeEncodeError:  # added to the vocabulary as plain text
         return piece.encode()
+
+
+def _word_piece(piece: str) -> bytes:
+    return (piece[2:] if piece.startswith("##") else f" {piece}" if piece else "").encode()
 
 
 def _sentencepiece(piece: str) -> bytes:

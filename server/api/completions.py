@@ -1,15 +1,15 @@
 """POST /v1/completions"""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.api.body import documented, read_body
 from octavo.server.api.choices import ChoicesDialect, Wording
-from octavo.server.api.fields import GenerationBody
+from octavo.server.api.fields import GenerationBody, Prompts
 from octavo.server.api.logprobs import MOST_ALTERNATIVES, legacy_logprobs
 from octavo.server.api.replies import Json, reply
 from octavo.server.api.service import Served
@@ -22,22 +22,8 @@ from octavo.server.engine.request import Request as EngineRequest
 router = APIRouter()
 
 
-def _prompts(value: Any) -> list[str | list[int]]:
-    def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
-
-    if is_prompt(value) and value != []:
-        return [value]
-    if isinstance(value, list) and value and all(map(is_prompt, value)):
-        return value
-    raise ValueError("must be a string, a list of token ids, or a list of one or more of those")
-
-
 class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        list[str | list[int]],
-        PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
-    ]
+    prompt: Prompts
     max_tokens: Integer = Field(16, ge=0)
     logprobs: Annotated[Integer | None, BeforeValidator(lambda value: None if value is False else value)] = (
         Field(

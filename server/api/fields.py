@@ -1,8 +1,8 @@
 """The fields that the generating routes share, and what becomes of a field that a route does not have."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import PlainValidator, model_validator
 
 from octavo.server.api.body import Shape
 from octavo.server.decoding.params import Integer, SamplingParams
@@ -60,14 +60,47 @@ _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
     ("options", ({},), "Put each setting at the top level of the body."),
 ]
 _REFUSED = {name: (neutral, hint) for names, neutral, hint in _REFUSALS for name in names.split()}
+_REFUSED_IN_POOLING: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("add_special_tokens", "normalize", "use_activation", "activation"), (True,)),
+    **dict.fromkeys(("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"), (False, 0)),
+    "embed_dtype": ("float32",),
+}
 
 
 def unsupported(param: str, hint: str = _LEAVE_OUT) -> RequestError:
     return RequestError(f"{param} is not supported. {hint}", param, "unsupported_parameter")
 
 
+def _prompts(value: Any) -> list[str | list[int]]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+
+    if is_prompt(value) and value != []:
+        return [value]
+    if isinstance(value, list) and value and all(map(is_prompt, value)):
+        return value
+    raise ValueError("must be a string, a list of token ids, or a list of one or more of those")
+
+
+Prompts = Annotated[
+    list[str | list[int]],
+    PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
+]
+
+
 class ModelBody(Shape):
     model: str | None = None
+
+
+class PoolingBody(ModelBody):
+    cache_salt: str = ""
+
+    @model_validator(mode="after")
+    def _honour_or_refuse(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _REFUSED_IN_POOLING and value not in _REFUSED_IN_POOLING[name]:
+                raise unsupported(name)
+        return self
 
 
 class StreamOptions(Shape):

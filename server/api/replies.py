@@ -1,7 +1,7 @@
 """Sends a request's deltas to the client: as server-sent events, or collected into one reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, Protocol, TypeAlias
 
@@ -37,25 +37,30 @@ async def reply(
     http: Request, service: Service, request: EngineRequest, dialect: Dialect, *, stream: bool
 ) -> Response:
     """Either way, a client that leaves aborts its request."""
-    deltas = service.bridge.generate(request)
     if stream:
-        events = _events(deltas, dialect)
+        events = _events(service.bridge.generate(request), dialect)
 
         async def abort() -> None:  # for a client that left while the events were waiting to be sent
             await events.aclose()
 
         ping = service.settings.keepalive_seconds
         return EventSourceResponse(events, sep="\n", ping=ping, background=BackgroundTask(abort))
-    collecting, leaving = asyncio.create_task(_collect(deltas)), asyncio.create_task(_disconnect(http))
+    return await whole_reply(http, service, request, dialect.whole)
+
+
+async def whole_reply(
+    http: Request, service: Service, request: EngineRequest, word: Callable[[list[Delta]], Json]
+) -> Response:
+    collecting = asyncio.create_task(_collect(service.bridge.generate(request)))
+    leaving = asyncio.create_task(_disconnect(http))
     try:
         await asyncio.wait([collecting, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not collecting.done():
             return Response(status_code=499)  # for the log alone
         choices = collecting.result()
-        # Wording the log-probabilities of a long text takes long enough to stall other streams.
-        whole = (
-            await asyncio.to_thread(dialect.whole, choices) if choices[0].logprobs else dialect.whole(choices)
-        )
+        # Wording many numbers takes long enough to stall other streams.
+        is_long = choices[0].logprobs or choices[0].vector is not None
+        whole = await asyncio.to_thread(word, choices) if is_long else word(choices)
         return Response(pydantic_core.to_json(whole), media_type="application/json")
     finally:
         collecting.cancel()

@@ -53,7 +53,14 @@ async def detokenize(http: Request, service: Served) -> Response:
 
 def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
     tokenizer = runtime.model.tokenizer
-    if body.prompt is not None and body.messages is None:
+    if (
+        body.prompt is not None
+        and body.messages is None
+        and body.add_special_tokens
+        and not runtime.model.plan.causal
+    ):
+        tokens, _ = tokenizer.encode_whole(body.prompt)
+    elif body.prompt is not None and body.messages is None:
         tokens = tokenizer.encode(body.prompt, bos=body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
         messages = for_template(body.messages)

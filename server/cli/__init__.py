@@ -6,6 +6,7 @@ import sys
 import typer
 
 from octavo.model.errors import ModelError
+from octavo.server.cli.quantize import quantize
 from octavo.server.cli.serve import serve
 from octavo.server.errors import SettingsError
 
@@ -13,6 +14,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(serve)
+app.command()(quantize)
 
 
 @app.callback()

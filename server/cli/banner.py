@@ -21,15 +21,23 @@ def banner(runtime: Runtime, names: list[str], url: str) -> str:
         "KV cache": f"{kv_tokens:,} tokens, up to {in_units(kv_tokens * plan.kv_bytes_per_token)}",
     }
     body: dict[str, object]
-    if runtime.intake.chat_format:
-        route = "chat/completions"
+    if runtime.model.label_count == 1:
+        route, body = (
+            "v1/rerank",
+            {"query": "What is a quarto?", "documents": ["A size of book.", "A fruit."]},
+        )
+    elif not plan.causal:
+        route, body = "classify" if runtime.model.label_count else "v1/embeddings", {"input": "Hello"}
+    elif runtime.intake.chat_format:
+        route = "v1/chat/completions"
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     else:
-        route, body = "completions", {"prompt": "Once upon a time"}
+        route, body = "v1/completions", {"prompt": "Once upon a time"}
     lines = [
         f"Octavo {__version__} is ready at {url}",
         *(f"  {label:<9} {fact}" for label, fact in facts.items()),
+        *(f"  {'Note':<9} {note}" for note in runtime.model.checkpoint.notes),
         "Try it:",
-        f"  curl {shlex.quote(f'{url}/v1/{route}')} -d {shlex.quote(json.dumps(body))}",
+        f"  curl {shlex.quote(f'{url}/{route}')} -d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(lines)

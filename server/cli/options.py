@@ -16,7 +16,7 @@ ModelArgument = Annotated[
         metavar="MODEL",
         envvar="OCTAVO_MODEL",
         show_default=False,
-        help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}.",
+        help=f"A Hugging Face name, a folder or a model file. Default: {DEFAULT_MODEL}.",
     ),
 ]
 

@@ -5,9 +5,10 @@ import time
 from dataclasses import dataclass, field
 
 from octavo.model.backends import Backend
+from octavo.model.loader import Model
 from octavo.model.quant import Floats
-from octavo.model.tokenizer import Tokenizer
 from octavo.server.engine.choice import Choice
+from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Event, Request
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.scheduler import Scheduler
@@ -23,10 +24,10 @@ class _Progress:
 
 
 class Engine:
-    def __init__(self, backend: Backend, tokenizer: Tokenizer, prefix_cache: bool = True) -> None:
-        self.backend, self._tokenizer = backend, tokenizer
-        self.scheduler = Scheduler(backend.capacity, prefix_cache)
-        self._choices: dict[Sequence, Choice] = {}
+    def __init__(self, backend: Backend, model: Model, prefix_cache: bool = True) -> None:
+        self.backend, self._model = backend, model
+        self.scheduler = Scheduler(backend.capacity, prefix_cache, whole=not model.plan.causal)
+        self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _Progress] = {}
         self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first
 
@@ -63,7 +64,9 @@ class Engine:
             row += chunk.outputs
             # A sequence is gone if another choice of its request has just failed.
             if chunk.outputs and sequence in self._choices:
-                events += self._advance(self._choices[sequence], logits[row - chunk.outputs : row])
+                choice = self._choices[sequence]
+                rows = self.backend.hidden() if choice.request.task == "embed" else logits
+                events += self._advance(choice, rows[row - chunk.outputs : row])
         return events
 
     def _start_choices(self, request: Request) -> list[Event]:
@@ -71,7 +74,7 @@ class Engine:
         progress, capacity = self._requests[request], self.backend.capacity
         while progress.started < request.choices and len(progress.live) < capacity.sequences:
             try:
-                choice = Choice(request, progress.started, self._tokenizer, capacity.context)
+                choice = self._make_choice(request, progress.started)
             except Exception as error:
                 return [self._fail(request, error)]
             progress.started += 1
@@ -82,7 +85,12 @@ class Engine:
             del self._unstarted[request]
         return []
 
-    def _advance(self, choice: Choice, logits: Floats) -> list[Event]:
+    def _make_choice(self, request: Request, index: int) -> Choice | Pooling:
+        if request.task == "generate":
+            return Choice(request, index, self._model.tokenizer, self.backend.capacity.context)
+        return Pooling(request, index)
+
+    def _advance(self, choice: Choice | Pooling, logits: Floats) -> list[Event]:
         try:
             delta = choice.advance(logits)
         except Exception as error:

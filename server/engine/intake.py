@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -25,7 +25,7 @@ class Intake:
 
     def __init__(self, model: Model, chat_format: ChatFormat | None, context: int) -> None:
         self._tokenizer, self._vocab_size = model.tokenizer, model.plan.vocab_size
-        self.chat_format, self.context = chat_format, context
+        self.chat_format, self.context, self._model = chat_format, context, model
         self._defaults = _sampling_defaults(model)
         spellings = (THINK, END_THINK, *(chat_format.syntax.markers if chat_format else ()))
         self._markers = {
@@ -43,6 +43,7 @@ class Intake:
         echo: bool = False,
         suffix: str = "",
     ) -> Request:
+        self._check_generates()
         if len(prompts) * params.n > _MOST_CHOICES:
             raise RequestError(
                 f"Prompts times n may be at most {_MOST_CHOICES}. Split the request.", "prompt"
@@ -61,6 +62,7 @@ class Intake:
     def chat(
         self, chat: Chat, params: SamplingParams, *, content: Rule | None = None, logprobs: int | None = None
     ) -> Request:
+        self._check_generates()
         chat_format, tools = self._chat_format(), _callable(chat)
         prompt = chat_format.render(chat)
         ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
@@ -76,6 +78,33 @@ class Intake:
         request = Request([ids], self._resolved(params), chat=True, form=form, shown=shown, logprobs=logprobs)
         return self._constrained(request, content, tools if chat.tool_choice != "none" else [])
 
+    def pooled(
+        self,
+        task: Literal["embed", "classify"],
+        inputs: Sequence[str | tuple[str, str] | list[int]],
+        param: str,
+        salt: str = "",
+    ) -> Request:
+        """An input is a text, a pair of texts, or token ids."""
+        model, params = self._model, SamplingParams(max_tokens=0, cache_salt=salt)
+        if task == "classify" and not model.label_count:
+            raise RequestError(
+                "This model has no classifier. Serve a cross-encoder, or use /v1/embeddings.", "model"
+            )
+        if len(inputs) > _MOST_CHOICES:
+            raise RequestError(f"{param} may have at most {_MOST_CHOICES} items. Split the request.", param)
+        encode = self._tokenizer.encode_whole
+        encoded = [
+            (i, None) if isinstance(i, list) else encode(i) if isinstance(i, str) else encode(*i)
+            for i in inputs
+        ]
+        if not all(ids for ids, _ in encoded):
+            raise RequestError(f"{param} has an empty item.", param)
+        usual = "last" if model.plan.causal else "cls"
+        pooling = usual if task == "classify" else model.checkpoint.readout.pooling or usual
+        prompts = [self._checked(ids, params, param) for ids, _ in encoded]
+        return Request(prompts, params, task=task, pooling=pooling, second_texts=[at for _, at in encoded])
+
     def chat_tokens(self, chat: Chat) -> list[int]:
         return self._tokenizer.encode_escaped(self._chat_format().render(chat))
 
@@ -85,6 +114,10 @@ class Intake:
                 raise RequestError(
                     f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
                 )
+
+    def _check_generates(self) -> None:
+        if not self._model.plan.causal:
+            raise RequestError("This model is an encoder, and makes no text. Use /v1/embeddings.", "model")
 
     def _chat_format(self) -> ChatFormat:
         if self.chat_format is None:
@@ -158,7 +191,7 @@ def _arguments_rule(tool: Tool) -> Rule:
 
 
 def _sampling_defaults(model: Model) -> dict[str, Any]:
-    stated = model.sampling_defaults
+    stated = model.checkpoint.sampling_defaults
     try:
         defaults = SamplingParams(**{k: stated.values[k] for k in SamplingParams.model_fields if k in stated})
     except ValidationError as error:

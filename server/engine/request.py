@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from octavo.model.quant import Floats
 from octavo.server.decoding.grammar import Grammar
 from octavo.server.decoding.logprobs import Score
 from octavo.server.decoding.params import SamplingParams
@@ -25,6 +26,9 @@ class Request:
     shown: frozenset[int] = frozenset()  # control tokens that are part of the form, and so are spelt out
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     echoes: list[str] | None = None  # the prompts' texts, if the replies start with them
+    task: Literal["generate", "embed", "classify"] = "generate"  # the others give a vector for each prompt
+    pooling: str = "last"  # which rows make that vector: "mean", "cls" or "last"
+    second_texts: list[int | None] | None = None  # where each prompt's second text starts, if they are pairs
 
     @property
     def choices(self) -> int:
@@ -61,6 +65,7 @@ class Delta:
     logprobs: list[TokenLogprob] | None = None  # None only if they were not asked for
     finish_reason: FinishReason | None = None  # set in the choice's last delta, as is `usage`
     usage: Usage | None = None  # a prompt is counted with its first choice only
+    vector: Floats | None = None  # pooled hidden states, or a classifier's logits
 
     def __bool__(self) -> bool:
         return bool(self.text or self.reasoning or self.calls or self.logprobs or self.finish_reason)
@@ -80,6 +85,7 @@ def merge(deltas: list[Delta]) -> list[Delta]:
             None if parts[0].logprobs is None else [each for part in parts for each in part.logprobs or ()],
             parts[-1].finish_reason,
             parts[-1].usage,
+            parts[-1].vector,
         )
         for index, parts in _by_index(deltas)
     ]

@@ -1,14 +1,12 @@
 """Puts the parts together: a model's name and the settings in, an engine that is ready to step out."""
 
 import logging
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
 from octavo.model.formats.files import read_text
-from octavo.model.loader import Model, load_model, start_backend
+from octavo.model.loader import Model, expanded, load_model, start_backend
 from octavo.server.engine import machine
 from octavo.server.engine.core import Engine
 from octavo.server.engine.intake import Intake
@@ -34,19 +32,20 @@ class Runtime:
 def start_runtime(name: str, settings: EngineSettings) -> Runtime:
     """Raises ModelError or SettingsError, and where it can, before the slow work of reading the weights."""
     own_template = _template_source(settings.chat_template)
-    model = load_model(name, settings.quantization)
+    model = load_model(name, settings.quantization, settings.tokenizer)
     capacity = plan_capacity(model.plan, settings, machine.available_memory())
+    model = model.limited_to(capacity.context)
     intake = Intake(model, _chat_format(model, own_template), capacity.context)
     backend = start_backend(
         settings.backend, model.plan, capacity, settings.threads or machine.usable_cores()
     )
-    return Runtime(model, intake, Engine(backend, model.tokenizer, not settings.no_prefix_cache))
+    return Runtime(model, intake, Engine(backend, model, not settings.no_prefix_cache))
 
 
 def _template_source(setting: str | None) -> str | None:
     if setting is None or "{{" in setting or "{%" in setting:
         return setting
-    return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    return read_text(expanded(setting))
 
 
 def _chat_format(model: Model, own: str | None) -> ChatFormat | None:

@@ -41,11 +41,13 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
         raise SettingsError(
             f"--max-model-len {context:,} exceeds --kv-cache-tokens {settings.kv_cache_tokens:,}"
         )
+    context = min(context, pages * PAGE_SIZE)
+    tokens = (_STEP_TOKENS if plan.causal else max(_STEP_TOKENS, context)) + sequences
     return Capacity(
-        tokens=_STEP_TOKENS + sequences,
-        outputs=_SPARE_OUTPUTS + sequences,
+        tokens=tokens,
+        outputs=_SPARE_OUTPUTS + sequences if plan.causal else tokens,
         sequences=sequences,
-        context=min(context, pages * PAGE_SIZE),
+        context=context,
         pages=pages,
     )
 

@@ -21,10 +21,12 @@ class Scheduler:
     the pool. So every sequence ends.
     """
 
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True, *, whole: bool = False) -> None:
+        """`whole` is for an encoder: each sequence runs in one step, and shares no page."""
+        assert not whole or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity, self._budget = capacity, Budget()
-        self.pages = PageManager(capacity.pages, prefix_cache)
+        self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole)
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # the preempted, then in order of arrival
         self._owed = 0  # pages that the running sequences need and do not hold yet
@@ -43,12 +45,7 @@ class Scheduler:
 
     def schedule(self) -> list[Work]:
         self._preempt_and_admit()
-        ready = self._ready()
-        shares = {sequence: 1 for sequence in ready if sequence.gap == 1}
-        if prompts := [sequence for sequence in ready if sequence.gap > 1]:
-            tokens = min(self._budget.prompt_tokens(len(shares)), self._capacity.tokens - len(shares))
-            shares |= _share_out(prompts, tokens)
-
+        shares = self._whole_shares() if self._whole else self._shares()
         step, spare_outputs = [], self._capacity.outputs - len(shares)  # one row is set aside for each
         for sequence, share in shares.items():
             start = sequence.computed
@@ -58,7 +55,8 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = start
             self.pages.extend(sequence, end - start)
-            step.append(Work(sequence, Chunk(sequence.tokens[start:end], start, sequence.pages, outputs)))
+            chunk = Chunk(sequence.tokens[start:end], start, sequence.pages, outputs, sequence.second_text)
+            step.append(Work(sequence, chunk))
         return step
 
     def complete(self, step: list[Work], seconds: float) -> None:
@@ -110,6 +108,22 @@ class Scheduler:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
+
+    def _shares(self) -> dict[Sequence, int]:
+        ready = self._ready()
+        shares = {sequence: 1 for sequence in ready if sequence.gap == 1}
+        if prompts := [sequence for sequence in ready if sequence.gap > 1]:
+            tokens = min(self._budget.prompt_tokens(len(shares)), self._capacity.tokens - len(shares))
+            shares |= _share_out(prompts, tokens)
+        return shares
+
+    def _whole_shares(self) -> dict[Sequence, int]:
+        """The oldest, and then the shortest of the rest while they fit."""
+        shares, room = {}, min(self._capacity.tokens, self._capacity.outputs)
+        for sequence in (*self.running[:1], *sorted(self.running[1:], key=lambda sequence: sequence.gap)):
+            if (room := room - sequence.gap) >= 0:
+                shares[sequence] = sequence.gap
+        return shares
 
     def _ready(self) -> list[Sequence]:
         """Of the sequences that need the same page next, the oldest computes it and the rest wait."""

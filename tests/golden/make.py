@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import sampling, tiny
-from tests.support.real import CHATS, GPT2, PASSAGE, PROMPTS, SMOLLM, TEXTS
+from tests.support.real import CHATS, GPT2, MINILM, PASSAGE, PROMPTS, QUERY, RERANKER, SMOLLM, TEXTS
 
 SMALL = {
     "vocab_size": tiny.VOCAB_SIZE,
@@ -46,29 +46,124 @@ CASES = {
         GPT2_SIZES | {"n_embd": 70, "n_inner": 99, "scale_attn_by_inverse_layer_idx": True},
     ),
 }
+SLIDING = SMALL | {"sliding_window": 13}
+EXPERTS = {"num_experts_per_tok": 2}
+GEMMA = SLIDING | {"query_pre_attn_scalar": 32}
+PHI = {key: value for key, value in SLIDING.items() if key != "head_dim"} | {
+    "hidden_size": 128,
+    "original_max_position_embeddings": 32,
+}
+LONGROPE = {
+    f"{length}_factor": [1 + n * step for n in range(12)] for length, step in (("short", 0.1), ("long", 0.7))
+}
+LAYERED_ROPE = {
+    "full_attention": rope("linear", factor=8.0),
+    "sliding_attention": rope("default", rope_theta=50.0),
+}
+CASES |= {
+    "llama-yarn": ("llama", SMALL | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "smollm3": ("smollm3", SMALL | {"num_hidden_layers": 4}),
+    "mistral": ("mistral", SLIDING),
+    "mixtral": ("mixtral", SMALL | EXPERTS | {"num_local_experts": 4}),
+    "qwen2": ("qwen2", SMALL | {"hidden_size": 128}),
+    "qwen2-sliding": ("qwen2", SLIDING | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", SMALL),
+    "qwen3-moe": (
+        "qwen3_moe",
+        SMALL | EXPERTS | {"num_experts": 5, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    ),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        SMALL | EXPERTS | {"num_experts": 3, "moe_intermediate_size": 36, "mlp_only_layers": [0]},
+    ),
+    "gemma": ("gemma", SMALL),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0}),
+    "gemma2-scalar": ("gemma2", GEMMA | {"query_pre_attn_scalar": 24}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {
+            "num_hidden_layers": 6,
+            "rope_parameters": {k: v["rope_parameters"] for k, v in LAYERED_ROPE.items()},
+        },
+    ),
+    "granite": (
+        "granite",
+        SMALL
+        | {
+            "hidden_size": 128,
+            "embedding_multiplier": 12.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.3,
+            "logits_scaling": 8.0,
+        },
+    ),
+    "phi3": ("phi3", PHI),
+    "phi3-longrope": ("phi3", PHI | rope("longrope", partial_rotary_factor=0.75, **LONGROPE)),
+}
+BERT = {key: value for key, value in SMALL.items() if key not in ("head_dim", "num_key_value_heads")}
+ENCODERS = {
+    "bert": (transformers.AutoModel, BERT),
+    "bert-classifier": (
+        transformers.AutoModelForSequenceClassification,
+        BERT | {"id2label": {0: "low", 1: "middle", 2: "high"}},
+    ),
+}
 
 
-def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+def load(name, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def logits(model, tokens):
     return model(torch.tensor([tokens])).logits[0]
 
 
+def random_model(family, settings, kind=AutoModelForCausalLM):
+    """The model, and what the tests need to write it again."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        kind.from_config(AutoConfig.for_model(family, **settings, **TOKEN_IDS)).save_pretrained(folder)
+        shapes = {name: values.shape for name, values in load_file(folder / "model.safetensors").items()}
+        tiny.write_weights(folder, shapes, family)
+        return load(folder, kind), {
+            "config": json.loads((folder / "config.json").read_text()),
+            "shapes": shapes,
+        }
+
+
 def random_models():
-    saved, expected = {}, {}
+    saved, expected, tokens = {}, {}, tiny.tokens(50)
     for case, (family, settings) in CASES.items():
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary)
-            config = AutoConfig.for_model(family, **settings, **TOKEN_IDS)
-            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-            shapes = {name: values.shape for name, values in load_file(folder / "model.safetensors").items()}
-            tiny.write_weights(folder, shapes)
-            saved[case] = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
-            expected[case] = logits(load(folder), tiny.tokens(50))[:, ::10].numpy()
+        model, saved[case] = random_model(family, settings)
+        expected[case] = logits(model, tokens)[:, ::10].numpy()
+        if case == "phi3-longrope":
+            expected[f"{case}.short"] = logits(model, tokens[:30])[:, ::10].numpy()
+        if case == "llama":
+            expected[f"{case}.hidden"] = model.model(torch.tensor([tokens])).last_hidden_state[0].numpy()
+    for case, (kind, settings) in ENCODERS.items():
+        model, saved[case] = random_model("bert", settings, kind)
+        output = model(torch.tensor([tokens]), output_hidden_states=True)
+        expected[case] = output.hidden_states[-1][0, :, ::10].numpy()
+        if "logits" in output:
+            expected[f"{case}.logits"] = output.logits[0].numpy()
     write_lines("families.json", saved)
     np.savez_compressed(tiny.GOLDEN / "families.npz", **expected)
+
+
+def real_encoders():
+    def inputs(name, *texts):
+        return transformers.AutoTokenizer.from_pretrained(name)(*texts, return_tensors="pt")
+
+    embedder, ranker = (
+        load(MINILM, transformers.AutoModel),
+        load(RERANKER, transformers.AutoModelForSequenceClassification),
+    )
+    means = [embedder(**inputs(MINILM, text)).last_hidden_state[0].mean(0) for text in TEXTS[:4]]
+    scores = [ranker(**inputs(RERANKER, QUERY, text)).logits[0, 0] for text in TEXTS[:4]]
+    np.savez_compressed(
+        tiny.GOLDEN / "encoders.npz", means=torch.stack(means).numpy(), scores=torch.stack(scores).numpy()
+    )
 
 
 def real_models():
@@ -124,4 +219,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         random_models()
         real_models()
+        real_encoders()
         distributions()

@@ -62,6 +62,10 @@ def test_truncated_anywhere(folder, file):
         ({"num_hidden_layers": 10**9}, "missing tensor blk.2"),
         ({"num_hidden_layers": 1}, "no use for model.layers.1."),
         ({"tie_word_embeddings": False}, "missing tensor lm_head.weight"),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}},
+            "a list of 16 positive numbers",
+        ),
     ],
 )
 def test_bad_configuration(folder, changes, cause):

@@ -129,7 +129,9 @@ def test_norm(instruction_set, width, centered):
 
 
 @pytest.mark.parametrize("scale", [1, 100])
-@pytest.mark.parametrize(("function", "gated"), [("silu", True), ("gelu_tanh", False)])
+@pytest.mark.parametrize(
+    ("function", "gated"), [("silu", True), ("gelu_tanh", False), ("gelu", False), ("tanh", False)]
+)
 def test_activation(instruction_set, function, gated, scale):
     b = PlanBuilder()
     b.select_rows(b.activation(function, rows(b, "x", 45, scale), rows(b, "up", 45) if gated else None))
@@ -151,6 +153,39 @@ def test_attention(instruction_set, size, heads, kv_heads):
     b = PlanBuilder()
     q, k, v = rows(b, "q", heads * size, 3), rows(b, "k", kv_heads * size), rows(b, "v", kv_heads * size)
     b.select_rows(b.attention(q, k, v, size, size**-0.5))
+    compare(b, instruction_set)
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": 1}, {"window": 9, "cap": 2.0}, {"window": 135}, {"causal": False}], ids=str
+)
+def test_attention_options(instruction_set, options):
+    b = PlanBuilder()
+    b.select_rows(b.attention(rows(b, "q", 96, 3), rows(b, "k", 32), rows(b, "v", 32), 32, 0.2, **options))
+    compare(b, instruction_set)
+
+
+def test_norm_of_each_head_and_scale(instruction_set):
+    b = PlanBuilder()
+    b.select_rows(
+        b.scale(b.norm(rows(b, "x", 63), tensor(normal("weight", 21)), None, 0.01, centered=False), 0.3)
+    )
+    compare(b, instruction_set)
+
+
+@pytest.mark.parametrize(("count", "used", "normalized"), [(2, 2, True), (9, 3, False)])
+def test_experts(instruction_set, count, used, normalized):
+    """With two of two, each expert has more rows than one job takes. One token's scores are NaN."""
+    b, scores = PlanBuilder(), normal("scores", VOCABULARY, count)
+    scores[4] = np.nan
+    shapes = [("F32", 45, 19), ("F16", 45, 19), ("F32", 19, 45)]
+    weights = [
+        tuple(stored(f"{n}{kind}{r}", WEIGHT_TYPES[kind], r, c) for n in range(count))
+        for kind, r, c in shapes
+    ]
+    b.select_rows(
+        b.experts(rows(b, "x", 19), b.embed(tensor(scores)), weights, "silu", used, normalized=normalized)
+    )
     compare(b, instruction_set)
 
 
@@ -176,8 +211,8 @@ def test_a_numeric_fault_shows_in_its_own_rows_only(instruction_set):
 def test_every_instruction_set_compiles(target):
     b = PlanBuilder()
     x = rows(b, "x", 256)
-    for name, kind in WEIGHT_TYPES.items():
-        x = b.linear(x, stored(name, kind, 256, 256))
+    for name in ("F16", "Q8_0", "Q4_0", "Q6_K", "IQ4_XS"):  # between them, every operation of a set
+        x = b.linear(x, stored(name, WEIGHT_TYPES[name], 256, 256))
     b.select_rows(b.attention(x, x, x, 64, 1.0))
     with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
         assert target.name in backend.description

@@ -5,6 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from octavo.model.loader import load_model
 from octavo.model.quantization import weight_types
@@ -35,7 +36,32 @@ def test_half_floats_in_shards(tmp_path, case, dtype):
     assert error(tiny.write_model(tmp_path, case, dtype=dtype, shards=3), case, "cpu") < FLOAT_ERROR
 
 
-@pytest.mark.parametrize("case", ["llama-linear-rope", "llama-llama3-rope"])
+def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
+    plan = load_model(str(tiny.write_model(tmp_path, "phi3-longrope")), "none").limited_to(30).plan
+    expected = np.load(tiny.GOLDEN / "families.npz")["phi3-longrope.short"]
+    assert np.abs(all_logits(plan, tiny.tokens(30))[:, ::10] - expected).max() < FLOAT_ERROR * expected.std()
+
+
+def test_gemma_3_as_it_is_published(tmp_path):
+    """With the old spelling of its two RoPEs, inside a model that also sees images."""
+    saved = tiny.families()["gemma3"]
+    old = {
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    }
+    text = {k: v for k, v in saved["config"].items() if k not in ("rope_parameters", "layer_types")} | old
+    tiny.write_json(
+        tiny.write_model(tmp_path, "gemma3") / "config.json", {"model_type": "gemma3", "text_config": text}
+    )
+    weights = {
+        f"language_model.{name}": tiny.weight(name, shape, "gemma") for name, shape in saved["shapes"].items()
+    }
+    save_file(weights | {"vision_tower.head.weight": np.zeros(3, np.float32)}, tmp_path / "model.safetensors")
+    assert error(tmp_path, "gemma3") < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("case", ["llama-linear-rope", "llama-llama3-rope", "llama-yarn", "phi3-longrope"])
 def test_the_old_spelling_of_rope_scaling(tmp_path, case):
     path = tiny.write_model(tmp_path, case) / "config.json"
     scaling = json.loads(path.read_text())["rope_parameters"]
@@ -56,6 +82,8 @@ def test_json_with_a_bom_and_crlf(tmp_path):
         ("llama", "auto", ["Q8_0"]),
         ("llama", "q4_0", ["Q4_0", "Q8_0"]),
         ("llama", "none", ["F32"]),
+        ("bert", "auto", ["F32"]),
+        ("mixtral", "auto", ["Q8_0", "F16"]),
         ("gpt2", "auto", ["Q8_0", "F16", "F32"]),
         ("gpt2-odd-sizes", "auto", ["F32", "F16"]),  # no row is whole blocks
     ],

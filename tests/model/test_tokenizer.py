@@ -35,7 +35,7 @@ def tokenizer(tiny_llama):
 
 
 @pytest.mark.skipif(not VOCABULARIES.exists(), reason="llama.cpp's tokenizer test files are not in ../shared")
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder", "bert-bge"])
 def test_the_cases_of_llama_cpp(name):
     (path,) = VOCABULARIES.glob(f"*{name}.gguf")
     metadata, _ = gguf_file.read_container(path)
@@ -46,7 +46,10 @@ def test_the_cases_of_llama_cpp(name):
     for text, line in zip(cases, Path(f"{path}.out").read_text().splitlines(), strict=True):
         ids = [int(token) for token in line.split()]
         assert tokenizer.encode(text) == ids
-        assert tokenizer.spell(ids).decode() == " " * bool(text and tokenizer.adds_space_prefix) + text
+        assert (
+            name == "bert-bge"
+            or tokenizer.spell(ids).decode() == " " * bool(text and tokenizer.adds_space_prefix) + text
+        )
 
 
 def test_a_gguf_has_the_tokenizer_of_its_source(tmp_path, tokenizer):

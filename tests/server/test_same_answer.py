@@ -19,6 +19,7 @@ from tests.support.engines import generate
 ROOMY = Capacity(tokens=600, outputs=8, sequences=8, context=256, pages=128)
 PROMPT = tiny.tokens(150)
 CASES = [(INSTRUCTION_SETS[0], "gpt2-odd-sizes", "none"), (INSTRUCTION_SETS[0], "gpt2", "auto")]
+CASES += [(INSTRUCTION_SETS[0], case, "auto") for case in ("qwen3-moe", "gemma2")]
 CASES += [(each, "llama", "q4_0") for each in INSTRUCTION_SETS]
 
 
@@ -46,7 +47,7 @@ def test_logits_are_bit_identical(tmp_path, monkeypatch, isa, case, quantization
 
     def engine(backend, prefix_cache=False, **limits):
         backend.capacity = replace(ROOMY, **limits)
-        return Engine(backend, model.tokenizer, prefix_cache)
+        return Engine(backend, model, prefix_cache)
 
     monkeypatch.setattr(Sampler, "sample", recording)
     with closing(CpuBackend(model.plan, ROOMY, 1, isa)) as backend:

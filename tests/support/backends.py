@@ -66,10 +66,12 @@ def one_sequence(length):
 
 
 def all_logits(plan, tokens, backend="numpy"):
+    """Or an encoder's hidden states."""
     capacity = one_sequence(len(tokens))
     started = ReferenceBackend(plan, capacity) if backend == "numpy" else CpuBackend(plan, capacity, 2)
     with closing(started):
-        return started.forward([Chunk(tokens, 0, range(capacity.pages), len(tokens))]).copy()
+        logits = started.forward([Chunk(tokens, 0, range(capacity.pages), len(tokens))])
+        return (logits if plan.causal else started.hidden()).copy()
 
 
 def log_softmax(logits):

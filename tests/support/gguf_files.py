@@ -6,10 +6,14 @@ import numpy as np
 from tests.support import tiny
 
 
-def write_gguf(path, case="llama", kind="F32", **overrides):
+def interleaved(values, head_size):
+    return values.reshape(-1, 2, head_size // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+
+
+def write_gguf(path, case="llama", kind="F32", split=0, **overrides):
     saved = tiny.families()[case]
     config, family = saved["config"], saved["config"]["model_type"]
-    writer = gguf.GGUFWriter(path, family)
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=split)
     for key, value in (_settings(config) | _tokenizer() | overrides).items():
         if value is not None:
             writer.add_key_value(key.replace("{arch}", family), value, gguf.GGUFValueType.get_type(value))
@@ -18,7 +22,7 @@ def write_gguf(path, case="llama", kind="F32", **overrides):
     for name, shape in saved["shapes"].items():
         values = tiny.weight(name, shape)
         if ".q_proj." in name or ".k_proj." in name:
-            values = values.reshape(-1, 2, config["head_dim"] // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
+            values = interleaved(values, config["head_dim"])
         if family == "gpt2" and ".c_" in name:
             values = np.ascontiguousarray(values.T)
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import sentencepiece
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -27,11 +28,12 @@ def tokens(count, seed="tokens"):
     return seeded(seed).randint(3, VOCAB_SIZE, count).tolist()
 
 
-def weight(name, shape):
+def weight(name, shape, family=""):
     """Exact in float16 and bfloat16, so a model is the same model in each float type."""
     values = seeded(name).standard_normal(shape)
     if len(shape) == 1:
-        values = 0.3 * values + (0 if name.endswith("bias") else 1)
+        # A norm's weight is near 1, which Gemma stores as near 0.
+        values = 0.3 * values + (0 if name.endswith("bias") or family.startswith("gemma") else 1)
     else:
         values /= np.sqrt(shape[-1])
     return (np.round(values * 128).clip(-255, 255) / 128).astype(np.float32)
@@ -45,8 +47,8 @@ def tokenizer():
     return made
 
 
-def write_weights(folder, shapes, dtype=np.float32, shards=1):
-    tensors = {name: weight(name, shape).astype(dtype) for name, shape in shapes.items()}
+def write_weights(folder, shapes, family, dtype=np.float32, shards=1):
+    tensors = {name: weight(name, shape, family).astype(dtype) for name, shape in shapes.items()}
     if shards == 1:
         return save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     files = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(tensors)}
@@ -72,8 +74,27 @@ def write_model(folder, case="llama", **storage):
     folder.mkdir(parents=True, exist_ok=True)
     saved = families()[case]
     write_json(folder / "config.json", saved["config"])
-    write_weights(folder, saved["shapes"], **storage)
+    write_weights(folder, saved["shapes"], saved["config"]["model_type"], **storage)
     tokenizer().save(str(folder / "tokenizer.json"))
     roles = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
     write_json(folder / "tokenizer_config.json", roles | {"chat_template": CHATML})
     return folder
+
+
+def write_sentencepiece(folder, text):
+    """A tokenizer.model of 300 pieces, trained as Llama's was."""
+    like_llama = {
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=300,
+            minloglevel=2,
+            **like_llama,
+        )
+    return folder / "tokenizer.model"

@@ -14,7 +14,7 @@ from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.memory import Allocator, Arena
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.batch import Batch, Capacity, Chunk
-from octavo.model.plan import Plan
+from octavo.model.plan import Plan, Rows
 from octavo.model.quant import Floats
 
 
@@ -36,8 +36,8 @@ class CpuBackend:
         self._vocab_size = plan.vocab_size
         self._inputs, weights = Inputs(capacity, memory), Weights(isa, memory)
         program = lower(plan, capacity, self._inputs, weights, memory)
-        buffers = program.place_buffers(capacity, memory)
-        self._logits = buffers[plan.output][:, : plan.output.width]
+        buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
+        self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))
         self._executable = Executable(program, buffers, isa, threads, memory)
         weights.load(threads)
         self._helpers = Helpers(threads - 1, self._executable.assist)
@@ -48,6 +48,9 @@ class CpuBackend:
         self._helpers.wake()
         self._executable.run()
         return self._logits[: len(batch.output_rows)]
+
+    def hidden(self) -> Floats:
+        return self._hidden[: self._inputs.row_count[Rows.OUTPUTS][0]]
 
     def close(self) -> None:
         self._helpers.close()

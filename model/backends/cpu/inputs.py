@@ -12,20 +12,22 @@ class Runs:
 
     def __init__(self, longest: int, capacity: Capacity, memory: Allocator) -> None:
         self._longest = longest
-        self.bounds = memory.zeros((capacity.tokens, 2), np.int32)  # first row, rows
+        self.bounds = memory.zeros(
+            (capacity.tokens, 3), np.int32
+        )  # first row, rows, the last row of their chunk
         self.count = memory.zeros((1,), np.int64)
 
     def fill(self, batch: Batch) -> None:
         step = self._longest
-        runs = [(row, min(step, span.stop - row)) for span in batch.spans for row in span[::step]]
+        runs = [(row, min(step, span.stop - row), span[-1]) for span in batch.spans for row in span[::step]]
         self.bounds[: len(runs)], self.count[0] = runs, len(runs)
 
 
 class Inputs:
     def __init__(self, capacity: Capacity, memory: Allocator) -> None:
         self._capacity, self._memory = capacity, memory
-        self.tokens, self.positions, self.tables = (
-            memory.zeros((capacity.tokens,), np.int32) for _ in range(3)
+        self.tokens, self.positions, self.segments, self.tables = (
+            memory.zeros((capacity.tokens,), np.int32) for _ in range(4)
         )
         self.pages = memory.zeros((capacity.sequences * pages_for(capacity.context),), np.int32)
         self.output_rows = memory.zeros((capacity.outputs,), np.int32)
@@ -41,6 +43,7 @@ class Inputs:
         rows, outputs = len(batch.tokens), len(batch.output_rows)
         self.tokens[:rows] = batch.tokens
         self.positions[:rows] = batch.positions
+        self.segments[:rows] = batch.segments
         self.tables[:rows] = batch.tables
         self.pages[: len(batch.pages)] = batch.pages
         self.output_rows[:outputs] = batch.output_rows

@@ -1,20 +1,21 @@
 """Chooses the kernels for a plan's ops, and groups them into as few phases as their dependencies allow."""
 
 from collections.abc import Hashable
-from itertools import groupby
+from itertools import chain, groupby
 from typing import assert_never, cast
 
 import numpy as np
 
 from octavo.model import plan as ops
 from octavo.model.backends.cpu.inputs import Inputs
-from octavo.model.backends.cpu.kernels import attention, embed, matmul, quantize, rowwise
+from octavo.model.backends.cpu.kernels import attention, embed, experts, matmul, quantize, rowwise
 from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.program import Call, Phase, Program
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.batch import PAGE_SIZE, Capacity
 from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
 from octavo.model.quant import Floats
+from octavo.model.tensor import Tensor
 
 
 def lower(plan: Plan, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> Program:
@@ -44,13 +45,16 @@ class _Lowering:
                 return self._linears(cast(list[ops.Linear], group))
             case ops.Attention():
                 return self._attention(op)
+            case ops.Experts():
+                return self._experts(op)
             case ops.Embed():
-                indices = inputs.tokens if op.index == "tokens" else inputs.positions
-                table = self._weights.matrix(op.table)
+                table, indices = self._weights.matrix(op.table), getattr(inputs, op.index)
                 call = Call(embed.embed, (self._weights.layout(op.table),), (op.out, table, indices))
             case ops.Norm():
-                affine = self._weights.vectors([op.weight, op.bias], [op.x.width] * 2)
-                call = Call(rowwise.norm, (op.x.width, op.eps, op.centered), (op.out, op.x, affine))
+                affine = self._weights.vectors([op.weight, op.bias], [op.weight.columns] * 2)
+                call = Call(
+                    rowwise.norm, (op.x.width, op.weight.columns, op.eps, op.centered), (op.out, op.x, affine)
+                )
             case ops.Rotary():
                 constants = (op.x.width, op.head_size, len(op.rope.frequencies))
                 angles = self._rope_table(op.rope)
@@ -58,6 +62,8 @@ class _Lowering:
             case ops.Activation():
                 buffers = (op.out, op.x, op.up) if op.up else (op.out, op.x)
                 call = Call(rowwise.activation, (op.x.width, op.function, op.up is not None), buffers)
+            case ops.Scale():
+                call = Call(rowwise.scale, (op.x.width, op.factor), (op.out, op.x))
             case ops.Add():
                 call = Call(rowwise.add, (op.x.width,), (op.out, op.x, op.y))
             case ops.SelectRows():
@@ -79,15 +85,63 @@ class _Lowering:
 
     def _linears(self, stack: list[ops.Linear]) -> None:
         weights, first = self._weights, stack[0]
-        x = first.x if first.weight.type.is_float else self._quantize(first.x)
+        x, out = self._operands(first.x, {op.out: op.weight for op in stack})
         widths = [weights.padded_rows(op.weight) for op in stack]
-        out = Buffer("+".join(op.out.name for op in stack), x.rows, sum(widths))
-        for i, op in enumerate(stack):
-            self.program.parts[op.out] = (out, sum(widths[:i]))
         matrix, count = weights.matrix(*(op.weight for op in stack)), self._inputs.row_count[x.rows]
         bias = [weights.vectors([op.bias for op in stack], widths)] if any(op.bias for op in stack) else []
         call = Call(matmul.matmul, (weights.layout(first.weight), bool(bias)), (out, x, matrix, count, *bias))
         self._alone(Phase([call], count, per_slice=matmul.JOB_TOKENS, jobs_per_slice=len(matrix)))
+
+    def _operands(self, x: Buffer, outputs: dict[Buffer, Tensor]) -> tuple[Buffer, Buffer]:
+        """The input of one matmul with these weights stacked, and the output that holds all of theirs."""
+        widths = [self._weights.padded_rows(weight) for weight in outputs.values()]
+        out = Buffer("+".join(part.name for part in outputs), x.rows, sum(widths))
+        for i, part in enumerate(outputs):
+            self.program.parts[part] = (out, sum(widths[:i]))
+        return x if next(iter(outputs.values())).type.is_float else self._quantize(x), out
+
+    def _experts(self, op: ops.Experts) -> None:
+        """Rows are copied into the order of their experts, so that each expert's weights are read once."""
+        count, hidden, tokens = op.scores.width, op.gates[0].rows, self._capacity.tokens
+        self.program.routes = max(self.program.routes, op.used)
+        chosen, shares, places = (
+            Buffer(name, Rows.TOKENS, op.used) for name in ("chosen", "shares", "places")
+        )
+        self._for_each_row(
+            Rows.TOKENS, Call(experts.route, (count, op.used, op.normalized), (chosen, shares, op.scores))
+        )
+
+        sources = self._memory.zeros((tokens * op.used,), np.int32)
+        tasks = self._memory.zeros((count + tokens * op.used // matmul.JOB_TOKENS, 3), np.int32)
+        one, task_count = (self._memory.zeros((1,), np.int64) for _ in range(2))
+        one[0], counts = (
+            1,
+            (self._inputs.row_count[Rows.TOKENS], self._inputs.row_count[Rows.ROUTES], task_count),
+        )
+        self._alone(
+            Phase([Call(experts.sort, (count, op.used), (places, chosen, sources, tasks, *counts))], one)
+        )
+
+        def project(x: Buffer, outputs: dict[Buffer, tuple[Tensor, ...]]) -> None:
+            firsts = {part: each[0] for part, each in outputs.items()}
+            matrix = self._weights.matrix(*chain.from_iterable(zip(*outputs.values(), strict=True)))
+            constants = (self._weights.layout(next(iter(firsts.values()))), len(matrix) // count)
+            x, out = self._operands(x, firsts)
+            call = Call(matmul.expert_matmul, constants, (out, x, matrix, tasks))
+            self._alone(Phase([call], task_count, jobs_per_slice=len(matrix) // count))
+
+        x, y = (Buffer(name, Rows.ROUTES, op.x.width) for name in ("routed", "down"))
+        gate, up, activated = (Buffer(name, Rows.ROUTES, hidden) for name in ("gate", "up", "activated"))
+        self._for_each_row(Rows.ROUTES, Call(rowwise.select_rows, (x.width,), (x, op.x, sources)))
+        for _, stack in groupby({gate: op.gates, up: op.ups}.items(), lambda item: item[1][0].type):
+            project(x, dict(stack))
+        self._for_each_row(
+            Rows.ROUTES, Call(rowwise.activation, (hidden, op.function, True), (activated, gate, up))
+        )
+        project(activated, {y: op.downs})
+        self._for_each_row(
+            Rows.TOKENS, Call(experts.combine, (y.width, op.used), (op.out, y, shares, places))
+        )
 
     def _quantize(self, x: Buffer) -> Buffer:
         if x not in self._quantized:
@@ -104,7 +158,9 @@ class _Lowering:
         places, runs = (inputs.positions, inputs.tables, inputs.pages), inputs.runs(heads.job_rows)
         self._for_each_row(Rows.TOKENS, Call(attention.store_kv, (heads,), (cache, op.k, op.v, *places)))
         call = Call(
-            attention.attend, (heads, op.scale), (op.out, op.q, cache, *places, runs.bounds, runs.count)
+            attention.attend,
+            (heads, op.scale, op.window, op.cap, op.causal),
+            (op.out, op.q, cache, *places, runs.bounds, runs.count),
         )
         self._alone(Phase([call], runs.count, jobs_per_slice=op.kv_heads))
 

@@ -35,29 +35,31 @@ class Phase:
 class Program:
     phases: list[Phase] = field(default_factory=list)
     parts: dict[Buffer, tuple[Buffer, int]] = field(default_factory=dict)  # -> the whole, and a first column
+    routes: int = 0  # the most experts that a token goes to
 
-    def place_buffers(self, capacity: Capacity, memory: Allocator) -> dict[Buffer, Floats]:
+    def place_buffers(self, capacity: Capacity, memory: Allocator, kept: Buffer) -> dict[Buffer, Floats]:
         """Gives each buffer its memory, which passes to another once the last phase that uses it is over."""
         used = [self._wholes(phase) for phase in self.phases]
         last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
+        del last_use[kept]
+        rows = {
+            Rows.TOKENS: capacity.tokens,
+            Rows.OUTPUTS: capacity.outputs,
+            Rows.ROUTES: capacity.tokens * self.routes,
+        }
         arrays: dict[Buffer, Floats] = {}
         spare: dict[tuple[int, ...], list[Floats]] = defaultdict(list)
         for number, buffers in enumerate(used):
             for buffer in buffers:
                 if buffer not in arrays:
-                    shape = _shape(buffer, capacity)
+                    # An odd number of cache lines, so that a tile's rows do not compete for one cache set.
+                    shape = rows[buffer.rows], round_up(buffer.width, 16) | 16
                     arrays[buffer] = spare[shape].pop() if spare[shape] else memory.zeros(shape, np.float32)
             for buffer in buffers:
-                if last_use[buffer] == number:
+                if last_use.get(buffer) == number:
                     spare[arrays[buffer].shape].append(arrays[buffer])
         return arrays | {part: arrays[whole][:, column:] for part, (whole, column) in self.parts.items()}
 
     def _wholes(self, phase: Phase) -> list[Buffer]:
         buffers = (a for call in phase.calls for a in call.arguments if isinstance(a, Buffer))
         return list(dict.fromkeys(self.parts[b][0] if b in self.parts else b for b in buffers))
-
-
-def _shape(buffer: Buffer, capacity: Capacity) -> tuple[int, int]:
-    # An odd number of cache lines, so that the rows of a tile do not compete for one set of the cache.
-    width = round_up(buffer.width, 16) | 16
-    return capacity.tokens if buffer.rows is Rows.TOKENS else capacity.outputs, width

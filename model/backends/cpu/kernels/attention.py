@@ -57,13 +57,16 @@ def store_kv(k: Kernel, heads: Heads) -> None:
                 (column + i * PAGE_SIZE).store(key.lane(i))
 
 
-def attend(k: Kernel, heads: Heads, scale: float) -> None:
+def attend(
+    k: Kernel, heads: Heads, scale: float, window: int | None, cap: float | None, causal: bool
+) -> None:
     """A job is one KV head for a run of one sequence's rows. Its queries are [rows, group], flattened."""
     out, q, cache, positions, tables, pages, runs, run_count = k.arguments(F32, F32, I16, *[I32] * 4, I64)
     run, head = runs.row(k.job % run_count[0]), k.job // run_count[0]
     first_row, rows = run[0], run[1]
     start, count = positions[first_row], rows * heads.group
-    job = _Job(k, heads, cache, pages + tables[first_row], head, length=start + rows)
+    length = start + rows if causal else positions[run[2]] + 1
+    job = _Job(k, heads, cache, pages + tables[first_row], head, length)
 
     def column(query: Value) -> Value:
         return (head * heads.group + query % heads.group) * heads.size
@@ -73,13 +76,17 @@ def attend(k: Kernel, heads: Heads, scale: float) -> None:
 
     widest = k.isa.accumulators // job.key_vectors
     sizes = sorted({widest, min(heads.group, widest), 1}, reverse=True)
-    with k.loop(0, job.length, KEY_BLOCK) as block:
+    first_block = (start + 1 - window).max(0) // KEY_BLOCK * KEY_BLOCK if window else 0
+    with k.loop(first_block, job.length, KEY_BLOCK) as block:
         keys = (job.length - block).min(KEY_BLOCK)
         for first, size in k.tiles(0, count, sizes):
             queries = [first + i for i in range(size)]
             job.score(queries, block, keys)
             with k.loop(0, size) as i:
-                job.soften(first + i, i, keys, visible=start + (first + i) // heads.group + 1 - block)
+                own = start + (first + i) // heads.group - block  # the query's own key, in this block
+                job.soften(
+                    first + i, i, keys, (own - window if window else None, own if causal else keys - 1), cap
+                )
             job.mix(queries, block, keys)
 
     with k.loop(0, count) as query:
@@ -131,15 +138,23 @@ class _Job:
                 for v, total in enumerate(row):
                     (self._shares + key + (i * KEY_BLOCK + v * k.lanes)).store(total.get())
 
-    def soften(self, query: Value, place: Value, keys: Value, visible: Value) -> None:
-        """Turns the scores of the query at this place in its tile into shares."""
+    def soften(
+        self, query: Value, place: Value, keys: Value, visible: tuple[Value | None, Value], cap: float | None
+    ) -> None:
+        """Turns the scores of the query at this place in its tile into shares.
+
+        `visible` is the last key that is too old for it, if any is, and the last key that it sees.
+        """
+        too_old, last = visible
         k, shares = self.k, self._shares + place * KEY_BLOCK
         lane_numbers = k.constant(vector(I32, k.lanes), list(range(k.lanes)))
         old_peak = (self._peaks + query).broadcast(k.lanes)
         peaks = Variable(old_peak)
         with k.loop(0, keys, k.lanes) as at:
-            seen = lane_numbers < (visible - at).to(I32).splat(k.lanes)
-            scores = (shares + at).load(k.lanes).where(seen, -math.inf)
+            seen, scores = lane_numbers <= (last - at).to(I32).splat(k.lanes), (shares + at).load(k.lanes)
+            if too_old is not None:
+                seen &= lane_numbers > (too_old - at).to(I32).splat(k.lanes)
+            scores = (k.tanh(scores * (1 / cap)) * cap if cap else scores).where(seen, -math.inf)
             (shares + at).store(scores)
             peaks.set(peaks.get().max(scores))
         peak = peaks.get().fold(Value.max)

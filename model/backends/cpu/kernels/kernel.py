@@ -54,6 +54,9 @@ class Kernel(Function):
     def sqrt(self, x: Value) -> Value:
         return self.intrinsic(f"llvm.sqrt.v{x.lanes}f32", x.type, x)
 
+    def tanh(self, x: Value) -> Value:
+        return self.floats(1) - self.floats(2) / (self.exp(x * 2.0) + 1.0)
+
     def exp(self, x: Value) -> Value:
         """Good to about 3e-7. NaN stays NaN, and exp(0) is exactly 1.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from octavo.model.backends.cpu.emit import F32, I8, I32, I64, Pointer, Value, Variable
 from octavo.model.backends.cpu.isa.instruction_set import DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
-from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
 from octavo.model.backends.cpu.panels import CACHE_LINE, PanelLayout
 
 JOB_TOKENS = 132  # few enough that their inputs stay in L2 while the weights stream past
@@ -15,18 +15,39 @@ def matmul(k: Kernel, layout: PanelLayout, biased: bool) -> None:
     """A job is one group of panels for up to JOB_TOKENS rows. Consecutive jobs take consecutive groups."""
     out, x, groups, row_count, *bias = k.arguments(F32, F32, I8, I64, *[F32] * biased)
     group, first_row = k.job % groups.length, k.job // groups.length * JOB_TOKENS
-    accumulate = _accumulate_floats if layout.type.is_float else _accumulate_integers
+    end_row, first_column = row_count[0].min(first_row + JOB_TOKENS), group * layout.group_rows
+    _multiply(k, layout, groups.row(group), x, out, (first_row, end_row), first_column, *bias)
 
-    for row, tokens in k.tiles(first_row, row_count[0].min(first_row + JOB_TOKENS), list(k.isa.tiles)):
+
+def expert_matmul(k: Kernel, layout: PanelLayout, groups_each: int) -> None:
+    """A job is one group of panels for one task: an expert, and the first and the end of some of its rows."""
+    out, x, groups, tasks = k.arguments(F32, F32, I8, I32)
+    task, group = tasks.row(k.job // groups_each), k.job % groups_each
+    weights = groups.row(task[0] * groups_each + group)
+    _multiply(k, layout, weights, x, out, (task[1], task[2]), group * layout.group_rows)
+
+
+def _multiply(
+    k: Kernel,
+    layout: PanelLayout,
+    group: Pointer,
+    x: Array,
+    out: Array,
+    rows: tuple[Value, Value],
+    first_column: Value,
+    bias: Array | None = None,
+) -> None:
+    accumulate = _accumulate_floats if layout.type.is_float else _accumulate_integers
+    for row, tokens in k.tiles(*rows, list(k.isa.tiles)):
         height = k.isa.tiles[tokens]
         with k.loop(0, k.isa.group_panels, height) as first_panel:
-            panels = [groups.row(group) + (first_panel + p) * layout.panel_bytes for p in range(height)]
+            panels = [group + (first_panel + p) * layout.panel_bytes for p in range(height)]
             totals = [[Variable(k.floats(0)) for _ in range(tokens)] for _ in panels]
             accumulate(k, layout, panels, [x.row(row + t) for t in range(tokens)], totals)
             for p, panel_totals in enumerate(totals):
-                column = group * layout.group_rows + (first_panel + p) * k.lanes
+                column = first_column + (first_panel + p) * k.lanes
                 for t, total in enumerate(panel_totals):
-                    value = total.get() + (bias[0] + column).load(k.lanes) if biased else total.get()
+                    value = total.get() + (bias + column).load(k.lanes) if bias else total.get()
                     (out.row(row + t) + column).store(value)
 
 

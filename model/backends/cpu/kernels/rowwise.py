@@ -2,7 +2,7 @@
 
 import math
 
-from octavo.model.backends.cpu.emit import F32, I32, Value, Variable
+from octavo.model.backends.cpu.emit import F32, I32, Pointer, Value, Variable
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.plan import Nonlinearity
 
@@ -20,10 +20,21 @@ def select_rows(k: Kernel, width: int) -> None:
         k.store(out + at, k.load(x + at, n), n)
 
 
-def norm(k: Kernel, width: int, eps: float, centered: bool) -> None:
-    outs, xs, affine = k.arguments(F32, F32, F32)  # affine: the weight, then the bias
-    out, x = outs.row(k.job), xs.row(k.job)
+def scale(k: Kernel, width: int, factor: float) -> None:
+    out, x = (array.row(k.job) for array in k.arguments(F32, F32))
+    for at, n in k.vectors(width):
+        k.store(out + at, k.load(x + at, n) * factor, n)
 
+
+def norm(k: Kernel, row_width: int, width: int, eps: float, centered: bool) -> None:
+    outs, xs, affine = k.arguments(F32, F32, F32)  # affine: the weight, then the bias
+    with k.loop(0, row_width, width) as start:
+        _norm(k, outs.row(k.job) + start, xs.row(k.job) + start, affine, width, eps, centered)
+
+
+def _norm(
+    k: Kernel, out: Pointer, x: Pointer, affine: Pointer, width: int, eps: float, centered: bool
+) -> None:
     if centered:
         total = Variable(k.floats(0))
         for at, n in k.vectors(width):
@@ -55,6 +66,15 @@ def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
     match function:
         case "silu":
             return x / (k.exp(x * -1.0) + 1.0)
+        case "tanh":
+            return k.tanh(x)
+        case "gelu":  # erfc by formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7
+            t = k.floats(1) / k.multiply_add(x.max(x * -1.0), 0.3275911 / math.sqrt(2), 1.0)
+            series = k.floats(1.061405429)
+            for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0):
+                series = k.multiply_add(series, t, coefficient)
+            tail = series * k.exp(x * x * -0.5) * 0.5
+            return x * tail.where(x < 0.0, k.floats(1) - tail)
         case "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
             factor = -2 * math.sqrt(2 / math.pi)
             return x / (k.exp(x * k.multiply_add(x * x, 0.044715 * factor, factor)) + 1.0)

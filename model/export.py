@@ -1,0 +1,100 @@
+"""Saves a model as GGUF, with each weight in the type that its plan gives it."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from octavo.model.architectures import build_plan
+from octavo.model.checkpoint import Checkpoint, Config
+from octavo.model.errors import ModelError
+from octavo.model.formats import gguf, gguf_writer
+from octavo.model.loader import Model
+from octavo.model.plan import Op, Plan, Rope, Rotary
+from octavo.model.quant import F32
+from octavo.model.tensor import Tensor
+from octavo.model.tokenizer.flattening import as_piece_table
+
+_FLOAT32_TABLES = (
+    "position_embd.weight",
+    "token_types.weight",
+)  # llama.cpp needs that, as it does of vectors
+
+
+def export(model: Model, path: Path, report: Callable[[int, int], object]) -> None:
+    """The file appears whole or not at all. `report` is told the bytes written so far, and the total."""
+    source = model.checkpoint
+    if path.exists() and path.samefile(source.source):
+        raise ModelError(path, "is the model itself; write to another file")
+    types = {tensor.name: tensor.type for tensor in model.plan.tensors()}
+    tensors = {
+        name: tensor.converted(
+            F32 if len(tensor.shape) == 1 or name in _FLOAT32_TABLES else types.get(tensor.name, F32)
+        )
+        for name, tensor in source.tensors.items()
+    }
+    table = as_piece_table(source.vocabulary, model.plan.vocab_size)
+    vocabulary = replace(
+        source.vocabulary,
+        definition=table,
+        add_bos=model.tokenizer.adds_bos,
+        end_tokens=model.tokenizer.end_tokens,
+    )
+    checkpoint = _with_rope_as_tensors(replace(source, tensors=tensors, vocabulary=vocabulary), model.plan)
+
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        gguf_writer.write(checkpoint, model.plan, model.name, partial, report)
+        _check_same(build_plan(source), build_plan(gguf.read(partial, None)), source)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise ModelError(path, f"cannot be written: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _with_rope_as_tensors(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
+    """GGUF has no keys for llama3's and LongRoPE's factors."""
+    rope, tensors = checkpoint.config.section("rope_parameters"), dict(checkpoint.tensors)
+    turning = next((op.rope for op in plan.ops if isinstance(op, Rotary)), None)
+    if turning is None:
+        return checkpoint
+    pairs = len(turning.frequencies)
+    changes: dict[str, object] = {"rotary_dim": 2 * pairs, "attention_factor": None}
+    if rope.text("rope_type", "default") == "llama3":
+        plain = rope.number("rope_theta", 10000.0) ** (np.arange(pairs) / -pairs)
+        tensors["rope_freqs.weight"] = Tensor.of(
+            "rope_freqs", np.array(plain / turning.frequencies, np.float32)
+        )
+        changes |= {"rope_type": "default", "factor": None}
+    elif "short_factor" in rope:
+        for length in ("short", "long"):
+            factors = np.array(rope.numbers(f"{length}_factor", pairs), np.float32)
+            tensors[f"rope_factors_{length}.weight"] = Tensor.of(length, factors)
+    if rope.text("rope_type", "default") == "longrope" or "attention_factor" in rope:
+        changes["attention_factor"] = turning.magnitude
+    values = {**checkpoint.config.values, "rope_parameters": {**rope.values, **changes}}
+    return replace(checkpoint, config=Config(checkpoint.config.source, values), tensors=tensors)
+
+
+def _check_same(ours: Plan, written: Plan, source: Checkpoint) -> None:
+    """GGUF has no key for some settings. A file that would compute something else is not kept."""
+
+    def constants(op: Op) -> list[float]:
+        numbers = [float(value or 0) for value in vars(op).values() if isinstance(value, int | float | None)]
+        ropes = (value for value in vars(op).values() if isinstance(value, Rope))
+        return numbers + [number for rope in ropes for number in (rope.magnitude, *rope.frequencies)]
+
+    for a, b in zip(ours.ops, written.ops, strict=False):
+        same_kind = type(a) is type(b) and getattr(a, "function", None) == getattr(b, "function", None)
+        if not same_kind or not np.allclose(constants(a), constants(b), rtol=1e-5, atol=0):
+            raise ModelError(
+                source.source, f"unsupported: GGUF cannot state the settings of its {type(a).__name__} op"
+            )

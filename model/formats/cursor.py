@@ -1,0 +1,46 @@
+"""Reads a binary header. Every count is held against the bytes that are left before anything is allocated."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from octavo.model.errors import ModelError
+from octavo.model.formats.files import opened
+
+
+class Cursor:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
+        self.path, self._data = path, data
+        self.position, self.size = 0, len(data)
+
+    def expect(self, size: int) -> None:
+        if not 0 <= size <= self.size - self.position:
+            raise ModelError(
+                self.path, f"truncated or damaged: it has {self.size:,} bytes, and its header needs more"
+            )
+
+    def take(self, size: int) -> bytes:
+        self.expect(size)
+        self.position += size
+        return self._data[self.position - size : self.position]
+
+    def numbers(self, code: str, count: int = 1) -> list[Any]:
+        """`code` is one of the struct module's, and the numbers are little-endian."""
+        raw = self.take(count * struct.calcsize(code))
+        return list(struct.unpack(f"<{count}{code}", raw))
+
+    def sized(self, width: int) -> bytes:
+        """Bytes that follow their own length, which is an integer this wide."""
+        return self.take(int.from_bytes(self.take(width), "little"))
+
+
+@contextmanager
+def cursor_in(path: Path) -> Iterator[Cursor]:
+    with opened(path) as file:
+        if not file.peek():  # an empty file cannot be mapped
+            raise ModelError(path, "truncated: it is empty")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield Cursor(path, data)

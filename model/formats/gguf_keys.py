@@ -1,0 +1,55 @@
+"""GGUF's words for the checkpoint's settings. The reader and the writer share them."""
+
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+INTERLEAVED_ROPE = {"llama", "granite", "smollm3"}  # no key says so: it follows from the architecture
+
+# Under the architecture's name, each with its type.
+SETTINGS: dict[str, tuple[str, type]] = {
+    "max_position_embeddings": ("context_length", int),
+    "hidden_size": ("embedding_length", int),
+    "num_hidden_layers": ("block_count", int),
+    "intermediate_size": ("feed_forward_length", int),
+    "num_attention_heads": ("attention.head_count", int),
+    "num_key_value_heads": ("attention.head_count_kv", int),
+    "head_dim": ("attention.key_length", int),
+    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", float),
+    "layer_norm_eps": ("attention.layer_norm_epsilon", float),
+    "sliding_window": ("attention.sliding_window", int),
+    "attn_logit_softcapping": ("attn_logit_softcapping", float),
+    "final_logit_softcapping": ("final_logit_softcapping", float),
+    "num_experts": ("expert_count", int),
+    "num_experts_per_tok": ("expert_used_count", int),
+    "moe_intermediate_size": ("expert_feed_forward_length", int),
+    "embedding_multiplier": ("embedding_scale", float),
+    "attention_multiplier": ("attention.scale", float),
+    "residual_multiplier": ("residual_scale", float),
+    "logits_scaling": ("logit_scale", float),
+}
+ROPE: dict[str, tuple[str, type]] = {
+    "rope_theta": ("rope.freq_base", float),
+    "rotary_dim": ("rope.dimension_count", int),
+    "factor": ("rope.scaling.factor", float),
+    "original_max_position_embeddings": ("rope.scaling.original_context_length", int),
+    "beta_fast": ("rope.scaling.yarn_beta_fast", float),
+    "beta_slow": ("rope.scaling.yarn_beta_slow", float),
+    "truncate": ("rope.scaling.yarn_truncate", bool),
+}
+ATTENTION_FACTORS = {"yarn": "rope.scaling.yarn_attn_factor", "longrope": "rope.scaling.attn_factor"}
+POOLINGS = {1: "mean", 2: "cls", 3: "last"}
+
+SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+ROLES = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "cls_token": "cls",
+    "sep_token": "seperator",  # so spelt
+}
+END_TOKENS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")

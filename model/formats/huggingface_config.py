@@ -1,0 +1,73 @@
+"""config.json in one spelling, whichever version of transformers wrote it."""
+
+from pathlib import Path
+from typing import Any
+
+from octavo.model.checkpoint import Config
+from octavo.model.errors import ModelError
+from octavo.model.formats.files import read_json
+
+_OTHER_SPELLINGS = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+    "activation_function": "hidden_act",
+    "layer_norm_epsilon": "layer_norm_eps",
+    "num_local_experts": "num_experts",
+}
+_ROPE_TYPES = {"su": "longrope"}
+
+# What transformers assumes of a key that is absent, where that differs from what architectures assume.
+_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "num_attention_heads": 8}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096},
+    "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "phi3": {"rms_norm_eps": 1e-5},
+    "qwen3_moe": {"norm_topk_prob": False},
+    "gemma": {"head_dim": 256},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3_text": _GEMMA
+    | {"num_key_value_heads": 4, "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
+}
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    config = Config(path, read_json(path))
+    if "quantization_config" in config:
+        method = config.section("quantization_config").text("quant_method", "unknown")
+        raise ModelError(path, f"unsupported quantization {method}; use the float model or a GGUF file")
+    values = dict(config.values)
+    if config.text("model_type") == "gemma3":  # also sees images, and Octavo runs its text model
+        values |= {**config.section("text_config").values, "model_type": "gemma3_text"}
+    family = values["model_type"]
+    values = _DEFAULTS.get(family, {}) | {
+        _OTHER_SPELLINGS.get(key, key): value for key, value in values.items()
+    }
+    if family.startswith("gemma"):  # the first ones say "gelu", but were trained with the approximation
+        values["hidden_act"] = "gelu_pytorch_tanh"
+    if values.get("use_bidirectional_attention"):
+        raise ModelError(path, f"unsupported: {family} with bidirectional attention")
+    return Config(path, values | _rope(Config(path, values)))
+
+
+def _rope(config: Config) -> dict[str, Any]:
+    """transformers 5 gathers under `rope_parameters` what earlier versions kept in several places."""
+    new = config.section("rope_parameters")
+    rope = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope |= {**config.section("rope_scaling").values, **new.values, **new.section("full_attention").values}
+    if "original_max_position_embeddings" in config:
+        rope["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
+    stated = Config(config.source, rope)
+    kind = stated.text("rope_type", stated.text("type", "default"))
+    # Early Phi-3 files call LongRoPE "yarn".
+    rope["rope_type"] = (
+        "longrope" if kind == "yarn" and "long_factor" in stated else _ROPE_TYPES.get(kind, kind)
+    )
+    local = {
+        "rope_theta": config.values.get("rope_local_base_freq"),
+        **new.section("sliding_attention").values,
+    }
+    return {"rope_parameters": rope, "local_rope_parameters": local}

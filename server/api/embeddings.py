@@ -1,0 +1,64 @@
+"""POST /v1/embeddings"""
+
+import asyncio
+import base64
+from typing import Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from octavo.server.api.body import documented, read_body
+from octavo.server.api.fields import PoolingBody, Prompts
+from octavo.server.api.replies import Json, whole_reply
+from octavo.server.api.service import Served
+from octavo.server.decoding.params import Integer
+from octavo.server.engine.request import Delta, total_usage
+from octavo.server.errors import RequestError
+
+router = APIRouter()
+
+
+class EmbeddingsBody(PoolingBody):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = Field(None, ge=1, description="Keep this many of the first elements.")
+
+
+@router.post("/v1/embeddings", openapi_extra=documented(EmbeddingsBody))
+async def create_embeddings(http: Request, service: Served) -> Response:
+    """A vector for each input."""
+    body = await read_body(http, EmbeddingsBody)
+    name, model = service.admit(body), service.runtime.model
+    if (body.dimensions or 0) > model.plan.hidden.width:
+        raise RequestError(
+            f"dimensions may be at most {model.plan.hidden.width} for this model.", "dimensions"
+        )
+    request = await asyncio.to_thread(
+        service.runtime.intake.pooled, "embed", body.input, "input", body.cache_salt
+    )
+
+    def entry(delta: Delta) -> Json:
+        vector = np.asarray(delta.vector, "<f4")[: body.dimensions]
+        if model.checkpoint.readout.normalized:
+            vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+        worded = (
+            base64.b64encode(vector.tobytes()).decode()
+            if body.encoding_format == "base64"
+            else vector.tolist()
+        )
+        return {"object": "embedding", "index": delta.index, "embedding": worded}
+
+    def word(deltas: list[Delta]) -> Json:
+        return {
+            "object": "list",
+            "model": name,
+            "data": list(map(entry, deltas)),
+            "usage": input_usage(deltas),
+        }
+
+    return await whole_reply(http, service, request, word)
+
+
+def input_usage(deltas: list[Delta]) -> Json:
+    return dict.fromkeys(("prompt_tokens", "total_tokens"), total_usage(deltas).prompt_tokens)

@@ -1,0 +1,40 @@
+"""One input on its way to a vector: an embedding, or a classifier's logits."""
+
+import numpy as np
+
+from octavo.model.quant import Floats
+from octavo.server.decoding.logprobs import faulty_logits
+from octavo.server.engine.request import Delta, Request, Usage
+from octavo.server.scheduling.sequence import Sequence
+
+
+class Pooling:
+    def __init__(self, request: Request, index: int) -> None:
+        self.request, self._index = request, index
+        first = None if request.pooling == "last" else 0
+        self.sequence = Sequence(
+            request.prompts[index], wanted_from=first, salt=request.params.cache_salt, group=request
+        )
+        self.sequence.second_text = request.second_texts[index] if request.second_texts else None
+        self._total, self._count = np.zeros(1), 0
+
+    def advance(self, rows: Floats) -> Delta:
+        """Rows are added one after another, so the sum does not depend on where a step ended."""
+        if self.request.pooling == "mean" or not self._count:
+            wanted = rows if self.request.pooling == "mean" else rows[:1]
+            earlier = np.broadcast_to(self._total, (1, rows.shape[1]))
+            self._total, self._count = (
+                np.vstack([earlier, wanted]).cumsum(axis=0)[-1],
+                self._count + len(wanted),
+            )
+        if self.sequence.gap:
+            return Delta(self._index)
+        if not np.isfinite(self._total).all():
+            raise faulty_logits()
+        usage = Usage(len(self.sequence.tokens), self.sequence.cached_tokens or 0)
+        return Delta(
+            self._index,
+            finish_reason="stop",
+            usage=usage,
+            vector=(self._total / self._count).astype(np.float32),
+        )

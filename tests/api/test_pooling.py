@@ -1,0 +1,103 @@
+"""Embeddings, reranking and classification."""
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
+from tests.support.servers import serving, strict
+
+REAL, RANDOM = np.load(tiny.GOLDEN / "encoders.npz"), np.load(tiny.GOLDEN / "families.npz")
+
+
+def embed(server, inputs, **fields):
+    reply = strict(server.client.embeddings.create(model=server.model, input=inputs, **fields))
+    assert [each.index for each in reply.data] == list(range(len(reply.data)))
+    return np.array([each.embedding for each in reply.data])
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    with serving(MINILM) as server:
+        yield server
+
+
+def test_embeddings_are_those_of_the_reference(minilm):
+    assert embed(minilm, TEXTS[:4]) == pytest.approx(unit(REAL["means"]), abs=2e-4)
+
+
+def test_spellings_of_one_request_give_the_same_bits(minilm):
+    (alone,) = embed(minilm, TEXTS[0])
+    ids = minilm.http.post("/tokenize", json={"prompt": TEXTS[0]}).json()["tokens"]
+    assert np.array_equal(embed(minilm, ids, encoding_format="float")[0], alone)
+    assert (embed(minilm, [TEXTS[1], *[TEXTS[0]] * 9])[1:] == alone).all()  # more than one step's worth
+    assert embed(minilm, TEXTS[0], dimensions=9)[0] == pytest.approx(unit(alone[:9]), abs=1e-6)
+
+
+def test_an_embedding_model_ranks_by_cosine(minilm):
+    results = minilm.http.post("/v1/rerank", json={"query": TEXTS[0], "documents": TEXTS[1:4]}).json()[
+        "results"
+    ]
+    cosines = unit(REAL["means"][1:]) @ unit(REAL["means"][0])
+    assert [each["relevance_score"] for each in results] == pytest.approx(
+        sorted(cosines, reverse=True), abs=1e-3
+    )
+
+
+def test_a_cross_encoder_gives_the_reference_scores():
+    with serving(RERANKER) as server:
+        reply = server.http.post(
+            "/v1/rerank", json={"query": QUERY, "documents": TEXTS[3::-1], "top_n": 3}
+        ).json()
+    best = np.argsort(-REAL["scores"])[:3]
+    assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
+        (3 - i, TEXTS[i]) for i in best
+    ]
+    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(
+        REAL["scores"][best], abs=0.005
+    )
+
+
+def test_classify(tmp_path):
+    with serving(tiny.write_model(tmp_path, "bert-classifier")) as server:
+        (entry,) = server.http.post("/classify", json={"input": tiny.tokens(50)}).json()["data"]
+        assert "3 labels" in server.refusal("/v1/rerank", query="a", documents=["b"]).message
+    expected = np.exp(RANDOM["bert-classifier.logits"])
+    assert entry["probs"] == pytest.approx(expected / expected.sum(), abs=1e-3)
+    assert (entry["label"], entry["num_classes"]) == (["low", "middle", "high"][expected.argmax()], 3)
+
+
+@pytest.mark.parametrize("mode", [None, "mean_tokens", "cls_token"])
+def test_a_decoder_pools_as_its_configuration_says_also_on_a_cache_hit(tmp_path, mode):
+    hidden = RANDOM["llama.hidden"]
+    expected = {None: unit(hidden[-1]), "mean_tokens": hidden.mean(axis=0), "cls_token": hidden[0]}[mode]
+    (tiny.write_model(tmp_path) / "1_Pooling").mkdir()
+    if mode:
+        tiny.write_json(
+            tmp_path / "modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+        )
+        tiny.write_json(tmp_path / "1_Pooling/config.json", {f"pooling_mode_{mode}": True})
+    with serving(tmp_path, quantization="none", max_num_seqs=1) as server:
+        first, again = (embed(server, tiny.tokens(50))[0] for _ in range(2))
+    assert first == pytest.approx(expected, abs=0.005 * float(expected.std()))
+    assert np.array_equal(first, again)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("/v1/embeddings", {"input": "word " * 600}, "512"),
+        ("/v1/embeddings", {"input": [[]]}, "empty"),
+        ("/v1/embeddings", {"input": [10**6]}, "token ids"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "not supported"),
+        ("/classify", {"input": "a"}, "no classifier"),
+        ("/v1/completions", {"prompt": "a"}, "/v1/embeddings"),
+    ],
+)
+def test_refused(minilm, route, body, cause):
+    assert cause in minilm.refusal(route, **body).message
