@@ -1,6 +1,6 @@
 """The fields that the generating routes share, and what becomes of a field that a route does not have."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import PlainValidator, model_validator
 
@@ -8,12 +8,14 @@ from octavo.server.api.body import Shape
 from octavo.server.decoding.params import Integer, SamplingParams
 from octavo.server.errors import RequestError
 
+Refusals: TypeAlias = dict[str, tuple[tuple[Any, ...], str]]
+
 _LEAVE_OUT = "Leave it out."
 
 # Fields of OpenAI, vLLM, llama.cpp and others that would change the answer, so a route that lacks one never
 # ignores it: the names, the values that ask for nothing, and what to do instead.
 _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
-    ("guided_json json_schema format", (), "Use response_format."),
+    ("guided_json json_schema format guided_decoding structural_tag", (), "Use response_format."),
     ("guided_regex regex", (), 'Use structured_outputs: {"regex": ...}.'),
     ("guided_choice", (), 'Use structured_outputs: {"choice": ...}.'),
     ("guided_grammar grammar ebnf", ("",), 'Use structured_outputs: {"grammar": ...}, in Lark.'),
@@ -23,8 +25,9 @@ _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
     ("typical typ_p", (1,), "Use typical_p."),
     ("n_predict num_predict max_new_tokens max_length", (-1,), "Use max_tokens."),
     ("max_completion_tokens max_output_tokens", (), "On this route it is max_tokens."),
-    ("min_new_tokens", (0,), "Use min_tokens."),
-    ("stop_sequences", ([],), "Use stop."),
+    ("min_new_tokens min_length", (0,), "Use min_tokens."),
+    ("stop_sequences stop_regex", ([],), "Use stop."),
+    ("eos_token_id", (), "Use stop_token_ids."),
     ("random_seed", (), "Use seed."),
     ("n_probs prompt_logprobs", (), "Use logprobs, with echo on /v1/completions for the prompt's."),
     ("top_logprobs", (0,), "On this route, logprobs is the number of alternatives."),
@@ -36,7 +39,7 @@ _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
     ("echo suffix", (False, ""), "Use /v1/completions."),
     ("system system_prompt instructions", ("",), "Send a system message to /v1/chat/completions."),
     (
-        "enable_thinking think reasoning reasoning_effort",
+        "enable_thinking think thinking reasoning reasoning_effort reasoning_budget",
         (),
         "Use reasoning_effort, or reasoning.effort on /v1/responses.",
     ),
@@ -51,20 +54,38 @@ _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
     ("continue_final_message include_stop_str_in_output use_beam_search background", (False,), _LEAVE_OUT),
     ("length_penalty num_beams tfs_z", (1,), _LEAVE_OUT),
     ("mirostat dynatemp_range dry_multiplier xtc_probability top_a no_repeat_ngram_size", (0,), _LEAVE_OUT),
-    ("top_n_sigma", (-1, 0), _LEAVE_OUT),
+    ("top_n_sigma repeat_last_n", (-1, 0), _LEAVE_OUT),
     (
         "audio web_search_options moderation prompt prompt_embeds documents lora context_management",
         ([],),
         _LEAVE_OUT,
     ),
-    ("options", ({},), "Put each setting at the top level of the body."),
+    ("options sampling_params extra_body", ({},), "Put each setting at the top level of the body."),
 ]
 _REFUSED = {name: (neutral, hint) for names, neutral, hint in _REFUSALS for name in names.split()}
-_REFUSED_IN_POOLING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("add_special_tokens", "normalize", "use_activation", "activation"), (True,)),
-    **dict.fromkeys(("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"), (False, 0)),
-    "embed_dtype": ("float32",),
+_REFUSED_IN_POOLING: Refusals = {
+    **dict.fromkeys(
+        ("add_special_tokens", "normalize", "use_activation", "activation"), ((True,), _LEAVE_OUT)
+    ),
+    **dict.fromkeys(
+        ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"), _REFUSED["truncate_prompt_tokens"]
+    ),
+    "embed_dtype": (("float32",), _LEAVE_OUT),
 }
+REFUSED_IN_TOKENIZE = {
+    name: _REFUSED[name] for name in ("continue_final_message", "chat_template", "functions")
+}
+REFUSED_IN_MESSAGES: Refusals = {
+    **dict.fromkeys(("audio", "images"), (([],), "Send text only.")),
+    "function_call": ((), "Use tool_calls."),
+    "prefix": ((False,), "To continue a text, use /v1/completions."),
+}
+
+
+def refuse_extras(shape: Shape, refusals: Refusals, place: str = "") -> None:
+    for name, value in (shape.model_extra or {}).items():
+        if name in refusals and value not in refusals[name][0]:
+            raise unsupported(place + name, refusals[name][1])
 
 
 def unsupported(param: str, hint: str = _LEAVE_OUT) -> RequestError:
@@ -97,9 +118,7 @@ class PoolingBody(ModelBody):
 
     @model_validator(mode="after")
     def _honour_or_refuse(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in _REFUSED_IN_POOLING and value not in _REFUSED_IN_POOLING[name]:
-                raise unsupported(name)
+        refuse_extras(self, _REFUSED_IN_POOLING)
         return self
 
 
@@ -116,9 +135,7 @@ class GenerationBody(SamplingParams, ModelBody):
 
     @model_validator(mode="after")
     def _honour_or_refuse(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in _REFUSED and value not in _REFUSED[name][0]:
-                raise unsupported(name, _REFUSED[name][1])
+        refuse_extras(self, _REFUSED)
         if self.best_of > self.n:
             raise unsupported(
                 "best_of", "It may be at most n. Ask for n choices with logprobs, and pick one."

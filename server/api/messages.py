@@ -7,7 +7,7 @@ import pydantic_core
 from pydantic import PlainValidator
 
 from octavo.server.api.body import Shape, required
-from octavo.server.api.fields import unsupported
+from octavo.server.api.fields import REFUSED_IN_MESSAGES, refuse_extras
 from octavo.server.text.template import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -71,9 +71,7 @@ class ChatMessage(Shape):
 
     def for_template(self, param: str) -> Message:
         """Templates ask whether a key is there, so an empty one is left out."""
-        for name, hint in (("function_call", "Use tool_calls."), ("audio", "Send text only.")):
-            if name in (self.model_extra or {}):
-                raise unsupported(f"{param}.{name}", hint)
+        refuse_extras(self, REFUSED_IN_MESSAGES, f"{param}.")
         message: Message = {"role": "system" if self.role == "developer" else self.role}
         if self.role == "assistant":
             message["content"] = self.content or self.refusal

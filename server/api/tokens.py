@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from octavo.server.api.body import documented, read_body
-from octavo.server.api.fields import ModelBody
+from octavo.server.api.fields import REFUSED_IN_TOKENIZE, ModelBody, refuse_extras
 from octavo.server.api.logprobs import spelling
 from octavo.server.api.messages import ChatMessage, for_template
 from octavo.server.api.service import Served
@@ -52,6 +52,7 @@ async def detokenize(http: Request, service: Served) -> Response:
 
 
 def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
+    refuse_extras(body, REFUSED_IN_TOKENIZE)
     tokenizer = runtime.model.tokenizer
     if (
         body.prompt is not None

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from octavo.model.quant import Floats
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.errors import RequestError
+from octavo.server.threads import on_deep_stack
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_LONGEST_RULE = 200_000  # characters. It bounds how deep llguidance recurses, which it does not check itself.
 # For each byte of a bit mask, what to add to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _PENALTIES = np.where(_BITS, np.float32(0), np.float32(-np.inf))
@@ -31,26 +33,29 @@ class Rule:
 class Matcher:
     """One reply's place in its grammar."""
 
-    def __init__(self, alternatives: list[LLMatcher]) -> None:
+    def __init__(self, alternatives: dict[str, LLMatcher]) -> None:
         self._alive = alternatives
 
     @property
     def complete(self) -> bool:
-        return all(matcher.is_stopped() for matcher in self._alive)
+        return all(matcher.is_stopped() for matcher in self._alive.values())
 
     def mask(self, logits: Floats) -> None:
-        masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._alive]
+        masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._alive.values()]
         self._check()
         logits += _PENALTIES.take(np.bitwise_or.reduce(masks), axis=0).reshape(-1)[: len(logits)]
 
     def advance(self, token: int) -> None:
-        self._alive = [matcher for matcher in self._alive if matcher.consume_token(token)] or self._alive
+        self._alive = {name: m for name, m in self._alive.items() if m.consume_token(token)} or self._alive
         self._check()
 
+    def rule_out(self, name: str) -> None:
+        self._alive.pop(name, None)
+
     def _check(self) -> None:
-        for matcher in self._alive:
+        for matcher in self._alive.values():
             if matcher.is_error():
-                raise RequestError(f"The grammar could not go on: {_reason(matcher)}. Simplify it.")
+                raise RequestError(f"The grammar could not go on: {_reason(matcher)}.")
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,10 @@ class Grammar:
     call that begin alike would shut each other out.
     """
 
-    alternatives: list[LLMatcher]
+    alternatives: dict[str, LLMatcher]
 
     def start(self) -> Matcher:
-        return Matcher([matcher.deep_copy() for matcher in self.alternatives])
+        return Matcher({name: matcher.deep_copy() for name, matcher in self.alternatives.items()})
 
 
 class GrammarCompiler:
@@ -76,11 +81,19 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def compile(self, alternatives: Iterable[str], rules: Mapping[str, Rule]) -> Grammar:
+    def compile(self, alternatives: Mapping[str, str], rules: Mapping[str, Rule]) -> Grammar:
         """Each alternative is a Lark grammar, in which `@name` stands for one of the rules."""
+        for rule in rules.values():
+            if len(json.dumps(rule.definition, ensure_ascii=False)) > _LONGEST_RULE:
+                raise RequestError(f"{rule.param} may have at most {_LONGEST_RULE:,} characters.", rule.param)
+        return on_deep_stack(lambda: self._compile(alternatives, rules))
+
+    def _compile(self, alternatives: Mapping[str, str], rules: Mapping[str, Rule]) -> Grammar:
         named = [{"name": name, **rule.definition} for name, rule in rules.items()]
-        matchers = [self._matcher({"lark_grammar": lark}, *named) for lark in alternatives]
-        if faulty := next((matcher for matcher in matchers if matcher.is_error()), None):
+        matchers = {
+            name: self._matcher({"lark_grammar": lark}, *named) for name, lark in alternatives.items()
+        }
+        if faulty := next((matcher for matcher in matchers.values() if matcher.is_error()), None):
             for rule in rules.values():
                 if (alone := self._matcher(rule.definition)).is_error():
                     raise RequestError(f"{rule.param} cannot be enforced: {_reason(alone)}.", rule.param)
@@ -89,8 +102,10 @@ class GrammarCompiler:
 
     def _matcher(self, *grammars: dict[str, Any]) -> LLMatcher:
         matcher = LLMatcher(self._loaded(), json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
-        matcher.deep_copy().compute_bitmask()  # copies share their lexer, so the engine's first step is quick
-        return matcher
+        # Some faults show only in a mask. Copies share their lexer, so the engine's first step gains too.
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        return trial if trial.is_error() else matcher
 
     def _loaded(self) -> LLTokenizer:
         """Built on first use, since it takes up to a second and most servers never need it."""
@@ -130,4 +145,5 @@ class _Vocabulary:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())[:400].rstrip(".")
+    reason = " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())[:400].rstrip(".")
+    return "no text can match it" if "NoExtension" in reason else reason

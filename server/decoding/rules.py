@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from octavo.server.decoding.grammar import Rule
+from octavo.server.errors import RequestError
 
 # A weak model that is free to write whitespace may never write anything else.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,8}"}
@@ -23,6 +24,7 @@ _HOLD_A_SCHEMA = (
 )
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+_EXACT = 2**53 - 1  # llguidance holds numbers as floats, which round larger integers
 _COMBINE = ("$ref", "anyOf", "oneOf")
 
 
@@ -32,6 +34,7 @@ def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> R
     nodes = list(_schemas(schema))
     for node in nodes:
         _tidy(node)
+        _keep_exact(node, param)
     for node in () if any(map(_merges, nodes)) else nodes:
         _close(node)
     return Rule(param, {"json_schema": schema | {"x-guidance": _JSON_OPTIONS | {"lenient": lenient}}})
@@ -74,6 +77,24 @@ def _tidy(schema: dict[str, Any]) -> None:
             or (key, value) in (("propertyNames", {"type": "string"}), ("uniqueItems", False))
         ):
             del schema[key]
+
+
+def _keep_exact(schema: dict[str, Any], param: str) -> None:
+    """A bound that is too wide moves inward. Any other number that would be rounded is refused."""
+    for key, sign in (("maximum", 1), ("exclusiveMaximum", 1), ("minimum", -1), ("exclusiveMinimum", -1)):
+        if isinstance(bound := schema.get(key), int | float) and sign * bound > _EXACT:
+            schema[key] = sign * _EXACT
+    values = [
+        schema.get(key)
+        for key in ("const", "enum", "maximum", "exclusiveMaximum", "minimum", "exclusiveMinimum")
+    ]
+    while values:
+        value = values.pop()
+        values += value if isinstance(value, list) else value.values() if isinstance(value, dict) else ()
+        if isinstance(value, int) and abs(value) > _EXACT:
+            raise RequestError(
+                f"{param} cannot be enforced: it has an integer beyond 2^53. Use a string.", param
+            )
 
 
 def _merges(schema: dict[str, Any]) -> bool:

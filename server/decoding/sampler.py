@@ -37,6 +37,10 @@ class Sampler:
         """Whether the grammar allows nothing more."""
         return self._matcher is not None and self._matcher.complete
 
+    def rule_out(self, alternative: str) -> None:
+        if self._matcher:
+            self._matcher.rule_out(alternative)
+
     def sample(self, logits: Floats) -> int:
         """Overwrites `logits`. The token counts as emitted."""
         if self._params.logit_bias:

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import queue
-import threading
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
+from octavo.server.threads import start_deep_thread
 
 log = logging.getLogger("octavo")
 
@@ -22,8 +22,7 @@ class Bridge:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
         self._inboxes: dict[Request, asyncio.Queue[Delta | RequestError]] = {}
         self.alive = True
-        self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
-        self._thread.start()
+        self._thread = start_deep_thread(self._run, "octavo-engine")
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
         """Yields what has come since the last time. Closing or cancelling it aborts the request."""

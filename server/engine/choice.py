@@ -9,6 +9,7 @@ from octavo.server.engine.request import Delta, FinishReason, Request, Usage, me
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
 from octavo.server.text.parser import ReplyParser
+from octavo.server.text.reply_form import AT_ONCE
 from octavo.server.text.stops import StopFinder
 
 
@@ -74,7 +75,9 @@ class Choice:
     def _delta(self, piece: bytes, reason: FinishReason | None) -> Delta:
         was_reasoning = self._parser.reasoning
         parts = self._parser.push(piece, final=reason is not None)
-        self._reasoning_tokens += was_reasoning or self._parser.reasoning
+        if was_reasoning or self._parser.reasoning:
+            self._reasoning_tokens += 1
+            self._sampler.rule_out(AT_ONCE)
         generated, content = len(self.sequence.tokens) - len(self._prompt), parts.content
         # No more content follows a call, so what was held back can go out ahead of it.
         last_content = reason is not None or self._parser.calls > 0

@@ -67,7 +67,7 @@ class Intake:
         prompt = chat_format.render(chat)
         ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
         form = ReplyForm(
-            chat_format.reasoning(prompt, constrained=bool(content or tools)),
+            chat_format.reasoning(prompt, forced=bool(content) or chat.tool_choice == "required"),
             structured=content is not None,
             tools=tuple(tool.name for tool in tools),
             tool_choice=chat.tool_choice,
@@ -128,7 +128,7 @@ class Intake:
     def _constrained(self, request: Request, content: Rule | None, tools: list[Tool]) -> Request:
         if not request.form.constrained:
             return request
-        for name in ("min_tokens", "ignore_eos"):
+        for name in ("min_tokens", "ignore_eos", "stop_token_ids"):
             if getattr(request.params, name):
                 message = (
                     f"{name} cannot be used with tools or structured output, whose grammar ends the reply."
@@ -180,7 +180,8 @@ def _callable(chat: Chat) -> list[Tool]:
     tools = [tool for tool in chat.tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
     if chat.tool_choice == "required" and not tools:
         raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
-    return tools
+    # With `none`, a model is not shown the tools. It needs holding back only if it has seen calls.
+    return tools if chat.tool_choice != "none" or chat.has_calls else []
 
 
 def _arguments_rule(tool: Tool) -> Rule:

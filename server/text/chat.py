@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from octavo.server.errors import RequestError
@@ -35,6 +36,10 @@ class Chat:
     parallel: bool = True
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
+    @property
+    def has_calls(self) -> bool:
+        return any("tool_calls" in message for message in self.messages)
+
 
 class ChatFormat:
     """What a template can do is found by rendering trial conversations, not from the model's name."""
@@ -43,6 +48,8 @@ class ChatFormat:
         self._plain, self._escape = templates["default"], escape
         self._for_tools = templates.get("tool_use", self._plain)
         self._has_system = "?system" in _trial(self._plain, [_said("system"), _said("user")])
+        doubled = _trial(self._plain, [_said("system"), _said("system"), _said("user")])
+        self._one_system = doubled.count("?system") < 2
         self._reasons = THINK in self._plain.source or END_THINK in self._plain.source
 
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "trial", "arguments": {"a": 1}}}
@@ -56,24 +63,28 @@ class ChatFormat:
         """For `Tokenizer.encode_escaped`. Tools that may not be called are not shown."""
         shown = [tool.for_template() for tool in chat.tools if chat.tool_choice != "none"]
         messages, tools, variables = self._escaped([chat.messages, shown, chat.variables])
+        messages = _one_system(messages) if self._one_system else messages
         if not self._knows_tools:
             return self._plain.render(tools_as_text.rewrite(messages, tools, self._has_system), variables)
-        if self.syntax.one_call_a_message:
-            messages = list(_one_call_each(messages))
-        if self.syntax.short_ids:
-            messages = [_with_short_ids(message) for message in messages]
-        has_calls = any("tool_calls" in message for message in messages)
-        template = self._for_tools if tools or has_calls else self._plain
-        return template.render(
-            messages, variables | {"tools": tools or ([] if template is not self._plain else None)}
-        )
+        own = list(_one_call_each(messages)) if self.syntax.one_call_a_message else messages
+        own = list(map(_with_short_ids, own)) if self.syntax.short_ids else own
+        template = self._for_tools if tools or chat.has_calls else self._plain
+        try:
+            return template.render(own, variables | {"tools": tools or None})
+        except RequestError:
+            if not chat.has_calls:
+                raise
+            # Some templates refuse a call that has no result, or calls when there are no tools.
+            return template.render(
+                tools_as_text.rewrite(messages, [], self._has_system), variables | {"tools": tools}
+            )
 
-    def reasoning(self, prompt: str, *, constrained: bool) -> Reasoning:
-        """A grammar leaves room for reasoning only if the model is one that reasons."""
+    def reasoning(self, prompt: str, *, forced: bool) -> Reasoning:
+        """A reply whose form is forced has room for reasoning only if the model is one that reasons."""
         end = prompt.rstrip()
         if end.endswith(THINK):
             return Reasoning.BEGUN
-        if end.endswith(END_THINK) or (constrained and not self._reasons):
+        if end.endswith(END_THINK) or (forced and not self._reasons):
             return Reasoning.NEVER
         return Reasoning.POSSIBLE
 
@@ -97,6 +108,12 @@ def _trial(template: ChatTemplate, messages: list[Message], **variables: Any) ->
         return template.render(messages, variables)
     except RequestError:
         return ""
+
+
+def _one_system(messages: list[Message]) -> list[Message]:
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    merged = [leading[0] | {"content": "\n\n".join(each["content"] for each in leading)}] if leading else []
+    return merged + messages[len(leading) :]
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:

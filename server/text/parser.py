@@ -70,6 +70,10 @@ class ReplyParser:
         self.content_start += size
         return self._take(size)
 
+    def _beginning(self) -> bytes:
+        """Space may come before a tag or a call, but where a grammar allows some, it is content."""
+        return self._buffer if self._form.structured else self._buffer.lstrip(_SPACE)
+
     def _before(self, markers: list[bytes], final: bool) -> tuple[int, bool]:
         """How much surely comes before a marker and the space that leads to it, and whether one is there."""
         at = first_of(markers, self._buffer)
@@ -79,7 +83,7 @@ class ReplyParser:
         return len(self._buffer[:end].rstrip(_SPACE)), at is not None
 
     def _start(self, parts: Parts, final: bool) -> bool:
-        start = self._buffer.lstrip(_SPACE)
+        start = self._beginning()
         if start.startswith(_THINK):
             self._take_before_content(self._buffer.index(_THINK) + len(_THINK))
             self._state = self._reasoning
@@ -111,8 +115,9 @@ class ReplyParser:
             size, called = self._before(self._triggers, final)
             parts.content += self._take(size)
         else:
-            called = self._buffer.startswith(tuple(self._triggers))
-            undecided = not final and any(trigger.startswith(self._buffer) for trigger in self._triggers)
+            start = self._beginning()
+            called = start.startswith(tuple(self._triggers))
+            undecided = not final and any(trigger.startswith(start) for trigger in self._triggers)
             if not called and not undecided:
                 self._triggers = []  # a call could only have come first
                 parts.content += self._take(len(self._buffer))

@@ -8,6 +8,10 @@ from typing import Literal
 from octavo.server.text.tool_syntax import HERMES, ToolSyntax
 
 THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
+# The grammar of structured content with no reasoning before it. A regex may well match the tag that starts
+# reasoning, so this one must be ruled out once the parser has seen that tag.
+AT_ONCE = "content at once"
+_SPACE = r"/[ \t\r\n]/"
 
 
 class Reasoning(Enum):
@@ -41,37 +45,41 @@ class ReplyForm:
         syntax = self.syntax
         if not self.tools or (self.structured and self.tool_choice == "none"):
             return ()
-        if self.calls_after_text or (self.tool_choice == "auto" and not self.structured):
+        if self.calls_after_text:
             return syntax.triggers
-        # An answer in JSON may begin as a call does, so only a call's whole head tells them apart.
-        heads = (start + name + syntax.middle for start in syntax.openings for name in self.tools)
-        return (*heads, *(trigger for trigger in syntax.triggers if trigger in syntax.markers))
+        # An answer in JSON may begin as a call does, so it takes a tool's name to tell them apart.
+        after = syntax.middle if self.structured else syntax.middle[:1]
+        heads = (start + name + after for start in syntax.openings for name in self.tools)
+        return (*heads, *syntax.triggers)
 
-    def grammars(self) -> list[str]:
+    def grammars(self) -> dict[str, str]:
         """In Lark. A reply must match one of them."""
-        answers = []
+        answers, direct = {}, {}
         if self.structured and self.tool_choice != "required":
-            answers.append("answer: @content")
+            answers["content"] = "answer: @content"
+            direct = {AT_ONCE: "start: @content"} if self.reasoning is Reasoning.POSSIBLE else {}
         elif self.tool_choice != "required":
-            answers.append(f"answer: TEXT\nTEXT: FREE & ~(({_any_of(self.triggers)}) ANY)")
+            answers["text"] = f"answer: TEXT\nTEXT: FREE & ~({_SPACE}* ({_any_of(self.triggers)}) ANY)"
         if self.tools and self.tool_choice != "none":
-            answers.append(self._calls())
-        return [f"{self._start()}\n{answer}\nFREE: {self._free()}\nANY: /(?s:.*)/" for answer in answers]
+            answers["calls"] = self._calls()
+        shared = f"FREE: {self._free()}\nANY: /(?s:.*)/"
+        return direct | {name: f"{self._start(name)}\n{rules}\n{shared}" for name, rules in answers.items()}
 
-    def _start(self) -> str:
+    def _start(self, answer: str) -> str:
         rest = f"ANY {_quoted(END_THINK)}\nthought: thinking {_quoted(AFTER_THINKING)}"
         match self.reasoning:
             case Reasoning.BEGUN:
                 return f"start: thought answer\nthinking[lazy]: {rest}"
             case Reasoning.POSSIBLE:
-                return f"start: thought? answer\nthinking[lazy]: {_quoted(THINK)} {rest}"
+                optional = "?" * (answer != "content")
+                return f"start: thought{optional} answer\nthinking[lazy]: {_quoted(THINK)} {rest}"
         return "start: answer"
 
     def _free(self) -> str:
         """Text that is not the start of reasoning, and has no stray part of a call."""
         free = f"ANY & ~(ANY ({_any_of(self.syntax.markers)}) ANY)"
         if self.reasoning is Reasoning.POSSIBLE:
-            return f"{free} & ~(/[ \\t\\r\\n]*/ {_quoted(THINK)} ANY)"
+            return f"{free} & ~({_SPACE}* {_quoted(THINK)} ANY)"
         return free
 
     def _calls(self) -> str:
@@ -83,7 +91,8 @@ class ReplyForm:
             rests = tuple(opening.removeprefix(trigger) for opening in syntax.openings)
             opening = f"opening: text ({_any_of(rests)})\ntext[lazy]: FREE {_quoted(trigger)}"
         else:
-            opening = f"opening: {_any_of(syntax.openings)}"
+            space = f"{_SPACE}*" if self.tool_choice == "auto" and not self.structured else ""
+            opening = f"opening: OPENING\nOPENING: {space} ({_any_of(syntax.openings)})"
         return f"answer: opening call {more} {_quoted(syntax.closing)}\ncall: {' | '.join(calls)}\n{opening}"
 
 

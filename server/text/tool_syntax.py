@@ -30,12 +30,18 @@ LLAMA_3 = ToolSyntax(
     openings=tuple(
         tag + start
         for tag in ("", "<|python_tag|>")
-        for start in ('{"name": "', '{"type": "function", "name": "')
+        for start in (
+            '{"name": "',
+            '{"name":"',
+            '{\n  "name": "',
+            '{\n    "name": "',
+            '{"type": "function", "name": "',
+        )
     ),
     middle='", "parameters": ',
     between='}; {"name": "',
     closing="}",
-    triggers=('{"name":', '{"type": "function"', "<|python_tag|>"),
+    triggers=("<|python_tag|>",),
     after_text=False,
     markers=("<|python_tag|>",),
     one_call_a_message=True,

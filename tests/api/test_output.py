@@ -112,6 +112,13 @@ def test_stop_token_ids_and_min_tokens(server):
     assert both_ways(server, logit_bias={token("z"): 100}, stop="z", min_tokens=3).choices[0].text == "zzz"
 
 
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_changes_what_repeats(server, penalty):
+    fields = {"logit_bias": {token(letter): 100 for letter in "abcdefghijklmnop"}, "max_tokens": 8}
+    rewarded, penalized = (server.complete(**fields, **{penalty: value}).choices[0].text for value in (-2, 2))
+    assert len(set(rewarded)) < len(set(penalized))
+
+
 def test_a_salt_keeps_caches_apart(server):
     replies = [server.complete(tiny.tokens(20, "salted"), cache_salt=salt) for salt in "aba"]
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 16]

@@ -35,6 +35,13 @@ def test_a_schema_applies_after_reasoning(model):
     )
 
 
+def test_a_regex_that_could_match_the_tag_still_applies_to_the_content(model):
+    assert said(model, model.thinking + "Yes", structured_outputs={"regex": "(?s:.{3,90})"})[:2] == (
+        THOUGHT,
+        "Yes",
+    )
+
+
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_a_call_after_reasoning(model, tool_choice):
     script = model.thinking.replace("a tag", CALL) + CALL

@@ -95,6 +95,7 @@ def test_a_bad_field_is_named(server, field, value):
         (["Hello"], "messages[0]"),
         ([{"role": "king", "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
+        ([{"role": "user", "content": "a", "images": ["AAAA"]}], "messages[0].images"),
         (
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
             "messages[0].content",
@@ -151,6 +152,15 @@ def test_a_model_with_no_chat_template(tmp_path):
         message = server.refusal(CHAT, messages=HELLO).message
     assert COMPLETIONS in message
     assert "--chat-template" in message
+
+
+@pytest.mark.parametrize("source", ["{{ bos_token }}a", "a"])
+def test_a_chat_has_exactly_one_bos(tmp_path, source):
+    tiny.edit_json(
+        tiny.write_model(tmp_path) / "tokenizer_config.json", add_bos_token=True, chat_template=source
+    )
+    with serving(tmp_path, backend="numpy") as server:
+        assert server.chat().usage.prompt_tokens == 2
 
 
 def test_a_template_can_refuse(tiny_llama):

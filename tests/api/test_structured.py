@@ -48,7 +48,7 @@ ZOD = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "type": "object",
     "properties": {
-        "format": {"type": ["integer", "null"], "minimum": -9007199254740991, "maximum": 9007199254740991},
+        "format": {"type": ["integer", "null"], "minimum": -9007199254740991, "maximum": 2**63 - 1},
         "record": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
         "again": {"anyOf": [{"$ref": "#"}, {"const": None}]},
     },
@@ -116,6 +116,11 @@ def test_json_object_allows_eight_spaces_in_a_row_and_no_more(tmp_path):
         {"response_format": as_format({"type": "integer", "minimum": 3, "maximum": 1})},
         {"response_format": as_format({"type": "array", "uniqueItems": True})},
         {"response_format": as_format({"$ref": "#/$defs/absent"})},
+        {"response_format": as_format({"$ref": "#"})},
+        {"response_format": as_format({"enum": [{"id": 1234567890123456789}]})},
+        {"structured_outputs": {"regex": r"[^\s\S]"}},
+        {"structured_outputs": {"regex": "a" * 200_000}},
+        {"stop_token_ids": [5], "structured_outputs": {"regex": "a"}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "yaml"}},
         {"structured_outputs": {"regex": "(a"}},
@@ -130,6 +135,12 @@ def test_what_cannot_be_enforced_is_refused_before_any_output(server, fields):
     assert server.refusal("/v1/completions", prompt="a", stream=True, **fields).param.startswith(
         next(iter(fields))
     )
+
+
+def test_a_deep_grammar_does_not_overflow_the_stack(server):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(3000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d3000": {"const": 1}}}
+    assert server.complete(structured_outputs={"json": schema}, max_tokens=1).choices[0].text == "["
 
 
 def test_a_remote_reference_is_never_fetched(server):

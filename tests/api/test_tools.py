@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.support.scripted import said, scripted
+from tests.support.scripted import HERMES_CALL, refuse_if, said, scripted, template
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
@@ -55,7 +55,7 @@ def test_text_before_a_call(model):
     assert said(model, script, tools=TOOLS) == expected
 
 
-@pytest.mark.parametrize("text", ["", "a < b [TOOL] <tool_ ", '{"city": 1}\n', "{"])
+@pytest.mark.parametrize("text", ["", "a < b [TOOL] <tool_ ", '{"name": "Ada", "age": 3}\n', " {"])
 def test_an_answer_with_no_call(model, text):
     assert said(model, text, tools=TOOLS) == ("", text, [], "stop")
 
@@ -69,9 +69,10 @@ def test_one_call_if_not_parallel(model):
     assert said(model, written(model.syntax, CALLS), tools=TOOLS, parallel_tool_calls=False)[2] == CALLS[:1]
 
 
-@pytest.mark.parametrize("call", [("nonsense", "{}"), ("get", '{"town": 5}'), ("get", '{"city": 5}')])
+@pytest.mark.parametrize("call", [("get_nothing", "{}"), ("get", '{"town": 5}'), ("get", '{"city": 5}')])
 def test_a_call_that_has_begun_is_held_to_its_schema(model, call):
-    _, content, ((name, arguments),), reason = said(model, written(model.syntax, [call]), tools=TOOLS[:1])
+    script = "<|python_tag|>" * (model.syntax == "llama3") + written(model.syntax, [call])
+    _, content, ((name, arguments),), reason = said(model, script, tools=TOOLS[:1])
     assert (content, name, reason) == ("", "get", "tool_calls")
     assert {key: type(value) for key, value in json.loads(arguments).items()} == {"city": str}
 
@@ -85,9 +86,30 @@ def test_a_named_tool_is_called_whatever_the_model_wants(model, tool_choice):
 
 
 def test_none_never_calls(model):
-    _, content, calls, _ = said(model, written(model.syntax, CALLS[1:]), tools=TOOLS, tool_choice="none")
+    script = written(model.syntax, CALLS[1:])
+    assert said(model, script, tools=TOOLS, tool_choice="none")[2] == []
+    call = {"id": "a", "function": {"name": "get_time", "arguments": "{}"}}
+    history = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [call]}]
+    _, content, calls, _ = said(model, script, history, tools=TOOLS, tool_choice="none")
     assert not calls
-    assert not [markup for markup in ("<tool_call>", "[TOOL_CALLS]", '"parameters": {') if markup in content]
+    assert not [markup for markup in ("<tool_call>", "[TOOL_CALLS]", '"get_time"') if markup in content]
+
+
+def test_space_and_reasoning_may_come_before_a_call(model):
+    call = written(model.syntax, CALLS[1:])
+    assert said(model, f"\n {call}", tools=TOOLS) == ("", "", CALLS[1:], "tool_calls")
+    assert said(model, f"<think>Hm</think>\n\n{call}", tools=TOOLS) == ("Hm", "", CALLS[1:], "tool_calls")
+
+
+def test_a_call_with_no_result_and_two_system_messages_suit_a_strict_template(tmp_path):
+    misplaced = (
+        "(m.tool_calls and messages[loop.index].role != 'tool') or (m.role == 'system' and not loop.first)"
+    )
+    with scripted(tmp_path, template(HERMES_CALL, check=refuse_if(misplaced))) as server:
+        call = {"id": "a", "function": {"name": "get", "arguments": '{"ci'}}
+        roles = [{"role": role, "content": role.upper()} for role in ("system", "developer", "user")]
+        server.chat([*roles, {"role": "assistant", "tool_calls": [call]}, roles[2]], tools=TOOLS)
+        assert "SYSTEM\n\nDEVELOPER" in server.backend.prompt
 
 
 def test_tools_beside_a_schema(model):

@@ -22,18 +22,18 @@ def template(call, before="", between="", after="", check="", prompt=""):
     return "{% if tools %}{{ tools | tojson }}{% endif %}" + messages + "<|im_start|>assistant " + prompt
 
 
-def _refuse_if(condition):
+def refuse_if(condition):
     return "{% if " + condition + " %}{{ raise_exception('Not so') }}{% endif %}"
 
 
 _JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
-_SHORT_IDS = _refuse_if("m.role == 'tool' and m.tool_call_id | length != 9")
+_SHORT_IDS = refuse_if("m.role == 'tool' and m.tool_call_id | length != 9")
 HERMES_CALL = f"<tool_call>\n{_JSON_CALL}\n</tool_call>"
 TEMPLATES = {
     "plain": tiny.CHATML,
     "hermes": template(HERMES_CALL),
     "llama3": template(
-        _JSON_CALL.replace('"arguments"', '"parameters"'), check=_refuse_if("m.tool_calls | length > 1")
+        _JSON_CALL.replace('"arguments"', '"parameters"'), check=refuse_if("m.tool_calls | length > 1")
     ),
     "mistral": template(_JSON_CALL, "[TOOL_CALLS][", ", ", "]", _SHORT_IDS),
     "mistral-args": template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", check=_SHORT_IDS),

@@ -115,8 +115,6 @@ class ResponsesBody(GenerationBody, ChatFields):
                 last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
             elif same_role and message["role"] == "assistant" and not last["content"]:
                 last |= message
-            elif same_role and message["role"] == "system":  # many templates take only one
-                last["content"] += "\n\n" + message["content"]
             else:
                 messages.append(message)
         return required(messages or None, "input")
