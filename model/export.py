@@ -92,7 +92,7 @@ def _check_same(ours: Plan, written: Plan, source: Checkpoint) -> None:
         ropes = (value for value in vars(op).values() if isinstance(value, Rope))
         return numbers + [number for rope in ropes for number in (rope.magnitude, *rope.frequencies)]
 
-    for a, b in zip(ours.ops, written.ops, strict=False):
+    for a, b in zip(ours.ops, written.ops, strict=False):  # a decoder with no head gains a tied one
         same_kind = type(a) is type(b) and getattr(a, "function", None) == getattr(b, "function", None)
         if not same_kind or not np.allclose(constants(a), constants(b), rtol=1e-5, atol=0):
             raise ModelError(

@@ -173,12 +173,16 @@ class Plan:
 
     @property
     def output(self) -> Buffer:
-        """Logits: of the next token, or of a classifier's labels. A bare encoder ends at `hidden`."""
+        """Logits: of the next token, or of a classifier's labels. With no head, it ends at `hidden`."""
         return self.ops[-1].out
 
     @property
     def causal(self) -> bool:
         return all(op.causal for op in self.ops if isinstance(op, Attention))
+
+    @property
+    def generates(self) -> bool:
+        return self.causal and self.output is not self.hidden
 
     @property
     def vocab_size(self) -> int:

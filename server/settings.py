@@ -37,7 +37,8 @@ class EngineSettings:
         "cpu", "cpu compiles the model for this machine; numpy is the slow reference."
     )
     quantization: Literal["auto", "none", "q8_0", "q4_0"] = _setting(
-        "auto", "The weights' type. auto turns float safetensors into q8_0 and runs other files as stored."
+        "auto",
+        "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
     )
     threads: int | None = _setting(
         None,

@@ -106,9 +106,11 @@ class Blocks:
     def logits(
         self, x: Buffer, *, sensitive: bool = False, factor: float = 1, cap: float | None = None
     ) -> Plan:
-        """Ends the plan. A model with no output head uses its embedding."""
+        """Ends the plan. With no output head, a tied model uses its embedding, and any other only embeds."""
         head = self._checkpoint.optional("output.weight", *self._embedding.shape) or self._embedding
         hidden = self.norm(self.ops.select_rows(x), "output_norm")
+        if head is self._embedding and not self._checkpoint.config.flag("tie_word_embeddings", True):
+            return self.ops.finish(self.context_length)
         logits = self.ops.scale(self.ops.linear(hidden, head, sensitive=sensitive), factor / (cap or 1))
         if cap:
             self.ops.scale(self.ops.activation("tanh", logits), cap)

@@ -65,7 +65,8 @@ def _tensors(folder: Path) -> list[Tensor]:
 def _with_tied_head(folder: Path, config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tied head is no tensor at all, though some tools save it twice, or only under the head's name."""
     head, embedding = tensors.get("output.weight"), tensors.get("token_embd.weight")
-    if head is None and not config.flag("tie_word_embeddings", True):
+    is_bare = all(name.endswith("Model") for name in config.items("architectures", str, ["ForCausalLM"]))
+    if head is None and not is_bare and not config.flag("tie_word_embeddings", True):
         raise ModelError(folder, "missing tensor lm_head.weight, though tie_word_embeddings is false")
     if head and config.flag("tie_word_embeddings", True) and (embedding is None or _same(head, embedding)):
         tensors["token_embd.weight"] = tensors.pop("output.weight")

@@ -26,7 +26,7 @@ def banner(runtime: Runtime, names: list[str], url: str) -> str:
             "v1/rerank",
             {"query": "What is a quarto?", "documents": ["A size of book.", "A fruit."]},
         )
-    elif not plan.causal:
+    elif not plan.generates:
         route, body = "classify" if runtime.model.label_count else "v1/embeddings", {"input": "Hello"}
     elif runtime.intake.chat_format:
         route = "v1/chat/completions"

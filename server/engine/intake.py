@@ -116,8 +116,8 @@ class Intake:
                 )
 
     def _check_generates(self) -> None:
-        if not self._model.plan.causal:
-            raise RequestError("This model is an encoder, and makes no text. Use /v1/embeddings.", "model")
+        if not self._model.plan.generates:
+            raise RequestError("This model makes no text. Use /v1/embeddings.", "model")
 
     def _chat_format(self) -> ChatFormat:
         if self.chat_format is None:

@@ -87,6 +87,15 @@ def test_a_decoder_pools_as_its_configuration_says_also_on_a_cache_hit(tmp_path,
     assert np.array_equal(first, again)
 
 
+def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
+    tiny.edit_json(
+        tiny.write_model(tmp_path) / "config.json", architectures=["LlamaModel"], tie_word_embeddings=False
+    )
+    with serving(tmp_path, quantization="none") as server:
+        assert embed(server, tiny.tokens(50))[0] == pytest.approx(unit(RANDOM["llama.hidden"][-1]), abs=5e-4)
+        assert "/v1/embeddings" in server.refusal("/v1/completions", prompt="a").message
+
+
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [

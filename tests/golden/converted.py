@@ -1,6 +1,6 @@
 """Checks each family from a GGUF that llama.cpp's own converter made, and not a writer of ours.
 
-It needs torch, transformers and llama.cpp's source: python -m tests.golden.converted LLAMA_CPP_FOLDER
+It needs torch, transformers and llama.cpp's source: python -m tests.golden.converted LLAMA_CPP [CASE...]
 """
 
 import logging
@@ -22,7 +22,14 @@ from tests.support.backends import all_logits  # noqa: E402
 from tests.support.real import PASSAGE  # noqa: E402
 
 # The converter drops what makes these cases differ, so llama.cpp could not run them either.
-LOSSY = ("gpt2-odd-sizes", "gemma2-scalar", "qwen3-moe-mixed", "qwen2-sliding", "mistral", "bert-classifier")
+LOSSY = (
+    "gpt2-odd-sizes",
+    "gemma2-scalar",
+    "qwen3-moe-mixed",
+    "qwen2-sliding",
+    "mistral-sliding",
+    "bert-classifier",
+)
 
 
 def error(case, folder):
@@ -43,7 +50,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"  # it knows only published tokenizers
     errors = {}
-    for name in tiny.families():
+    for name in sys.argv[2:] or tiny.families():
         if name not in LOSSY:
             with tempfile.TemporaryDirectory() as temporary:
                 errors[name] = error(name, Path(temporary))

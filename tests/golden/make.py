@@ -63,7 +63,8 @@ LAYERED_ROPE = {
 CASES |= {
     "llama-yarn": ("llama", SMALL | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
     "smollm3": ("smollm3", SMALL | {"num_hidden_layers": 4}),
-    "mistral": ("mistral", SLIDING),
+    "mistral": ("mistral", SMALL),
+    "mistral-sliding": ("mistral", SLIDING),
     "mixtral": ("mixtral", SMALL | EXPERTS | {"num_local_experts": 4}),
     "qwen2": ("qwen2", SMALL | {"hidden_size": 128}),
     "qwen2-sliding": ("qwen2", SLIDING | {"use_sliding_window": True, "max_window_layers": 1}),
