@@ -108,14 +108,18 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Native code checks no bounds, so a tensor reaches a plan only with its shape checked."""
-        tensor = self.tensors.get(name)
-        if tensor is None:
-            raise ModelError(self.source, f"missing tensor {name}")
+        self.require(name)
+        tensor = self.tensors[name]
         if tensor.shape != shape:
             found = f"tensor {tensor.name} has shape {list(tensor.shape)}"
             raise ModelError(self.source, f"damaged: {found}, but the configuration implies {list(shape)}")
         self._used.add(name)
         return tensor
+
+    def require(self, name: str) -> None:
+        """Also for a part that shared blocks take as optional, but that a family always has."""
+        if name not in self:
+            raise ModelError(self.source, f"missing tensor {name}")
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None

@@ -12,7 +12,8 @@ import numpy as np
 from octavo.model.architectures import build_plan
 from octavo.model.checkpoint import Checkpoint, Config
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf, gguf_writer
+from octavo.model.formats import gguf, gguf_file, gguf_writer
+from octavo.model.formats.files import opened
 from octavo.model.loader import Model
 from octavo.model.plan import Op, Plan, Rope, Rotary
 from octavo.model.quant import F32
@@ -28,8 +29,7 @@ _FLOAT32_TABLES = (
 def export(model: Model, path: Path, report: Callable[[int, int], object]) -> None:
     """The file appears whole or not at all. `report` is told the bytes written so far, and the total."""
     source = model.checkpoint
-    if path.exists() and path.samefile(source.source):
-        raise ModelError(path, "is the model itself; write to another file")
+    _check_replaceable(path, source.source)
     types = {tensor.name: tensor.type for tensor in model.plan.tensors()}
     tensors = {
         name: tensor.converted(
@@ -58,6 +58,16 @@ def export(model: Model, path: Path, report: Callable[[int, int], object]) -> No
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _check_replaceable(path: Path, source: Path) -> None:
+    if os.path.lexists(path):
+        with opened(path) as file:
+            is_whole_gguf = file.read(4) == gguf_file.MAGIC and not gguf_file.PART_NAME.fullmatch(path.name)
+        if path.samefile(source):
+            raise ModelError(path, "is the model itself; write to another file")
+        if not is_whole_gguf:
+            raise ModelError(path, "exists, and is not a whole GGUF file; write to another file")
 
 
 def _with_rope_as_tensors(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
@@ -92,7 +102,7 @@ def _check_same(ours: Plan, written: Plan, source: Checkpoint) -> None:
         ropes = (value for value in vars(op).values() if isinstance(value, Rope))
         return numbers + [number for rope in ropes for number in (rope.magnitude, *rope.frequencies)]
 
-    for a, b in zip(ours.ops, written.ops, strict=False):  # a decoder with no head gains a tied one
+    for a, b in zip(ours.ops, written.ops, strict=False):
         same_kind = type(a) is type(b) and getattr(a, "function", None) == getattr(b, "function", None)
         if not same_kind or not np.allclose(constants(a), constants(b), rtol=1e-5, atol=0):
             raise ModelError(

@@ -84,6 +84,9 @@ def _gguf_parts(name: str, tag: str, files: set[str]) -> list[str]:
         rf"(^|[-._/]){re.escape(tag or _USUAL_TYPE)}(-[0-9]{{5}}-of-[0-9]{{5}})?(\.gguf)?$", re.IGNORECASE
     )
     matches = models if len(models) == 1 and not tag else list(filter(ending.search, models))
+    matches = [
+        file for file in matches if not gguf_file.PART_NAME.fullmatch(file)
+    ] or matches  # whole, if both
     if len(matches) != 1:
         listed = (
             f"add :TYPE or :FILE to pick one of {', '.join(matches or models)}"

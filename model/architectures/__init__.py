@@ -29,6 +29,8 @@ def family(config: Config) -> Callable[[Checkpoint], Plan]:
 
 def build_plan(checkpoint: Checkpoint) -> Plan:
     plan = family(checkpoint.config)(checkpoint)
+    if plan.causal and not checkpoint.config.flag("is_causal", True):
+        raise ModelError(checkpoint.config.source, "unsupported: a decoder with bidirectional attention")
     # A weight that is left over means another model than the plan computes, and so text that is subtly wrong.
     if unused := checkpoint.unused():
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""

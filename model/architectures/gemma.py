@@ -19,10 +19,12 @@ def build(checkpoint: Checkpoint) -> Plan:
     cap = config.optional_number("attn_logit_softcapping")
 
     def add(x: Buffer, y: Buffer, norm: str) -> Buffer:
-        return b.ops.add(x, b.norm(y, norm) if f"{norm}.weight" in checkpoint else y)
+        return b.ops.add(x, b.norm(y, norm) if config.text("model_type") != "gemma" else y)
 
     x = b.ops.scale(b.embed_tokens(), b.width**0.5)
     for n in range(b.layers):
+        if third:
+            checkpoint.require(f"blk.{n}.attn_q_norm.weight")
         window, normed = b.window(n, (n + 1) % period > 0), b.norm(x, f"blk.{n}.attn_norm")
         attended = b.attention(normed, n, rope=near if window else far, scale=scale, window=window, cap=cap)
         x = add(x, attended, f"blk.{n}.post_attention_norm")

@@ -9,6 +9,7 @@ from octavo.model.checkpoint import Checkpoint, Config, Readout
 from octavo.model.errors import ModelError
 from octavo.model.formats import gguf_keys, rope_order
 from octavo.model.formats.gguf_file import read_container
+from octavo.model.formats.huggingface_config import GEMMA_2
 from octavo.model.quant import F32, Q8_0, WEIGHT_TYPES
 from octavo.model.tensor import Tensor
 from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary
@@ -18,6 +19,7 @@ _USUAL_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
 }
+_ADDED = (PieceType.CONTROL, PieceType.USER_DEFINED)
 _LARGEST_GEMMAS = {("gemma2", 46), ("gemma3", 62)}  # by their layers; no key says that their scores differ
 
 
@@ -34,13 +36,16 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         ours: metadata.values.get(f"general.sampling.{key}") for ours, key in gguf_keys.SAMPLING.items()
     }
     pooling = gguf_keys.POOLINGS.get(own.optional_size("pooling_type") or 0)
+    labels = tuple(own.items("classifier.output_labels", str, []))
     return Checkpoint(
         path,
         config,
         tensors,
         vocabulary or read_vocabulary(metadata),
         Config(path, sampling),
-        readout=Readout(pooling, labels=tuple(own.items("classifier.output_labels", str, []))),
+        readout=Readout(
+            pooling, own.flag("octavo.normalized", True), labels, own.text("octavo.squash", "") or None
+        ),
         notes=[f"{', '.join(foreign)} weights are converted to Q8_0 at load."] if foreign else [],
     )
 
@@ -62,6 +67,10 @@ def _config(architecture: str, own: Config, tensors: dict[str, Tensor]) -> Confi
     if "token_embd.weight" not in tensors:
         raise ModelError(own.source, "missing tensor token_embd.weight")
     values = {ours: own.values.get(key) for ours, (key, _) in gguf_keys.SETTINGS.items()}
+    if architecture == "gemma2":
+        values |= {key: default for key, default in GEMMA_2.items() if values[key] is None}
+    values["is_causal"] = own.flag("attention.causal", True)
+    values["tie_word_embeddings"] = own.flag("octavo.generates", True)
     values["model_type"] = _FAMILIES.get(architecture, architecture)
     values["vocab_size"] = tensors["token_embd.weight"].rows
     values["rope_parameters"] = _rope(own, "rope_factors_long.weight" in tensors)
@@ -110,6 +119,9 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
             metadata.source, "damaged: the tokenizer's tokens, types and scores differ in number"
         )
 
+    if (metadata.values.get("general.architecture"), table.algorithm) == ("phi3", "llama"):  # no key says so
+        added = {piece for piece, kind in zip(pieces, table.types, strict=True) if kind in _ADDED}
+        table = replace(table, strips_after=frozenset(added - {"<s>", "<|endoftext|>"}))
     usual = _USUAL_IDS.get(table.algorithm, {})
     stated = {
         r: keys.values.get(f"{r}_token_id", usual.get(r))

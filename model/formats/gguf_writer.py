@@ -118,6 +118,12 @@ def _settings(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     keys["classifier.output_labels"] = (
         list(checkpoint.readout.labels) if "cls.output.weight" in checkpoint else None
     )
+    # llama.cpp has no keys for these, and passes over ours.
+    keys["octavo.generates"] = False if plan.causal and not plan.generates else None
+    keys["octavo.normalized"], keys["octavo.squash"] = (
+        None if checkpoint.readout.normalized else False,
+        checkpoint.readout.squash,
+    )
     return keys
 
 

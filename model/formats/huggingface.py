@@ -21,17 +21,18 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     config, generation = read_config(folder), optional_json(folder / "generation_config.json")
     stored, family = jlama.with_scales(folder, _tensors(folder)), config.text("model_type")
     tensors = dict(huggingface_names.translate(tensor, family) for tensor in stored)
+    readout = read_readout(folder, config)
     sampling = {key: generation.values[key] for key in _SAMPLING if key in generation}
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0
     return Checkpoint(
         folder,
         config,
-        _with_tied_head(folder, config, tensors),
+        _with_tied_head(folder, config, tensors, embeds=readout.pooling is not None),
         vocabulary or read_vocabulary(folder),
         Config(generation.source, sampling),
         as_trained=all(tensor.type.is_float for tensor in stored),
-        readout=read_readout(folder, config),
+        readout=readout,
     )
 
 
@@ -62,10 +63,14 @@ def _tensors(folder: Path) -> list[Tensor]:
     ]
 
 
-def _with_tied_head(folder: Path, config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _with_tied_head(
+    folder: Path, config: Config, tensors: dict[str, Tensor], *, embeds: bool
+) -> dict[str, Tensor]:
     """A tied head is no tensor at all, though some tools save it twice, or only under the head's name."""
     head, embedding = tensors.get("output.weight"), tensors.get("token_embd.weight")
-    is_bare = all(name.endswith("Model") for name in config.items("architectures", str, ["ForCausalLM"]))
+    is_bare = embeds or all(
+        name.endswith("Model") for name in config.items("architectures", str, ["ForCausalLM"])
+    )
     if head is None and not is_bare and not config.flag("tie_word_embeddings", True):
         raise ModelError(folder, "missing tensor lm_head.weight, though tie_word_embeddings is false")
     if head and config.flag("tie_word_embeddings", True) and (embedding is None or _same(head, embedding)):

@@ -20,6 +20,7 @@ _OTHER_SPELLINGS = {
 _ROPE_TYPES = {"su": "longrope"}
 
 # What transformers assumes of a key that is absent, where that differs from what architectures assume.
+GEMMA_2 = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "sliding_window": 4096}
 _GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "num_attention_heads": 8}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},
@@ -27,7 +28,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "phi3": {"rms_norm_eps": 1e-5},
     "qwen3_moe": {"norm_topk_prob": False},
     "gemma": {"head_dim": 256},
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma2": _GEMMA | GEMMA_2,
     "gemma3_text": _GEMMA
     | {"num_key_value_heads": 4, "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
 }
@@ -49,7 +50,7 @@ def read_config(folder: Path) -> Config:
     if family.startswith("gemma"):  # the first ones say "gelu", but were trained with the approximation
         values["hidden_act"] = "gelu_pytorch_tanh"
     if values.get("use_bidirectional_attention"):
-        raise ModelError(path, f"unsupported: {family} with bidirectional attention")
+        values["is_causal"] = False
     return Config(path, values | _rope(Config(path, values)))
 
 

@@ -50,8 +50,12 @@ def _with_added_tokens(table: PieceTable, settings: Config) -> PieceTable:
     listed = optional_json(settings.source.with_name("added_tokens.json"))
     added = {listed.size(text): (text, True) for text in listed.values}
     entries = settings.section("added_tokens_decoder")
+    strips_after = set()
     for key in filter(str.isdecimal, entries.values):
-        added[int(key[:9])] = entries.section(key).text("content"), entries.section(key).flag("special", True)
+        entry = entries.section(key)
+        added[int(key[:9])] = entry.text("content"), entry.flag("special", True)
+        if entry.flag("rstrip", False):
+            strips_after.add(entry.text("content"))
     if max(added, default=0) >= _MOST_TOKENS:
         raise ModelError(settings.source, f"damaged: an added token has the id {max(added):,}")
     more = max(0, max(added, default=0) + 1 - len(table.pieces))
@@ -59,7 +63,13 @@ def _with_added_tokens(table: PieceTable, settings: Config) -> PieceTable:
     for token, (text, special) in added.items():
         if types[token] != PieceType.UNKNOWN:
             pieces[token], types[token] = text, PieceType.CONTROL if special else PieceType.USER_DEFINED
-    return replace(table, pieces=pieces, types=types, scores=table.scores + [0.0] * more)
+    return replace(
+        table,
+        pieces=pieces,
+        types=types,
+        scores=table.scores + [0.0] * more,
+        strips_after=frozenset(strips_after),
+    )
 
 
 def _word_pieces(path: Path, settings: Config) -> PieceTable:

@@ -6,13 +6,7 @@ import tokenizers
 
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, piece_tables, token_bytes
-from octavo.model.vocabulary import PieceTable, Vocabulary
-
-# Many models end a turn with a token that their configuration forgets to list.
-_END_SPELLINGS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|call|>"),
-    *("<|return|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
-)
+from octavo.model.vocabulary import END_SPELLINGS, PieceTable, Vocabulary
 
 
 class Tokenizer:
@@ -46,7 +40,11 @@ class Tokenizer:
         self.adds_bos = usual_bos if vocabulary.add_bos is None else vocabulary.add_bos
         if isinstance(vocabulary.definition, PieceTable):
             self._encoder.post_processor = self._framing(vocabulary, vocabulary.definition.algorithm, size)
-        ends = {token for token in added if added[token].content in _END_SPELLINGS}
+        elif vocabulary.add_eos and self._encoder.encode("").ids[-1:] != [
+            self._role("eos_token", None, size)
+        ]:
+            self._encoder.post_processor = self._framing(vocabulary, "", size)
+        ends = {token for token in added if added[token].content in END_SPELLINGS}
         if {"<|return|>", "<|call|>"} <= self._added.keys():  # there it ends only one channel of a turn
             ends.discard(self._added.get("<|end|>"))
         ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}

@@ -20,6 +20,7 @@ def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
     """With exactly `size` pieces, as llama.cpp demands."""
     definition = vocabulary.definition
     table = definition if isinstance(definition, PieceTable) else _equivalent(definition, vocabulary, size)
+    table = table.regularized()
     more = range(len(table.pieces), size)
     return replace(
         table,

@@ -18,11 +18,13 @@ def adds_bos(table: PieceTable) -> bool:
 
 
 def to_definition(table: PieceTable, source: Path) -> dict[str, Any]:
+    table = table.regularized()
     kinds = list(zip(table.pieces, table.types, strict=True))
     ids = {piece: token for token, (piece, kind) in enumerate(kinds) if kind != PieceType.UNUSED}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     added = [
         {"id": token, "content": piece, "special": kind != PieceType.USER_DEFINED, **flags}
+        | {"rstrip": piece in table.strips_after}
         for token, (piece, kind) in enumerate(kinds)
         if kind in _CUT_OUT_FIRST and piece
     ]

@@ -162,8 +162,9 @@ class Intake:
             prompt = [self._tokenizer.bos]
         if len(prompt) + (params.max_tokens != 0) > self.context:
             message = (
-                f"This model's maximum context length is {self.context} tokens, reply included, but the "
-                f"prompt alone has {len(prompt)} tokens. Shorten it."
+                f"This model's maximum context length is {self.context} tokens"
+                f"{', reply included' * (params.max_tokens != 0)}, but the input has {len(prompt)}. "
+                "Shorten it."
             )
             raise RequestError(message, param, "context_length_exceeded")
         self.check_tokens(prompt, param)

@@ -55,6 +55,8 @@ def test_truncated_anywhere(folder, file):
         ({"hidden_act": "relu9"}, "unsupported activation relu9"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "unsupported RoPE type dynamic"),
         ({"quantization_config": {"quant_method": "awq"}}, "unsupported quantization awq"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"model_type": "qwen3"}, "missing tensor blk.0.attn_q_norm"),
         ({"hidden_size": None}, "missing setting hidden_size"),
         ({"hidden_size": "96"}, "hidden_size must be a positive integer"),
         ({"intermediate_size": 128}, "has shape [160, 96], but the configuration implies [128, 96]"),

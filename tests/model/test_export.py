@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+from octavo.model.checkpoint import Readout
 from octavo.model.errors import ModelError
 from octavo.model.export import export
 from octavo.model.loader import load_model
@@ -38,10 +39,28 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, tiny_llama):
     def interrupt(done, total):
         raise KeyboardInterrupt
 
-    (tmp_path / "out.gguf").write_text("old")
+    (tmp_path / "out.gguf").write_text("GGUF, old")
     with pytest.raises(KeyboardInterrupt):
         export(load_model(str(tiny_llama)), tmp_path / "out.gguf", interrupt)
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("out.gguf", "old")]
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("out.gguf", "GGUF, old")]
+
+
+def test_a_file_of_the_source_is_never_replaced(tmp_path):
+    with pytest.raises(ModelError, match="exists, and is not a whole GGUF"):
+        export(load_model(str(tiny.write_model(tmp_path))), tmp_path / "model.safetensors", lambda *_: None)
+
+
+def test_how_a_model_is_read_out_survives(tmp_path):
+    config = tiny.write_model(tmp_path) / "config.json"
+    tiny.edit_json(config, tie_word_embeddings=False, problem_type="regression")
+    tiny.edit_json(tmp_path / "tokenizer_config.json", add_eos_token=True)
+    tiny.write_json(tmp_path / "modules.json", [{"type": "Pooling", "path": "pool"}])
+    (tmp_path / "pool").mkdir()
+    tiny.write_json(tmp_path / "pool/config.json", {"pooling_mode_lasttoken": True})
+    export(load_model(str(tmp_path)), tmp_path / "out.gguf", lambda *_: None)
+    for model in (load_model(str(tmp_path)), load_model(str(tmp_path / "out.gguf"))):
+        assert model.checkpoint.readout == Readout("last", normalized=False, squash="none")
+        assert (model.plan.generates, model.tokenizer.encode_whole("a")[0][1:]) == (False, [2])
 
 
 def test_the_command(tmp_path):

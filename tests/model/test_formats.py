@@ -110,18 +110,23 @@ def test_another_type_becomes_q8_0(tmp_path):
     assert np.array_equal(model.checkpoint.tensors["token_embd.weight"].values(), expected)
 
 
-def test_a_folder_with_only_a_tokenizer_model(tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"user_defined_symbols": ["▁▁", "\n\n"], "add_dummy_prefix": False}],
+    ids=["llama", "gemma"],
+)
+def test_a_folder_with_only_a_tokenizer_model(tmp_path, options):
     (tiny.write_model(tmp_path) / "tokenizer.json").unlink()
-    tiny.write_sentencepiece(tmp_path, PASSAGE)
+    tiny.write_sentencepiece(tmp_path, PASSAGE, **options)
     tiny.write_json(
         tmp_path / "tokenizer_config.json",
-        {"added_tokens_decoder": {"300": {"content": "<|end|>", "special": True}}},
+        {"added_tokens_decoder": {"300": {"content": "<|end|>", "special": True, "rstrip": True}}},
     )
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
     tokenizer = load_model(str(tmp_path)).tokenizer
     original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     assert [tokenizer.encode(text, bos=False) for text in TEXTS] == original.encode(TEXTS)
-    assert (tokenizer.encode("<|end|>", bos=False), tokenizer.chat_templates) == (
+    assert (tokenizer.encode("<|end|>\t", bos=False), tokenizer.chat_templates) == (
         [300],
         {"default": "one\ntwo"},
     )

@@ -72,6 +72,12 @@ def test_escaped_texts_stay_text_however_they_are_joined(tokenizer, parts):
     assert tokenizer.encode_escaped(f"{joined}<|im_end|>") == [*plain.encode("".join(parts)).ids, 2]
 
 
+def test_an_end_token_ends_whatever_its_stated_type(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", **{"tokenizer.ggml.token_type": None})
+    tokenizer = load_model(str(path)).tokenizer
+    assert (tokenizer.end_tokens, tokenizer.encode("<|endoftext|>")) == ({0, 2}, [0])
+
+
 def test_exactly_one_bos(tmp_path):
     tiny.edit_json(tiny.write_model(tmp_path) / "tokenizer_config.json", add_bos_token=True)
     tokenizer = load_model(str(tmp_path)).tokenizer

@@ -81,7 +81,7 @@ def write_model(folder, case="llama", **storage):
     return folder
 
 
-def write_sentencepiece(folder, text):
+def write_sentencepiece(folder, text, **options):
     """A tokenizer.model of 300 pieces, trained as Llama's was."""
     like_llama = {
         "byte_fallback": True,
@@ -95,6 +95,6 @@ def write_sentencepiece(folder, text):
             model_type="bpe",
             vocab_size=300,
             minloglevel=2,
-            **like_llama,
+            **like_llama | options,
         )
     return folder / "tokenizer.model"
