@@ -57,6 +57,7 @@ class EngineSettings:
         within=(16, 2**30),
     )
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
+    no_speculation: bool = _setting(False, "Do not draft tokens. The answers are the same either way.")
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.body import documented, read_body
+from octavo.server.api.body import Shape, documented, read_body
 from octavo.server.api.choices import ChoicesDialect, Wording
 from octavo.server.api.fields import GenerationBody
 from octavo.server.api.logprobs import MOST_ALTERNATIVES, chat_logprobs
-from octavo.server.api.messages import ChatMessage, for_template
+from octavo.server.api.messages import ChatMessage, Content, for_template
 from octavo.server.api.replies import Json, reply
 from octavo.server.api.service import Served
 from octavo.server.api.structured import ResponseFormat, StructuredOutputs, content_rule
@@ -26,6 +26,10 @@ from octavo.server.text.parser import CallDelta
 router = APIRouter()
 
 
+class Prediction(Shape):
+    content: Content = ""
+
+
 class ChatBody(GenerationBody, ChatFields):
     messages: list[ChatMessage] = Field(min_length=1)
     max_tokens: Integer | None = Field(None, ge=1)
@@ -35,6 +39,7 @@ class ChatBody(GenerationBody, ChatFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     reasoning_effort: Effort | None = None
+    prediction: Prediction = Prediction()
 
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
@@ -57,6 +62,7 @@ def _request(body: ChatBody, intake: Intake) -> EngineRequest:
         body.params(max_tokens=body.max_completion_tokens or body.max_tokens),
         content=content_rule("response_format", body.response_format, body.structured_outputs),
         logprobs=body.top_logprobs if body.logprobs else None,
+        prediction=body.prediction.content,
     )
 
 

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from octavo.model.errors import ModelError
+from octavo.server.cli.bench import bench
 from octavo.server.cli.quantize import quantize
 from octavo.server.cli.serve import serve
 from octavo.server.errors import SettingsError
@@ -15,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(quantize)
+app.command()(bench)
 
 
 @app.callback()

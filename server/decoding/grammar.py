@@ -49,6 +49,10 @@ class Matcher:
         self._alive = {name: m for name, m in self._alive.items() if m.consume_token(token)} or self._alive
         self._check()
 
+    def forced(self) -> list[int]:
+        first, *others = self._alive.values()
+        return [] if others else first.compute_ff_tokens()
+
     def rule_out(self, name: str) -> None:
         self._alive.pop(name, None)
 

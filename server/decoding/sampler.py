@@ -37,6 +37,10 @@ class Sampler:
         """Whether the grammar allows nothing more."""
         return self._matcher is not None and self._matcher.complete
 
+    def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about."""
+        return self._matcher.forced() if self._matcher else []
+
     def rule_out(self, alternative: str) -> None:
         if self._matcher:
             self._matcher.rule_out(alternative)

@@ -2,10 +2,11 @@
 
 from octavo.model.quant import Floats
 from octavo.model.tokenizer import Tokenizer
+from octavo.server.decoding.drafts import Drafter
 from octavo.server.decoding.logprobs import Score, score
 from octavo.server.decoding.sampler import Sampler
 from octavo.server.engine.ledger import Ledger
-from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge_calls
+from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
 from octavo.server.text.parser import ReplyParser
@@ -16,7 +17,9 @@ from octavo.server.text.stops import StopFinder
 class Choice:
     """A token goes through the detokenizer, the parser and, if it is content, the stop finder."""
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, request: Request, index: int, tokenizer: Tokenizer, context: int, drafts: bool
+    ) -> None:
         params = request.params
         self.request, self._index, self._tokenizer = request, index, tokenizer
         self._prompt, self._sample = request.prompts[index // params.n], index % params.n
@@ -40,6 +43,7 @@ class Choice:
             utf8_decoder(),
         )
         self._ledger = Ledger()
+        self._drafter = Drafter(self._prompt, request.prediction) if drafts else None
         self._content_bytes = self._reasoning_tokens = 0
 
     def advance(self, logits: Floats) -> Delta:
@@ -48,16 +52,32 @@ class Choice:
             self._score_prompt(self._prompt_scores, logits)
             if self.sequence.gap:
                 return Delta(self._index)
-        tokens, alternatives = self.sequence.tokens, self.request.logprobs
-        if len(tokens) == self._longest:  # no token was asked for
+            logits = logits[-1:]
+        sequence = self.sequence
+        if len(sequence.tokens) == self._longest:  # no token was asked for
             return self._delta(b"", "length")
 
-        token = self._sampler.sample(logits[-1] if alternatives is None else logits[-1].copy())
+        # Each further row is what follows a draft, and counts only if that draft is what was sampled.
+        deltas = [self._emit(logits[0])]
+        for draft, row in zip(sequence.drafts, logits[1:], strict=False):
+            if deltas[-1].finish_reason or sequence.tokens[-1] != draft:
+                break
+            deltas.append(self._emit(row))
+        if self._drafter and not deltas[-1].finish_reason:
+            guesses = self._sampler.forced() or self._drafter.propose()
+            sequence.drafts = guesses[: self._longest - len(sequence.tokens) - 1]
+        return merge(deltas)[0] if len(deltas) > 1 else deltas[0]
+
+    def _emit(self, logits: Floats) -> Delta:
+        tokens, alternatives = self.sequence.tokens, self.request.logprobs
+        token = self._sampler.sample(logits if alternatives is None else logits.copy())
         tokens.append(token)
+        if self._drafter:
+            self._drafter.record(token)
         ended = token in self._end_tokens
         piece = b"" if ended else self._detokenizer.push(token)
         if alternatives is not None:
-            self._ledger.add(token, piece, score(logits[-1], token, alternatives))
+            self._ledger.add(token, piece, score(logits, token, alternatives))
         if ended or self._sampler.complete:
             return self._delta(piece, "stop")
         return self._delta(piece, "length" if len(tokens) == self._longest else None)

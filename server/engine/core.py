@@ -24,8 +24,11 @@ class _Progress:
 
 
 class Engine:
-    def __init__(self, backend: Backend, model: Model, prefix_cache: bool = True) -> None:
-        self.backend, self._model = backend, model
+    def __init__(
+        self, backend: Backend, model: Model, prefix_cache: bool = True, speculates: bool = True
+    ) -> None:
+        self.backend, self._model, self.speculates = backend, model, speculates
+        self.drafted = self.accepted = 0  # tokens, since the start
         self.scheduler = Scheduler(backend.capacity, prefix_cache, whole=not model.plan.causal)
         self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _Progress] = {}
@@ -60,13 +63,13 @@ class Engine:
         self.scheduler.complete(step, time.perf_counter() - started)
 
         row = 0
-        for sequence, chunk in step:
+        for sequence, chunk, drafts in step:
             row += chunk.outputs
             # A sequence is gone if another choice of its request has just failed.
             if chunk.outputs and sequence in self._choices:
                 choice = self._choices[sequence]
                 rows = self.backend.hidden() if choice.request.task == "embed" else logits
-                events += self._advance(choice, rows[row - chunk.outputs : row])
+                events += self._advance(choice, rows[row - chunk.outputs : row], drafts)
         return events
 
     def _start_choices(self, request: Request) -> list[Event]:
@@ -87,14 +90,19 @@ class Engine:
 
     def _make_choice(self, request: Request, index: int) -> Choice | Pooling:
         if request.task == "generate":
-            return Choice(request, index, self._model.tokenizer, self.backend.capacity.context)
+            return Choice(
+                request, index, self._model.tokenizer, self.backend.capacity.context, self.speculates
+            )
         return Pooling(request, index)
 
-    def _advance(self, choice: Choice | Pooling, logits: Floats) -> list[Event]:
+    def _advance(self, choice: Choice | Pooling, logits: Floats, drafts: int) -> list[Event]:
         try:
             delta = choice.advance(logits)
         except Exception as error:
             return [self._fail(choice.request, error)]
+        if drafts:
+            self.drafted, self.accepted = self.drafted + drafts, self.accepted + choice.sequence.gap - 1
+            self.scheduler.settle(choice.sequence)
         if delta.finish_reason:
             self._remove(choice.sequence)
         return [(choice.request, delta)] if delta else []

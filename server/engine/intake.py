@@ -60,7 +60,13 @@ class Intake:
         return self._constrained(request, content, [])
 
     def chat(
-        self, chat: Chat, params: SamplingParams, *, content: Rule | None = None, logprobs: int | None = None
+        self,
+        chat: Chat,
+        params: SamplingParams,
+        *,
+        content: Rule | None = None,
+        logprobs: int | None = None,
+        prediction: str = "",
     ) -> Request:
         self._check_generates()
         chat_format, tools = self._chat_format(), _callable(chat)
@@ -76,6 +82,9 @@ class Intake:
         )
         shown = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
         request = Request([ids], self._resolved(params), chat=True, form=form, shown=shown, logprobs=logprobs)
+        if prediction:
+            guesses = self._tokenizer.encode_fragment(prediction)[: self.context]
+            request = replace(request, prediction=[token for token in guesses if token < self._vocab_size])
         return self._constrained(request, content, tools if chat.tool_choice != "none" else [])
 
     def pooled(

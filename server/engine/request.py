@@ -26,6 +26,7 @@ class Request:
     shown: frozenset[int] = frozenset()  # control tokens that are part of the form, and so are spelt out
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     echoes: list[str] | None = None  # the prompts' texts, if the replies start with them
+    prediction: list[int] = field(default_factory=list)  # what the reply may be much like
     task: Literal["generate", "embed", "classify"] = "generate"  # the others give a vector for each prompt
     pooling: str = "last"  # which rows make that vector: "mean", "cls" or "last"
     second_texts: list[int | None] | None = None  # where each prompt's second text starts, if they are pairs

@@ -39,7 +39,9 @@ def start_runtime(name: str, settings: EngineSettings) -> Runtime:
     backend = start_backend(
         settings.backend, model.plan, capacity, settings.threads or machine.usable_cores()
     )
-    return Runtime(model, intake, Engine(backend, model, not settings.no_prefix_cache))
+    return Runtime(
+        model, intake, Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation)
+    )
 
 
 def _template_source(setting: str | None) -> str | None:

@@ -58,8 +58,13 @@ class PageManager:
                 self._page_of[key], self._hash_of[page] = page, key
 
     def release(self, sequence: Sequence) -> None:
+        self.trim(sequence, 0)
+        sequence.computed = 0
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        """Leaves the sequence only the pages that this many tokens need."""
         # From the tail, so that a prefix is evicted from its end and what is left of it can still be found.
-        while sequence.pages:
+        while len(sequence.pages) > pages_for(tokens):
             page = sequence.pages.pop()
             self._holders[page] -= 1
             if self._holders[page] == 0:
@@ -68,7 +73,6 @@ class PageManager:
                     self._cached[page] = None
                 else:
                     self._blank.append(page)
-        sequence.computed = 0
 
     def _lookup(self, sequence: Sequence) -> list[int]:
         """Stops short of any position whose logits are wanted, so the last token is always computed."""

@@ -3,19 +3,25 @@
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from octavo.model.batch import Capacity, Chunk
+from octavo.model.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling.budget import Budget
 from octavo.server.scheduling.pages import PageManager
 from octavo.server.scheduling.sequence import Sequence
+
+# A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
+_MOST_ROWS_WITH_DRAFTS, _MOST_DRAFTING = 8, 2
 
 
 class Work(NamedTuple):
     sequence: Sequence
     chunk: Chunk
+    drafts: int = 0  # how many of the chunk's last tokens are guesses
 
 
 class Scheduler:
     """Call `schedule`, run the chunks, call `complete`. Then, where a sequence has no gap, append or remove.
+
+    A chunk with drafts may yield several tokens. Append them all, and then call `settle`.
 
     The sequence that has run longest is never preempted and is in every step, and one sequence always fits
     the pool. So every sequence ends.
@@ -57,13 +63,34 @@ class Scheduler:
             self.pages.extend(sequence, end - start)
             chunk = Chunk(sequence.tokens[start:end], start, sequence.pages, outputs, sequence.second_text)
             step.append(Work(sequence, chunk))
-        return step
+        return self._with_drafts(step, spare_outputs) if len(step) <= _MOST_DRAFTING else step
 
     def complete(self, step: list[Work], seconds: float) -> None:
-        for sequence, chunk in step:
-            self.pages.advance(sequence, len(chunk.tokens))
-            sequence.wanted_from += chunk.outputs
-        self._budget.record(sum(len(chunk.tokens) for _, chunk in step), seconds)
+        for sequence, chunk, drafts in step:
+            self.pages.advance(sequence, len(chunk.tokens) - drafts)
+            sequence.wanted_from += chunk.outputs - drafts
+        self._budget.record(sum(len(work.chunk.tokens) for work in step), seconds)
+
+    def settle(self, sequence: Sequence) -> None:
+        """All but the last of the new tokens were drafted rightly, so their keys and values are in place."""
+        self.pages.advance(sequence, sequence.gap - 1)
+        sequence.wanted_from = sequence.computed
+        self.pages.trim(sequence, sequence.computed)
+
+    def _with_drafts(self, step: list[Work], spare_outputs: int) -> list[Work]:
+        """Drafts get what is left over. No page that a sequence is owed goes to a guess."""
+        if any(work.sequence.gap > 1 for work in step):
+            return step
+        spare = min(min(_MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
+        spare_pages = self.pages.available - sum(sequence.missing_pages for sequence in self.running)
+        for number, (sequence, chunk, _) in enumerate(step):
+            room = min((len(sequence.pages) + spare_pages) * PAGE_SIZE, self._capacity.context)
+            if drafts := sequence.drafts[: min(spare // len(step), room - len(sequence.tokens))]:
+                self.pages.extend(sequence, 1 + len(drafts))
+                spare_pages += sequence.missing_pages  # which is now zero or less
+                longer = chunk._replace(tokens=[*chunk.tokens, *drafts], outputs=1 + len(drafts))
+                step[number] = Work(sequence, longer, len(drafts))
+        return step
 
     def _preempt_and_admit(self) -> None:
         """Leaves enough pages available for all the tokens that the running sequences have."""

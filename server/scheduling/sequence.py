@@ -17,6 +17,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
         # The first position whose logits are still wanted: the last, unless the prompt is being scored.
         self.wanted_from = len(prompt) - 1 if wanted_from is None else wanted_from
+        self.drafts: list[int] = []  # guesses at the tokens that follow
         self.second_text: int | None = None  # where that starts, if the prompt is a pair of texts
         self.pages: list[int] = []
         self.cached_tokens: int | None = None  # how many it found in the prefix cache before it first ran

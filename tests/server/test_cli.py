@@ -84,6 +84,19 @@ def test_a_failure_to_start_is_one_line(tiny_llama, arguments, line):
     assert result.stderr.count("\n") == 1
 
 
+def test_bench(server):
+    def bench(*flags):
+        command = [*OCTAVO, "bench", server.url, "--users=3", "--input-tokens=5", "--output-tokens=9", *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    figures = json.loads(bench("--json").stdout)
+    assert (figures["requests"], figures["output_tokens"]) == (9, 81)
+    assert "inter token ms p99" in bench().stdout
+    refused = bench("--shared-tokens=999")
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert "maximum context length" in refused.stderr
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "octavo", "serve", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -35,14 +35,21 @@ def crowd(lengths, max_tokens):
 def test_logits_are_bit_identical(tmp_path, monkeypatch, isa, case, quantization):
     model, seen, sample = load_model(str(tiny.write_model(tmp_path, case)), quantization), [], Sampler.sample
 
-    def recording(sampler, logits, *rest):
-        if sampler._params.seed == 0:
-            seen.append(logits.tobytes())
-        return sample(sampler, logits, *rest)
+    tokens = []
 
-    def run(engine, *others):
+    def recording(sampler, logits, *rest):
+        raw, token = logits.tobytes(), sample(sampler, logits, *rest)
+        if sampler._params.seed == 0:
+            seen.append(raw)
+            tokens.append(token)
+        return token
+
+    def run(engine, *others, prediction=()):
         seen.clear()
-        *_, (choice,) = generate(engine, *others, request(PROMPT, seed=0))
+        tokens.clear()
+        *_, (choice,) = generate(
+            engine, *others, replace(request(PROMPT, seed=0), prediction=list(prediction))
+        )
         return list(seen), choice.usage.cached_tokens
 
     def engine(backend, prefix_cache=False, **limits):
@@ -57,8 +64,11 @@ def test_logits_are_bit_identical(tmp_path, monkeypatch, isa, case, quantization
     with closing(CpuBackend(model.plan, ROOMY, 2, isa)) as backend:
         assert run(engine(backend)) == (alone, 0), "on two threads"
         assert run(engine(backend), *crowd([1, 7, 33, 90, 140], 25)) == (alone, 0), "batched"
-        for tokens in (1, 7, 50):
-            assert run(engine(backend, tokens=tokens, sequences=1)) == (alone, 0), "chunked"
+        drafting = engine(backend)
+        assert run(drafting, prediction=[*tokens[:12], 5, *tokens[13:]]) == (alone, 0), "drafted"
+        assert 10 < drafting.accepted < drafting.drafted
+        for most in (1, 7, 50):
+            assert run(engine(backend, tokens=most, sequences=1)) == (alone, 0), "chunked"
 
         caching = engine(backend, prefix_cache=True)
         assert run(caching, request([*PROMPT[:70], 5], seed=1)) == (alone, 64), "sharing a prefix"

@@ -30,26 +30,25 @@ class Simulation:
 
     def step(self, seconds=0.001):
         step = self.scheduler.schedule()
-        Batch.build([chunk for _, chunk in step], 100, self.capacity)
-        for sequence, chunk in step:
+        Batch.build([work.chunk for work in step], 100, self.capacity)
+        for sequence, chunk, _ in step:
             self.computed += len(chunk.tokens)
-            for position in range(chunk.start, chunk.start + len(chunk.tokens)):
-                self.slots[self._slot(chunk, position)] = self._content(sequence, position)
-        for sequence, chunk in step:
-            end = chunk.start + len(chunk.tokens)
+            tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
+            for position in range(chunk.start, len(tokens)):
+                self.slots[self._slot(chunk, position)] = self.salts[sequence], tokens[: position + 1]
+        for sequence, chunk, drafts in step:
+            end = chunk.start + len(chunk.tokens) - drafts
             assert all(self.slots[self._slot(chunk, at)] == self._content(sequence, at) for at in range(end))
             if chunk.outputs:  # each wanted row comes once, in order
-                assert end - chunk.outputs == self.next_output[sequence]
+                assert end + drafts - chunk.outputs == self.next_output[sequence]
                 self.next_output[sequence] = end
         self.scheduler.complete(step, seconds)
-        for sequence, _ in step:
+        for sequence, _, drafts in step:
             if sequence.gap == 0:
-                sequence.tokens.append(len(sequence.tokens) % 3)
-                if len(sequence.tokens) == self.lengths[sequence]:
-                    self.remove(sequence)
+                self._emit(sequence, drafts)
         held = {page for sequence in self.scheduler.running for page in sequence.pages}
         assert self.scheduler.pages.available == self.capacity.pages - len(held)
-        return {sequence: len(chunk.tokens) for sequence, chunk in step}
+        return {sequence: len(chunk.tokens) for sequence, chunk, _ in step}
 
     def finish(self):
         for _ in range(20_000):
@@ -57,6 +56,21 @@ class Simulation:
                 return
             self.step()
         pytest.fail("a sequence never ended")
+
+    def _emit(self, sequence, drafts):
+        for draft in [*sequence.drafts[:drafts], None]:
+            sequence.tokens.append(len(sequence.tokens) % 3)
+            if sequence.tokens[-1] != draft or len(sequence.tokens) == self.lengths[sequence]:
+                break
+        if drafts:
+            self.scheduler.settle(sequence)
+            self.next_output[sequence] = len(sequence.tokens) - 1
+        sequence.drafts = self.guess(len(sequence.tokens))
+        if len(sequence.tokens) == self.lengths[sequence]:
+            self.remove(sequence)
+
+    def guess(self, position):
+        return []
 
     def _slot(self, chunk, position):
         return chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE
@@ -77,6 +91,7 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
         tokens=sequences + rng.choice([0, 5, 100]),
         outputs=sequences + rng.choice([0, 7]),
     )
+    simulation.guess = lambda at: [(at + n + (rng.random() < 0.2)) % 3 for n in range(rng.randrange(9))]
     stems = [[rng.randrange(3) for _ in range(context)] for _ in range(3)]
     for _ in range(120):
         action = rng.random()
@@ -156,6 +171,16 @@ def test_a_request_with_many_choices_gives_way_to_another(limits):
     other = simulation.add([9] * 20)
     assert other in simulation.step()
     assert len(simulation.scheduler.running) == 3
+
+
+@pytest.mark.parametrize(("users", "rows"), [(1, 8), (2, 4), (3, 1)])
+def test_drafts_give_way_as_the_batch_grows(users, rows):
+    simulation = Simulation()
+    simulation.guess = lambda at: [0] * 20
+    for token in range(users):
+        simulation.add([token], 50)
+    simulation.step()
+    assert list(simulation.step().values()) == [rows] * users
 
 
 def test_the_budget_follows_the_measured_speed():

@@ -84,7 +84,11 @@ def scripted(folder, name="plain", control_markers=True, **settings):
     tokenizer.add_special_tokens(MARKERS if control_markers else [])
     tokenizer.save(str(folder / "tokenizer.json"))
     with running(
-        folder, backend="numpy", chat_template=TEMPLATES.get(name, name), no_prefix_cache=True
+        folder,
+        backend="numpy",
+        chat_template=TEMPLATES.get(name, name),
+        no_prefix_cache=True,
+        no_speculation=True,
     ) as runtime:
         runtime.engine.backend = ScriptedBackend(runtime.engine.backend.capacity, runtime.model.tokenizer)
         with hosting(runtime, **settings) as server:

@@ -1,0 +1,64 @@
+"""Decode speed with drafts against without, on a copy-and-edit task and on open text.
+
+python benchmarks/speculation.py MODEL
+"""
+
+import sys
+import time
+from contextlib import closing
+from statistics import median
+
+from octavo.server.decoding.params import SamplingParams
+from octavo.server.engine.core import Engine
+from octavo.server.engine.request import Request, merge
+from octavo.server.engine.runtime import start_runtime
+from octavo.server.settings import EngineSettings
+from octavo.server.text.chat import Chat
+
+ROUNDS = 3
+CODE = '''def count_leaves(sheets, folds):
+    """Return the leaves in a book, and the pages that they carry."""
+    if sheets < 0 or folds < 0:
+        raise ValueError("sheets and folds must not be negative")
+    leaves = sheets * 2 ** folds
+    pages = 2 * leaves
+    print(f"{sheets} sheets make {leaves} leaves and {pages} pages")
+    return {"leaves": leaves, "pages": pages}'''
+TASKS = {
+    "copy and edit": (f"Rename the function to measure_book. Reply with the whole code only.\n\n{CODE}", 0.0),
+    "open text": ("Tell a long story about a bookbinder.", 0.7),
+}
+
+
+def decode(engine: Engine, request: Request) -> tuple[float, str]:
+    """Timed from the first token on."""
+    engine.add(request)
+    deltas, started = [], None
+    while engine.busy:
+        deltas += [delta for _, delta in engine.step()]
+        started = started or (time.perf_counter() if deltas else None)
+    (choice,) = merge(deltas)
+    return (choice.usage.completion_tokens - 1) / (time.perf_counter() - started), choice.text
+
+
+def main(model: str) -> None:
+    with closing(start_runtime(model, EngineSettings())) as runtime:
+        engine = runtime.engine
+        for name, (prompt, temperature) in TASKS.items():
+            rates = []
+            for seed in range(ROUNDS):
+                params = SamplingParams(temperature=temperature, seed=seed, max_tokens=100)
+                request, results = (
+                    runtime.intake.chat(Chat([{"role": "user", "content": prompt}]), params),
+                    [],
+                )
+                for engine.speculates in (True, False):
+                    results.append(decode(engine, request))
+                assert results[0][1] == results[1][1]
+                rates.append([rate for rate, _ in results])
+            on, off = map(median, zip(*rates, strict=True))
+            print(f"{name}: {on:.1f} against {off:.1f} tok/s, {median(a / b for a, b in rates):.2f} times")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
