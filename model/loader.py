@@ -12,6 +12,7 @@ from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
 from octavo.model.formats import read_checkpoint
 from octavo.model.plan import Plan
+from octavo.model.pruning import select_rows_early
 from octavo.model.quant import Q8_0, WEIGHT_TYPES
 from octavo.model.quantization import quantize
 from octavo.model.tokenizer import Tokenizer
@@ -61,14 +62,18 @@ def _plan(checkpoint: Checkpoint, quantization: str) -> Plan:
     return plan if quantization == "none" else quantize(plan, WEIGHT_TYPES[quantization.upper()])
 
 
-def start_backend(name: str, plan: Plan, capacity: Capacity, threads: int) -> Backend:
+def start_backend(
+    name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str = "auto"
+) -> Backend:
+    plan = select_rows_early(plan)
     if name == "numpy":
         return ReferenceBackend(plan, capacity)
     try:
         from octavo.model.backends.cpu import CpuBackend
+        from octavo.model.backends.cpu.trial import choose_instruction_set
     except (ImportError, OSError) as error:
         raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
-    return CpuBackend(plan, capacity, threads)
+    return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set))
 
 
 def _from_hub(name: str) -> Path:

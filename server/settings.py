@@ -40,6 +40,9 @@ class EngineSettings:
         "auto",
         "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
     )
+    instruction_set: Literal["auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "portable"] = _setting(
+        "auto", "Of the cpu back end. auto takes the fastest that this CPU has."
+    )
     threads: int | None = _setting(
         None,
         "Threads of the cpu back end. Default: the physical cores that this process may use.",

@@ -16,6 +16,28 @@ Tokens: TypeAlias = NDArray[np.intp]
 
 _FLOORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)
 _BLOCK = 256
+_LEAST_P_BY_REJECTION = 0.5
+
+
+def pick(weights: Floats, params: SamplingParams, uniform: Callable[[], float]) -> int:
+    """`uniform` gives random numbers from 0 to 1."""
+    only_top_p = not 0 < params.top_k < len(weights) and params.min_p == 0 and params.typical_p == 1
+    if only_top_p and _LEAST_P_BY_REJECTION <= params.top_p < 1:
+        # Drawing again until a token is in the nucleus takes 1 / p tries, and needs no sorting.
+        mass = params.top_p * float(weights.sum())
+        while True:
+            token = draw(weights, uniform())
+            if _mass_before(weights, token) < mass:
+                return token
+    kept = truncate(weights, params)
+    return draw(weights, uniform()) if kept is None else int(kept[draw(weights[kept], uniform())])
+
+
+def _mass_before(weights: Floats, token: int) -> float:
+    """Of the tokens that are likelier, or as likely with a lower id."""
+    weight = weights[token]
+    heavier = 0.0 if weight == 1 else float((weights * (weights > weight)).sum())
+    return heavier + float(weight) * int(np.count_nonzero(weights[:token] == weight))
 
 
 def truncate(weights: Floats, params: SamplingParams) -> Tokens | None:

@@ -70,8 +70,4 @@ class Sampler:
             return best
         logits -= peak
         logits *= 1 / min(self._params.temperature, 1e30)
-        weights = np.exp(logits, out=logits)
-        kept = distribution.truncate(weights, self._params)
-        if kept is None:
-            return distribution.draw(weights, self._random.random())
-        return int(kept[distribution.draw(weights[kept], self._random.random())])
+        return distribution.pick(np.exp(logits, out=logits), self._params, self._random.random)

@@ -37,7 +37,11 @@ def start_runtime(name: str, settings: EngineSettings) -> Runtime:
     model = model.limited_to(capacity.context)
     intake = Intake(model, _chat_format(model, own_template), capacity.context)
     backend = start_backend(
-        settings.backend, model.plan, capacity, settings.threads or machine.usable_cores()
+        settings.backend,
+        model.plan,
+        capacity,
+        settings.threads or machine.usable_cores(),
+        settings.instruction_set,
     )
     return Runtime(
         model, intake, Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation)

@@ -2,14 +2,17 @@
 
 import platform
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.cpu import CpuBackend, isa, trial
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity, Chunk
+from octavo.model.errors import ModelError
+from octavo.model.loader import load_model
 from octavo.model.plan import PlanBuilder, Rope
 from octavo.model.quant import F32, WEIGHT_TYPES
 from octavo.model.tensor import Tensor
@@ -204,6 +207,27 @@ def test_a_numeric_fault_shows_in_its_own_rows_only(instruction_set):
     b.select_rows(b.activation("silu", x))
     faulty = ~np.isfinite(compare(b, instruction_set, 0.02)).all(axis=1)
     assert 0 < faulty.sum() < 20
+
+
+def test_the_trial_passes_good_kernels(instruction_set):
+    assert trial.passes_trial(instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")])
+
+
+def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, caplog):
+    portable = isa.INSTRUCTION_SETS[-1]
+    faulty = replace(
+        portable,
+        name="faulty",
+        signed_weights=False,
+        proven=False,
+        dot=lambda steps, _: portable.dot(steps, 15),
+    )
+    monkeypatch.setattr(isa, "supported", lambda: [faulty, portable])
+    plan = load_model(str(tiny_llama)).plan
+    assert trial.choose_instruction_set(plan) is portable
+    assert "faulty kernels gave wrong results" in caplog.text
+    with pytest.raises(ModelError, match="which has faulty, portable"):
+        trial.choose_instruction_set(plan, "avx2")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")

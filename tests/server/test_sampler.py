@@ -23,6 +23,7 @@ def test_the_distribution_is_that_of_transformers(case, monkeypatch):
     assert not shares[expected == 0].any()
     assert (np.abs(shares - expected) <= 4 * np.sqrt(expected / len(draws)) + 1 / len(draws)).all()
 
+    monkeypatch.setattr(distribution, "_LEAST_P_BY_REJECTION", 1)  # so that the last draw shows the kept set
     monkeypatch.setattr(
         distribution, "draw", lambda weights, _: drawn_from.extend(weights / weights.sum()) or 0
     )
@@ -48,6 +49,10 @@ def test_ways_to_be_greedy(fields):
 def test_penalties_follow_the_reply_and_only_repetition_the_prompt(fields, expected):
     sampler = Sampler(SamplingParams(temperature=0, **fields), 0, prompt=[1])
     assert [sampler.sample(np.array([3, 2.5, 0.9], np.float32)) for _ in expected] == expected
+
+
+def test_top_p_breaks_ties_alike_by_rejection_and_by_sorting():
+    assert set(sample([0] * 8, 200, top_p=0.5)) == set(sample([0] * 8, 200, top_p=0.499)) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("uniform", [0, 0.5, 1 - 2**-53])

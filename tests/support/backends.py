@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.cpu import isa
 from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
-from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity, Chunk, pages_for
+from octavo.model.loader import start_backend
 
 
 def _unsigned_dot(steps, largest):
@@ -68,8 +68,7 @@ def one_sequence(length):
 def all_logits(plan, tokens, backend="numpy"):
     """Or an encoder's hidden states."""
     capacity = one_sequence(len(tokens))
-    started = ReferenceBackend(plan, capacity) if backend == "numpy" else CpuBackend(plan, capacity, 2)
-    with closing(started):
+    with closing(start_backend(backend, plan, capacity, threads=2)) as started:
         logits = started.forward([Chunk(tokens, 0, range(capacity.pages), len(tokens))])
         return (logits if plan.causal else started.hidden()).copy()
 

@@ -3,11 +3,12 @@
 import llvmlite.binding as llvm
 
 from octavo.model.backends.cpu.isa.avx2 import AVX2
-from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
+from octavo.model.backends.cpu.isa.avx512 import AVX512, AVX512_VNNI
 from octavo.model.backends.cpu.isa.instruction_set import InstructionSet
 from octavo.model.backends.cpu.isa.portable import PORTABLE
+from octavo.model.backends.cpu.isa.vnni import AVX_VNNI
 
-INSTRUCTION_SETS = (AVX512_VNNI, AVX2, PORTABLE)  # fastest first
+INSTRUCTION_SETS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, PORTABLE)  # fastest first
 
 
 def supported() -> list[InstructionSet]:

@@ -34,7 +34,7 @@ def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
 
 
 AVX2 = InstructionSet(
-    name="AVX2",
+    name="avx2",
     llvm_cpu="x86-64-v3",
     features=("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
     lanes=8,
@@ -46,4 +46,5 @@ AVX2 = InstructionSet(
     dot=_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx2.pshuf.b"),
     signed_weights=True,
+    proven=True,
 )

@@ -1,40 +1,57 @@
-"""x86-64 with AVX-512 and its byte dot product: Xeons since Cascade Lake, AMD since Zen 4."""
+"""x86-64 with AVX-512: Xeons since Skylake. With its byte dot product, since Cascade Lake and AMD's Zen 4."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
-from octavo.model.backends.cpu.emit import Value
+from octavo.model.backends.cpu.emit import I8, I16, I32, Value, vector
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
-from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
+from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
+from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
+from octavo.model.backends.cpu.isa.vnni import dot_by_quads
+
+
+def _multiply(weights: Value, inputs: Value) -> Value:
+    return weights.f.intrinsic(
+        "llvm.x86.avx512.pmaddubs.w.512", vector(I16, 32), weights.view(I8), inputs.view(I8)
+    )
+
+
+def _multiply_signed(weights: Value, inputs: Value) -> Value:
+    """The instruction wants unsigned weights, so their signs move to the inputs."""
+    weights, inputs = weights.view(I8), inputs.view(I8)
+    return _multiply(*((value.like(0) - value).where(weights < 0, value) for value in (weights, inputs)))
+
+
+def _widen(pairs: Value) -> Value:
+    return pairs.f.intrinsic("llvm.x86.avx512.pmaddw.d.512", vector(I32, 16), pairs, pairs.like(1))
 
 
 def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
-    sums: Grid = []
-    for weights, inputs in steps:
-        sums = sums or [[panel.like(0) for _ in inputs] for panel in weights]
-        for t, source in enumerate(inputs):
-            four = source.broadcast(16)
-            for p, panel in enumerate(weights):
-                sums[p][t] = native.pin(_dot_bytes(sums[p][t], panel, four), "v")
-    return sums
+    multiply = _multiply_signed if largest == SIGNED else _multiply
+    return dot_by_pairs(steps, largest, multiply, _widen, lambda a, b: native.pin(a + b, "v"))
 
 
-def _dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
-    return total.f.intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
-
-
-AVX512_VNNI = InstructionSet(
-    name="AVX-512 VNNI",
+AVX512 = InstructionSet(
+    name="avx512",
     llvm_cpu="x86-64-v4",
-    features=(*AVX2.features, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl", "avx512vnni"),
+    features=(*AVX2.features, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"),
     lanes=16,
     accumulators=24,
-    tiles={6: 2, 4: 2, 2: 2, 1: 2},
+    tiles={4: 2, 2: 2, 1: 2},
     multiply_add=native.fused_multiply_add,
     from_half=native.from_half,
     to_half=native.to_half,
     dot=_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx512.pshuf.b.512"),
+    signed_weights=True,
+)
+AVX512_VNNI = replace(
+    AVX512,
+    name="avx512-vnni",
+    features=(*AVX512.features, "avx512vnni"),
+    tiles={6: 2, 4: 2, 2: 2, 1: 2},
+    dot=dot_by_quads,
     signed_weights=False,
 )

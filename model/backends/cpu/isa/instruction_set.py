@@ -36,6 +36,7 @@ class InstructionSet:
     dot: Callable[[Iterable[DotStep], int], Grid]
     look_up: Callable[[list[int], Value], Value]  # sixteen bytes, and a vector of bytes that index them
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
+    proven: bool = False  # the tests have run on a CPU that has it
 
     @property
     def group_panels(self) -> int:

@@ -72,4 +72,5 @@ PORTABLE = InstructionSet(
     dot=_dot,
     look_up=_look_up,
     signed_weights=True,
+    proven=True,
 )

@@ -1,0 +1,32 @@
+"""x86-64's dot product of four bytes, and the CPUs that have it at 256 bits: Intel since Alder Lake."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from octavo.model.backends.cpu.isa import native
+from octavo.model.backends.cpu.isa.avx2 import AVX2
+from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
+
+
+def dot_by_quads(steps: Iterable[DotStep], largest: int) -> Grid:
+    sums: Grid = []
+    for weights, inputs in steps:
+        sums, lanes = sums or [[panel.like(0) for _ in inputs] for panel in weights], weights[0].lanes
+        for t, source in enumerate(inputs):
+            four = source.broadcast(lanes)
+            for p, panel in enumerate(weights):
+                total = panel.f.intrinsic(
+                    f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", panel.type, sums[p][t], panel, four
+                )
+                sums[p][t] = native.pin(total, "v" if lanes == 16 else "x")
+    return sums
+
+
+AVX_VNNI = replace(
+    AVX2,
+    name="avx-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    dot=dot_by_quads,
+    signed_weights=False,
+    proven=False,
+)

@@ -1,0 +1,62 @@
+"""Chooses the instruction set. One that has never run on real hardware must first pass a trial here."""
+
+import logging
+from contextlib import closing
+
+import numpy as np
+
+from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.cpu.isa import InstructionSet
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.batch import Capacity, Chunk
+from octavo.model.errors import ModelError
+from octavo.model.plan import Plan, PlanBuilder
+from octavo.model.quant import WeightType
+from octavo.model.tensor import Tensor
+
+log = logging.getLogger("octavo")
+
+_ROWS, _WIDTH = 19, 256  # rows that take every size of tile, and more than a page
+_CAPACITY = Capacity(tokens=_ROWS, outputs=_ROWS, sequences=1, context=_ROWS, pages=2)
+
+
+def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
+    candidates = isa.supported()
+    if name != "auto":
+        names = [each.name for each in candidates]
+        if name not in names:
+            raise ModelError(name, f"unsupported instruction set on this CPU, which has {', '.join(names)}")
+        candidates = candidates[names.index(name) :]
+    kinds = sorted({tensor.type for tensor in plan.tensors() if tensor.rows > 1}, key=lambda kind: kind.name)
+    for candidate in candidates[:-1]:
+        if candidate.proven or passes_trial(candidate, kinds):
+            return candidate
+        log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
+    return candidates[-1]
+
+
+def passes_trial(candidate: InstructionSet, kinds: list[WeightType]) -> bool:
+    """A matmul of each type, and attention, against the reference."""
+    random, b = np.random.default_rng(0), PlanBuilder()
+    inputs = random.integers(-127, 128, (_ROWS, _WIDTH)).astype(np.float32)
+    inputs[:, ::32] = 127  # so that rounding them to int8 changes nothing
+    x = b.embed(Tensor.of("inputs", np.divide(inputs, 128, dtype=np.float32)))
+    total = b.attention(x, x, x, 64, 0.1)
+    for kind in kinds:
+        weight = _random_weight(kind, random)
+        total = b.add(total, b.scale(b.linear(x, weight), 0.1 / float(weight.values().std())))
+    b.select_rows(total)
+    plan, chunks = b.finish(_ROWS), [Chunk(range(_ROWS), 0, [1, 0], _ROWS)]
+    with closing(CpuBackend(plan, _CAPACITY, 1, candidate)) as backend:
+        return np.allclose(
+            backend.forward(chunks), ReferenceBackend(plan, _CAPACITY).forward(chunks), atol=1e-3
+        )
+
+
+def _random_weight(kind: WeightType, random: np.random.Generator) -> Tensor:
+    blocks = np.frombuffer(random.bytes(kind.nbytes(_WIDTH * _WIDTH)), kind.block).copy()
+    for field in {"value", "d", "dmin", "m"}.intersection(kind.block.names or ()):
+        floats = random.uniform(-1, 1, len(blocks)).astype(np.float32)
+        blocks[field] = floats.view(np.uint32) >> 16 if kind.name == "BF16" else floats
+    raw = blocks.view(np.uint8).reshape(_WIDTH, -1)
+    return Tensor(kind.name, kind, (_WIDTH, _WIDTH), lambda start, stop: raw[start:stop])
