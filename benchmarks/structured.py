@@ -53,7 +53,7 @@ def seconds_per_token(runtime: Runtime, kind: str, seed: int) -> float:
 
 def main(model: str = DEFAULT_MODEL) -> None:
     kinds = ("plain", "schema", "tools")
-    with closing(start_runtime(model, EngineSettings())) as runtime:
+    with closing(start_runtime(model, EngineSettings(no_speculation=True))) as runtime:
         seconds_per_token(runtime, "schema", 0)  # caches the prompt, and loads the vocabulary for grammars
         rounds = [{kind: seconds_per_token(runtime, kind, seed) for kind in kinds} for seed in range(ROUNDS)]
     for kind in kinds:

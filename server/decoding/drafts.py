@@ -7,7 +7,7 @@ step, so the drafter keeps score of its guesses, also of those it did not offer,
 from bisect import bisect_right
 
 # How far a match reaches back, and how often such a match goes on before this reply has shown otherwise.
-_MATCH_LENGTHS, _PRIORS = (2, 4, 8, 16), (0.3, 0.45, 0.75, 0.93)
+_MATCH_LENGTHS, _PRIORS = (2, 4, 8, 16), (0.3, 0.56, 0.83, 0.95)
 _CHARACTERS = 0x110000
 _LEARNING_RATE = 0.1
 _WORTHWHILE = 0.55  # the chance that the last token of a draft must have
