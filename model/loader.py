@@ -35,6 +35,8 @@ class Model:
 
     def limited_to(self, context: int) -> "Model":
         """Some models turn positions differently when they know that sequences will be short."""
+        if context == (self.checkpoint.context_limit or self.plan.context_length):
+            return self
         checkpoint = replace(self.checkpoint, context_limit=context)
         return replace(self, checkpoint=checkpoint, plan=_plan(checkpoint, self.quantization))
 
