@@ -23,6 +23,7 @@ VOCABULARY = 37
 # Rows that fill no tile, a sequence that crosses a block of keys, pages out of order, and a second step.
 PAGES = [[3, 14, 0, 7, 9, 1, 12, 5, 10, 4], [13], [2, 15]]
 STEPS = [[(0, 0, 139), (1, 0, 1), (2, 0, 17)], [(0, 139, 1), (1, 1, 2), (2, 17, 7)], [(0, 140, 1)]]
+STEPS += [[(1, 3, 7)], [(1, 10, 3)]]  # few enough rows for weights to be read as they lie
 CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16)
 
 
@@ -97,9 +98,11 @@ def test_embed_positions_and_add(instruction_set):
 def test_linear(instruction_set, kind):
     """The inputs are exact in int8, so the integer kernels must agree as closely as the float ones."""
     b, width = PlanBuilder(), 67 if kind.is_float else 2 * kind.block_size
-    inputs = seeded("x").randint(-127, 128, (VOCABULARY, width))
-    inputs[:3] = [[127], [-127], [0]]
-    inputs[3:, ::32] = 127
+    inputs = seeded("x").randint(-63, 64, (VOCABULARY, width))
+    inputs[:3] = [[63], [-63], [0]]
+    for column, value in ((0, 127), (1, 126), (4, 0), (5, 0)):  # the largest input, and the largest four
+        inputs[:, column::32] = value
+    inputs[:, :8] *= seeded("signs").choice([-1, 1], (VOCABULARY, 1))
     x = b.embed(tensor(inputs * 2.0 ** seeded("scales").randint(-2, 2, (VOCABULARY, 1))))
     first = b.linear(x, stored("first", kind, 75, width), tensor(normal("bias", 75) * 1000))
     b.select_rows(b.add(first, b.linear(x, stored("second", kind, 75, width))))
@@ -114,9 +117,21 @@ def test_packed_weights_are_hardly_larger_than_stored(instruction_set, kind):
 
 
 def test_linear_rounds_its_inputs_to_the_nearest_step(instruction_set):
-    b = PlanBuilder()
-    b.select_rows(b.linear(rows(b, "x", 64), tensor(np.eye(64) * 127, WEIGHT_TYPES["Q8_0"])))
+    b, inputs = PlanBuilder(), normal("x", VOCABULARY, 64)
+    inputs[:, ::32] = 10  # which sets the step
+    b.select_rows(b.linear(b.embed(tensor(inputs)), tensor(np.eye(64) * 127, WEIGHT_TYPES["Q8_0"])))
     compare(b, instruction_set, 0.501 / 127)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q6_K", "IQ4_NL"])
+def test_the_largest_weights_and_inputs_do_not_overflow(instruction_set, name):
+    """Equal inputs come to 63.25 steps, which are rounded to 63."""
+    b, kind = PlanBuilder(), WEIGHT_TYPES[name]
+    raw = np.repeat(np.uint8([0x00, 0x7F, 0x80, 0xFF]), kind.nbytes(256)).reshape(4, -1)
+    raw.reshape(-1).view(kind.block)["d"] = 1
+    x = b.embed(tensor(np.ones((VOCABULARY, 256)) * np.sign(normal("signs", VOCABULARY, 1))))
+    b.select_rows(b.linear(x, Tensor(name, kind, (4, 256), lambda start, stop: raw[start:stop])))
+    compare(b, instruction_set, 0.251 / 63.25)
 
 
 @pytest.mark.parametrize("width", [3, 70])

@@ -264,8 +264,7 @@ class Function:
             yield self.index(whole), length - whole
 
     def tiles(self, start: Operand, stop: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
-        """Covers a range known only at run time with (start, size): a loop for each size, down to 1."""
-        assert sizes[-1] == 1
+        """Covers a run-time range with (start, size): a loop for each size. The last must fit exactly."""
         for size in sizes:
             end = stop - (stop - start) % size
             with self.loop(start, end, size) as first:

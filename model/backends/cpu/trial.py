@@ -38,7 +38,7 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
 def passes_trial(candidate: InstructionSet, kinds: list[WeightType]) -> bool:
     """A matmul of each type, and attention, against the reference."""
     random, b = np.random.default_rng(0), PlanBuilder()
-    inputs = random.integers(-127, 128, (_ROWS, _WIDTH)).astype(np.float32)
+    inputs = random.integers(-40, 41, (_ROWS, _WIDTH)).astype(np.float32)
     inputs[:, ::32] = 127  # so that rounding them to int8 changes nothing
     x = b.embed(Tensor.of("inputs", np.divide(inputs, 128, dtype=np.float32)))
     total = b.attention(x, x, x, 64, 0.1)

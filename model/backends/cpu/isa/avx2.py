@@ -46,5 +46,6 @@ AVX2 = InstructionSet(
     dot=_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx2.pshuf.b"),
     signed_weights=True,
+    signed_tiles={8: 1},  # so that more tokens share the work on the signs
     proven=True,
 )

@@ -1,7 +1,7 @@
 """What an instruction set supplies."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from octavo.model.backends.cpu.emit import Pointer, Value
@@ -16,6 +16,9 @@ class DotStep(NamedTuple):
 
 Grid: TypeAlias = list[list[Value]]  # [panel][token]
 SIGNED = -1  # in place of the largest weight: the weights are signed bytes
+# Of each eight inputs, the magnitudes of 0, 1, 4 and 5 sum to no more than this, as do the others'. So two
+# steps' products with byte weights fit a 16-bit lane, which saves widening the first.
+FOUR_INPUTS = 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class InstructionSet:
     dot: Callable[[Iterable[DotStep], int], Grid]
     look_up: Callable[[list[int], Value], Value]  # sixteen bytes, and a vector of bytes that index them
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
+    signed_tiles: dict[int, int] = field(default_factory=dict)  # wider ones, for SIGNED weights
     proven: bool = False  # the tests have run on a CPU that has it
 
     @property

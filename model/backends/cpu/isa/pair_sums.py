@@ -1,9 +1,10 @@
 """Integer dot products for CPUs whose byte multiply leaves 16-bit sums of pairs."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from octavo.model.backends.cpu.emit import Value
-from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid
+from octavo.model.backends.cpu.isa.instruction_set import FOUR_INPUTS, SIGNED, DotStep, Grid
 
 
 def dot_by_pairs(
@@ -13,20 +14,24 @@ def dot_by_pairs(
     widen: Callable[[Value], Value],  # int16 -> int32 sums of pairs
     add: Callable[[Value, Value], Value],
 ) -> Grid:
-    """Stays in 16 bits for as many steps as cannot overflow: eight for 4-bit weights, one for bytes."""
-    run = 32767 // (2 * 127 * (128 if largest == SIGNED else largest))
+    """Stays in 16 bits for as many steps as cannot overflow: two for bytes, all eight for 5-bit weights."""
+    run = 2 * (32767 // (FOUR_INPUTS * (128 if largest == SIGNED else largest)))
     narrow: dict[tuple[int, int], Value] = {}
     wide: dict[tuple[int, int], Value] = {}
 
     def accumulate(sums: dict[tuple[int, int], Value], cell: tuple[int, int], value: Value) -> None:
         sums[cell] = add(sums[cell], value) if cell in sums else value
 
-    for number, (weights, inputs) in enumerate(steps, start=1):
-        for t, source in enumerate(inputs):
-            four = source.broadcast(weights[0].lanes)
-            for p, panel in enumerate(weights):
-                accumulate(narrow, (p, t), multiply(panel, four))
-                if number % run == 0:
+    # The shortest runs are done cell by cell, so that their narrow sums need no registers of their own.
+    steps, drawn = iter(steps), 0
+    while batch := list(islice(steps, 2 if run == 2 else 1)):
+        drawn, (weights, inputs) = drawn + len(batch), batch[0]
+        for t in range(len(inputs)):
+            fours = [step.inputs[t].broadcast(weights[0].lanes) for step in batch]
+            for p in range(len(weights)):
+                for step, four in zip(batch, fours, strict=True):
+                    accumulate(narrow, (p, t), multiply(step.weights[p], four))
+                if drawn % run == 0:
                     accumulate(wide, (p, t), widen(narrow.pop((p, t))))
     for cell, rest in narrow.items():
         accumulate(wide, cell, widen(rest))

@@ -16,10 +16,12 @@ def embed(k: Kernel, layout: PanelLayout) -> None:
         with k.loop(0, layout.columns) as column:
             (out + column).store(unpack.floats(unpack.Block(layout, panel, column)).lane(lane))
         return
-    with k.loop(0, layout.columns // 32) as number:
-        for run in unpack.integers(layout, panel, number):
-            scale = run.scale().lane(lane).splat(4)
-            offset = run.offset().lane(lane).splat(4) if run.offset else 0.0
-            for at, quad in run.quads:
-                integers = quad.lane(lane).view(I8).to(I32, signed=run.largest == SIGNED)
-                (out + number * 32 + at).store((integers - run.zero).to(F32) * scale + offset)
+    with k.loop(0, layout.blocks) as number:
+        block, target = unpack.Block(layout, panel, number), out + number * layout.type.block_size
+        for part in range(layout.type.block_size // 32):
+            for run in unpack.integers(block, part):
+                scale = run.scale().lane(lane).splat(4)
+                offset = run.offset().lane(lane).splat(4) if run.offset else 0.0
+                for at, quad in run.quads:
+                    integers = quad.lane(lane).view(I8).to(I32, signed=run.largest == SIGNED)
+                    (target + (part * 32 + at)).store((integers - run.zero).to(F32) * scale + offset)

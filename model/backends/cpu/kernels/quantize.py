@@ -2,7 +2,8 @@
 
 from functools import reduce
 
-from octavo.model.backends.cpu.emit import F32, I8, I32, Value
+from octavo.model.backends.cpu.emit import F32, I8, I32, Pointer, Value
+from octavo.model.backends.cpu.isa.instruction_set import FOUR_INPUTS
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 
 # 32 inputs become a record of 32-bit words: eight of int8 values, their scale, their scaled sum, and the
@@ -16,8 +17,7 @@ def quantize(k: Kernel, width: int) -> None:
     with k.loop(0, width // BLOCK) as block:
         record, starts = out + block * RECORD_WORDS, range(0, BLOCK, k.lanes)
         values = [(x + block * BLOCK + at).load(k.lanes) for at in starts]
-        # Compared as integers, a NaN is the largest magnitude. So it becomes the scale, and is not lost.
-        peak = reduce(Value.max, (value.view(I32) & 0x7FFFFFFF for value in values)).fold(Value.max).view(F32)
+        peak = _peak(x + block * BLOCK, max(8, k.lanes)).resized(k.lanes)
         scale, inverse = peak * (1 / 127), k.floats(127) / peak.max(1e-30)
         rounded = [value * inverse + ROUNDER for value in values]
         for at, value in zip(starts, rounded, strict=True):
@@ -27,3 +27,14 @@ def quantize(k: Kernel, width: int) -> None:
         (record + SCALE).store(scale.lane())
         for word, total in ((SUM, low + high), (HALF_SUMS, low), (HALF_SUMS + 1, high)):
             (record + word).store((total * scale).lane())
+
+
+def _peak(block: Pointer, lanes: int) -> Value:
+    """The magnitude that becomes 127: the largest, unless four inputs would then sum past FOUR_INPUTS."""
+    sizes = [(block + at).load(lanes).view(I32) & 0x7FFFFFFF for at in range(0, BLOCK, lanes)]
+    fours = [size.view(F32) for size in sizes]
+    for distance in (1, 4):
+        fours = [each + each.shuffle([i ^ distance for i in range(lanes)]) for each in fours]
+    # Rounding may add a half to each. Compared as integers, a NaN is the largest, and so is not lost.
+    largest_four = reduce(Value.max, (each.view(I32) for each in fours)).view(F32) * (127 / (FOUR_INPUTS - 2))
+    return reduce(Value.max, sizes, largest_four.view(I32)).fold(Value.max).view(F32)

@@ -1,47 +1,51 @@
 """How each weight type is read from a panel. Tiling is shared, so this is all that a type has to say."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.emit import F32, I8, I16, I32, Operand, Pointer, Value
+from octavo.model.backends.cpu.emit import F32, I8, I16, I32, Pointer, Value
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.quant.blocks import IQ4_LEVELS
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Block:
     """One block of every row of a panel."""
 
     layout: PanelLayout
     panel: Pointer
     index: Value
+    _halves: dict[str, Value] = dataclasses.field(default_factory=dict)
 
-    def load(self, field: str, unit: Operand = 0) -> Value:
+    def load(self, field: str, unit: int = 0) -> Value:
         """A lane for each row, holding one unit of the field's bits."""
         region, lanes = self.layout.regions[field], self.layout.isa.lanes
         units = (self.panel + region.start).cast({1: I8, 2: I16, 4: I32}[region.unit])
         return (units + self.index * (region.units * lanes) + unit * lanes).load(lanes)
 
     def half(self, field: str) -> Value:
-        return self.layout.isa.from_half(self.load(field))
+        """Converted once, however many parts of the block use it."""
+        if field not in self._halves:
+            self._halves[field] = self.layout.isa.from_half(self.load(field))
+        return self._halves[field]
 
-    def small(self, field: str, unit: Operand) -> Value:
+    def small(self, field: str, unit: int) -> Value:
         """A signed byte, as int32."""
         return self.load(field, unit).to(I32)
 
-    def bits(self, field: str, unit: Operand, shift: Operand, width: int) -> Value:
-        """`width` bits from each of the unit's four bytes."""
+    def bits(self, field: str, unit: int, start: int, width: int, to: int = 0) -> Value:
+        """`width` bits from each of the unit's four bytes, moved from bit `start` to bit `to`."""
         packed = self.load(field, unit)
-        amount = shift.to(I32).splat(packed.lanes) if isinstance(shift, Value) else shift
-        return packed >> amount & ((1 << width) - 1) * 0x01010101
+        moved = packed >> start - to if start >= to else packed << to - start
+        return moved & ((1 << width) - 1 << to) * 0x01010101
 
 
 class Run(NamedTuple):
     """Columns of a panel that share a scale: 32, or half of them. Nothing is loaded until it is asked for.
 
-    A weight is scale * (integer - zero) + offset.
+    A weight is scale * (integer - zero) + offset. Quads come in pairs that make up eight columns.
     """
 
     quads: Iterator[
@@ -65,37 +69,36 @@ def floats(block: Block) -> Value:
     return bits.view(F32)
 
 
-def integers(layout: PanelLayout, panel: Pointer, number: Value) -> list[Run]:
-    """The columns of a panel from 32 * number on."""
-    parts = layout.type.block_size // 32
-    return _UNPACKERS[layout.type.name](Block(layout, panel, number // parts), number % parts)
+def integers(block: Block, part: int) -> list[Run]:
+    """The block's columns from 32 * part on."""
+    return _UNPACKERS[block.layout.type.name](block, part)
 
 
 # Each unpacker gets a block and `j`, which says which 32 of its weights are wanted.
 
 
-def _q8_0(block: Block, j: Value) -> list[Run]:
+def _q8_0(block: Block, j: int) -> list[Run]:
     largest, zero = (SIGNED, 0) if block.layout.isa.signed_weights else (255, 128)
     return [Run(((4 * i, block.load("q", i)) for i in range(8)), largest, zero, lambda: block.half("d"))]
 
 
-def _nibbles(block: Block, first_unit: Operand = 0) -> Iterator[tuple[int, Value]]:
-    for i in range(4):
-        packed = block.load("q", first_unit + i)
-        yield 4 * i, packed & 0x0F0F0F0F
-        yield 4 * i + 16, packed >> 4 & 0x0F0F0F0F
+def _nibbles(block: Block, first_unit: int = 0) -> Iterator[tuple[int, Value]]:
+    for first in (0, 2):
+        units = {i: block.load("q", first_unit + i) for i in (first, first + 1)}
+        for shift in (0, 4):
+            yield from ((4 * (i + shift), packed >> shift & 0x0F0F0F0F) for i, packed in units.items())
 
 
-def _q4_or_q5(block: Block, j: Value) -> list[Run]:
+def _q4_or_q5(block: Block, j: int) -> list[Run]:
     quads, largest = _nibbles(block), 15
     if "qh" in block.layout.regions:
-        quads, largest = ((at, low | block.bits("qh", 0, at // 4, 1) << 4) for at, low in quads), 31
+        quads, largest = ((at, low | block.bits("qh", 0, at // 4, 1, to=4)) for at, low in quads), 31
     if "m" in block.layout.regions:
         return [Run(quads, largest, 0, lambda: block.half("d"), lambda: block.half("m"))]
     return [Run(quads, largest, (largest + 1) // 2, lambda: block.half("d"))]
 
 
-def _iq4(block: Block, j: Value) -> list[Run]:
+def _iq4(block: Block, j: int) -> list[Run]:
     isa = block.layout.isa
     largest, zero = (SIGNED, 0) if isa.signed_weights else (255, 128)
     levels = [int(level) + zero for level in IQ4_LEVELS]
@@ -104,24 +107,24 @@ def _iq4(block: Block, j: Value) -> list[Run]:
     return [Run(quads, largest, zero, scale)]
 
 
-def _sub_scale(block: Block, unit: Value) -> Callable[[], Value]:
+def _sub_scale(block: Block, unit: int) -> Callable[[], Value]:
     return lambda: block.small("scales", unit).to(F32) * block.half("d")
 
 
-def _sub_offset(block: Block, unit: Value) -> Callable[[], Value] | None:
+def _sub_offset(block: Block, unit: int) -> Callable[[], Value] | None:
     if "minimums" not in block.layout.regions:
         return None
     return lambda: block.small("minimums", unit).to(F32) * (block.half("dmin") * -1.0)
 
 
-def _q4_k_or_q5_k(block: Block, j: Value) -> list[Run]:
+def _q4_k_or_q5_k(block: Block, j: int) -> list[Run]:
     quads, largest = ((4 * i, block.bits("q", j // 2 * 8 + i, j % 2 * 4, 4)) for i in range(8)), 15
     if "qh" in block.layout.regions:
-        quads, largest = ((at, low | block.bits("qh", at // 4, j, 1) << 4) for at, low in quads), 31
+        quads, largest = ((at, low | block.bits("qh", at // 4, j, 1, to=4)) for at, low in quads), 31
     return [Run(quads, largest, 0, _sub_scale(block, j), _sub_offset(block, j))]
 
 
-def _halves(block: Block, j: Value, quad: Callable[[int], Value], largest: int, zero: int) -> list[Run]:
+def _halves(block: Block, j: int, quad: Callable[[int], Value], largest: int, zero: int) -> list[Run]:
     def run(half: int) -> Run:
         quads, unit = ((4 * i, quad(i)) for i in range(4 * half, 4 * half + 4)), j * 2 + half
         return Run(quads, largest, zero, _sub_scale(block, unit), _sub_offset(block, unit), half)
@@ -129,22 +132,22 @@ def _halves(block: Block, j: Value, quad: Callable[[int], Value], largest: int, 
     return [run(0), run(1)]
 
 
-def _two_bits(block: Block, field: str, j: Value, i: int) -> Value:
-    return block.bits(field, j // 4 * 8 + i, j % 4 * 2, 2)
+def _two_bits(block: Block, field: str, j: int, i: int, to: int = 0) -> Value:
+    return block.bits(field, j // 4 * 8 + i, j % 4 * 2, 2, to)
 
 
-def _q2_k(block: Block, j: Value) -> list[Run]:
+def _q2_k(block: Block, j: int) -> list[Run]:
     return _halves(block, j, lambda i: _two_bits(block, "q", j, i), 3, 0)
 
 
-def _q3_k(block: Block, j: Value) -> list[Run]:
-    return _halves(block, j, lambda i: _two_bits(block, "q", j, i) | block.bits("qh", i, j, 1) << 2, 7, 4)
+def _q3_k(block: Block, j: int) -> list[Run]:
+    return _halves(block, j, lambda i: _two_bits(block, "q", j, i) | block.bits("qh", i, j, 1, to=2), 7, 4)
 
 
-def _q6_k(block: Block, j: Value) -> list[Run]:
+def _q6_k(block: Block, j: int) -> list[Run]:
     def quad(i: int) -> Value:
         low = block.bits("q", j // 4 * 16 + j % 2 * 8 + i, j // 2 % 2 * 4, 4)
-        return low | _two_bits(block, "qh", j, i) << 4
+        return low | _two_bits(block, "qh", j, i, to=4)
 
     return _halves(block, j, quad, 63, 32)
 
