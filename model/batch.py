@@ -40,6 +40,7 @@ class Batch:
     spans: list[range]  # each chunk's rows
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
+    ends: NDArray[np.int32]  # [rows]: the position after the last of the row's chunk
     segments: NDArray[np.int32]  # [rows]: 1 in the second text of a pair, else 0
     tables: NDArray[np.int32]  # [rows]: where the row's page table starts in `pages`
     pages: NDArray[np.int32]  # the page tables, end to end
@@ -50,6 +51,7 @@ class Batch:
         # Lists, because a decode step has so few numbers that each NumPy call would cost more than it saves.
         tokens: list[int] = []
         positions: list[int] = []
+        ends: list[int] = []
         segments: list[int] = []
         tables: list[int] = []
         pages: list[int] = []
@@ -63,6 +65,7 @@ class Batch:
             spans.append(range(len(tokens), len(tokens) + count))
             tokens += chunk.tokens
             positions += range(chunk.start, end)
+            ends += [end] * count
             second = 0 if chunk.second_text is None else min(max(end - chunk.second_text, 0), count)
             segments += [0] * (count - second) + [1] * second
             tables += [len(pages)] * count
@@ -73,7 +76,7 @@ class Batch:
         _require(len(output_rows) <= capacity.outputs, "too many rows of logits")
         _require(min(tokens) >= 0 and max(tokens) < vocab_size, "a token is outside the vocabulary")
         _require(min(pages) >= 0 and max(pages) < capacity.pages, "a page is outside the pool")
-        lists = (tokens, positions, segments, tables, pages, output_rows)
+        lists = (tokens, positions, ends, segments, tables, pages, output_rows)
         return cls(spans, *(np.array(values, np.int32) for values in lists))
 
 

@@ -11,6 +11,7 @@ from octavo.model.batch import Capacity
 from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
 from octavo.model.formats import read_checkpoint
+from octavo.model.kv_types import KvType
 from octavo.model.plan import Plan
 from octavo.model.pruning import select_rows_early
 from octavo.model.quant import Q8_0, WEIGHT_TYPES
@@ -27,6 +28,7 @@ class Model:
     plan: Plan
     tokenizer: Tokenizer
     quantization: str
+    kv_type: KvType
 
     @property
     def label_count(self) -> int:
@@ -38,10 +40,12 @@ class Model:
         if context == (self.checkpoint.context_limit or self.plan.context_length):
             return self
         checkpoint = replace(self.checkpoint, context_limit=context)
-        return replace(self, checkpoint=checkpoint, plan=_plan(checkpoint, self.quantization))
+        return replace(self, checkpoint=checkpoint, plan=_plan(checkpoint, self.quantization, self.kv_type))
 
 
-def load_model(name: str, quantization: str = "auto", tokenizer: str | None = None) -> Model:
+def load_model(
+    name: str, quantization: str = "auto", tokenizer: str | None = None, kv_type: KvType = "f16"
+) -> Model:
     """`quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder."""
     path = expanded(name)
     if name and os.path.lexists(path):
@@ -49,16 +53,18 @@ def load_model(name: str, quantization: str = "auto", tokenizer: str | None = No
     else:
         path = _from_hub(name)
     checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
-    plan = _plan(checkpoint, quantization)
-    return Model(name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization)
+    plan = _plan(checkpoint, quantization, kv_type)
+    return Model(
+        name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization, kv_type
+    )
 
 
 def expanded(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
-def _plan(checkpoint: Checkpoint, quantization: str) -> Plan:
-    plan = build_plan(checkpoint)
+def _plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
+    plan = build_plan(checkpoint).with_kv_type(kv_type)
     if quantization == "auto":
         return quantize(plan, Q8_0) if checkpoint.as_trained and plan.causal else plan
     return plan if quantization == "none" else quantize(plan, WEIGHT_TYPES[quantization.upper()])

@@ -5,13 +5,14 @@ Each op writes a new buffer and changes none, which leaves a back end free to fu
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.model.kv_types import KvType, head_bytes
 from octavo.model.tensor import Tensor
 
 
@@ -99,6 +100,7 @@ class Attention:
     window: int | None = None  # a query sees this many keys at most, its own among them
     cap: float | None = None  # a score becomes cap * tanh(score / cap)
     causal: bool = True  # if not, a query also sees the later keys of its chunk
+    kv_type: KvType = "f16"
 
     @property
     def heads(self) -> int:
@@ -190,7 +192,14 @@ class Plan:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(2 * (op.k.width + op.v.width) for op in self.ops if isinstance(op, Attention))
+        return sum(2 * op.kv_heads * head_bytes(op.kv_type, op.head_size) for op in self.attentions())
+
+    def attentions(self) -> list[Attention]:
+        return [op for op in self.ops if isinstance(op, Attention)]
+
+    def with_kv_type(self, kind: KvType) -> "Plan":
+        ops = tuple(replace(op, kv_type=kind) if isinstance(op, Attention) else op for op in self.ops)
+        return replace(self, ops=ops)
 
     def tensors(self) -> Iterator[Tensor]:
         """Each weight, once."""

@@ -59,6 +59,9 @@ class EngineSettings:
         "Tokens that the KV cache holds. Default: up to a quarter of the free memory.",
         within=(16, 2**30),
     )
+    kv_cache_dtype: Literal["f32", "f16", "q8"] = _setting(
+        "f16", "The KV cache's type. q8 holds 1.8 times the tokens of f16, and costs a little accuracy."
+    )
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
     no_speculation: bool = _setting(False, "Do not draft tokens. The answers are the same either way.")
     tokenizer: str | None = _setting(

@@ -7,15 +7,16 @@ from typing import assert_never, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.model import kv_types
 from octavo.model import plan as ops
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
-from octavo.model.quant import Floats
+from octavo.model.quant import Bytes, Floats
 from octavo.model.tensor import Tensor
 
 
 class ReferenceBackend:
-    """Computes in float32 on decoded weights. Keys and values are rounded to float16 as they are cached."""
+    """Computes in float32 on decoded weights. Keys and values are rounded as they are cached."""
 
     description = "numpy"
 
@@ -23,11 +24,7 @@ class ReferenceBackend:
         self.capacity = capacity
         self._plan, self._vocab_size = plan, plan.vocab_size
         self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
-        self._caches = {
-            op: np.zeros((2, capacity.pages, PAGE_SIZE, op.kv_heads, op.head_size), np.float16)
-            for op in plan.ops
-            if isinstance(op, ops.Attention)
-        }
+        self._caches = {op: _empty_cache(op, capacity.pages) for op in plan.attentions()}
         self._last_reader = {buffer: op for op in plan.ops for buffer in _inputs(op)}
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
@@ -93,6 +90,13 @@ class ReferenceBackend:
         return x if bias is None else x + self._weights[bias]
 
 
+def _empty_cache(op: ops.Attention, pages: int) -> Bytes:
+    """[pages, slots, keys or values, KV heads, bytes]"""
+    return np.zeros(
+        (pages, PAGE_SIZE, 2, op.kv_heads, kv_types.head_bytes(op.kv_type, op.head_size)), np.uint8
+    )
+
+
 def _inputs(op: Op) -> set[Buffer]:
     return {value for value in vars(op).values() if isinstance(value, Buffer)} - {op.out}
 
@@ -127,20 +131,18 @@ def rotate(x: Floats, head_size: int, table: Floats) -> Floats:
     return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).reshape(x.shape)
 
 
-def attend(
-    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: NDArray[np.float16], batch: Batch
-) -> Floats:
-    """`cache` is [keys or values, pages, slots, KV heads, head size]."""
+def attend(op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Bytes, batch: Batch) -> Floats:
     page, slot = np.divmod(batch.positions, PAGE_SIZE)
-    cache[:, batch.pages[batch.tables + page], slot] = np.reshape([k, v], (2, -1, op.kv_heads, op.head_size))
+    new = np.hstack([k, v]).reshape(-1, 2, op.kv_heads, op.head_size)
+    cache[batch.pages[batch.tables + page], slot] = kv_types.encode(op.kv_type, new)
 
     out = np.empty_like(q)
     for rows in batch.spans:
         positions = batch.positions[rows]
         length = int(positions[-1]) + 1
         table = batch.pages[batch.tables[rows.start] :][: pages_for(length)]
-        history = cache[:, table].reshape(2, -1, op.kv_heads, op.head_size)[:, :length].astype(np.float32)
-        keys, values = history.transpose(0, 2, 1, 3)[:, :, None]  # [KV heads, 1, length, head size]
+        history = kv_types.decode(op.kv_type, np.concatenate(cache[table])[:length], op.head_size)
+        keys, values = history.transpose(1, 2, 0, 3)[:, :, None]  # [KV heads, 1, length, head size]
         # [KV heads, the query heads that share one, rows, head size]
         queries = q[rows].reshape(len(rows), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
 

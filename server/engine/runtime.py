@@ -32,7 +32,7 @@ class Runtime:
 def start_runtime(name: str, settings: EngineSettings) -> Runtime:
     """Raises ModelError or SettingsError, and where it can, before the slow work of reading the weights."""
     own_template = _template_source(settings.chat_template)
-    model = load_model(name, settings.quantization, settings.tokenizer)
+    model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
     capacity = plan_capacity(model.plan, settings, machine.available_memory())
     model = model.limited_to(capacity.context)
     intake = Intake(model, _chat_format(model, own_template), capacity.context)

@@ -16,7 +16,7 @@ from octavo.model.loader import load_model
 from octavo.model.plan import PlanBuilder, Rope
 from octavo.model.quant import F32, WEIGHT_TYPES
 from octavo.model.tensor import Tensor
-from tests.support.backends import INSTRUCTION_SETS, GuardedMemory
+from tests.support.backends import INSTRUCTION_SETS, GuardedMemory, one_sequence
 from tests.support.tiny import seeded
 
 VOCABULARY = 37
@@ -68,8 +68,8 @@ def run(backend):
     return np.concatenate(outputs)
 
 
-def compare(b, instruction_set, tolerance=1e-5):
-    plan, memory = b.finish(CAPACITY.context), GuardedMemory()
+def compare(b, instruction_set, tolerance=1e-5, kv_type="f16"):
+    plan, memory = b.finish(CAPACITY.context).with_kv_type(kv_type), GuardedMemory()
     expected, actual = (
         run(ReferenceBackend(plan, CAPACITY)),
         run(CpuBackend(plan, CAPACITY, 2, instruction_set, memory)),
@@ -181,6 +181,30 @@ def test_attention_options(instruction_set, options):
     b = PlanBuilder()
     b.select_rows(b.attention(rows(b, "q", 96, 3), rows(b, "k", 32), rows(b, "v", 32), 32, 0.2, **options))
     compare(b, instruction_set)
+
+
+@pytest.mark.parametrize(("kv_type", "size"), [("f32", 35), ("q8", 35), ("q8", 80)])
+def test_attention_over_other_cache_types(instruction_set, kv_type, size):
+    b = PlanBuilder()
+    q, k, v = rows(b, "q", 4 * size, 3), rows(b, "k", 2 * size), rows(b, "v", 2 * size)
+    b.select_rows(b.attention(q, k, v, size, size**-0.5))
+    actual = compare(b, instruction_set, kv_type=kv_type)
+    error = np.abs(actual - run(ReferenceBackend(b.finish(160), CAPACITY))).max()
+    assert 1e-4 < error < 0.1
+
+
+@pytest.mark.parametrize(("kv_type", "window"), [("f16", None), ("q8", 200)])
+def test_keys_split_among_threads_give_the_same_bits(instruction_set, kv_type, window):
+    b = PlanBuilder()
+    b.select_rows(
+        b.attention(rows(b, "q", 96, 3), rows(b, "k", 32), rows(b, "v", 32), 32, 0.2, window=window)
+    )
+    plan, tokens = b.finish(400).with_kv_type(kv_type), seeded("tokens").randint(0, VOCABULARY, 400).tolist()
+    with closing(CpuBackend(plan, one_sequence(400), 3, instruction_set, GuardedMemory())) as backend:
+        expected = backend.forward([Chunk(tokens, 0, range(25), 400)]).copy()
+        for start, stop in [(128, 129), (254, 259), (323, 331), (399, 400)]:
+            chunk = Chunk(tokens[start:stop], start, range(25), stop - start)
+            assert np.array_equal(backend.forward([chunk]), expected[start:stop])
 
 
 def test_norm_of_each_head_and_scale(instruction_set):

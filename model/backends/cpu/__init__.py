@@ -34,7 +34,7 @@ class CpuBackend:
         self.capacity = capacity
         self.description = f"cpu, {isa.name}, {threads} thread{'s' * (threads > 1)}"
         self._vocab_size = plan.vocab_size
-        self._inputs, weights = Inputs(capacity, memory), Weights(isa, memory)
+        self._inputs, weights = Inputs(capacity, threads, memory), Weights(isa, memory)
         program = lower(plan, capacity, self._inputs, weights, memory)
         buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
         self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))

@@ -2,47 +2,57 @@
 
 import numpy as np
 
+from octavo.model.backends.cpu.kernels import attention, softmax
+from octavo.model.backends.cpu.kernels.kv_cache import Heads
 from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.batch import Batch, Capacity, pages_for
 from octavo.model.plan import Rows
 
 
 class Runs:
-    """The batch cut into runs of at most `longest` rows of one sequence, for attention."""
+    """The batch cut into attention's jobs: runs of one sequence's rows, each in some pieces of its keys."""
 
-    def __init__(self, longest: int, capacity: Capacity, memory: Allocator) -> None:
-        self._longest = longest
-        self.bounds = memory.zeros(
-            (capacity.tokens, 3), np.int32
-        )  # first row, rows, the last row of their chunk
-        self.count = memory.zeros((1,), np.int64)
+    def __init__(self, heads: Heads, capacity: Capacity, threads: int, memory: Allocator) -> None:
+        self._longest, self._kv_heads, self._threads = attention.job_rows(heads), heads.kv_count, threads
+        self.bounds = memory.zeros((capacity.tokens, 2), np.int32)  # the first row, and how many
+        self.counts = memory.zeros((2,), np.int64)  # pieces in all, and in each run
+        shape = _blocks(capacity.context), attention.SPLIT_ROWS, heads.count, softmax.part_words(heads.size)
+        self.parts = memory.zeros(shape, np.float32)
 
     def fill(self, batch: Batch) -> None:
-        step = self._longest
-        runs = [(row, min(step, span.stop - row), span[-1]) for span in batch.spans for row in span[::step]]
-        self.bounds[: len(runs)], self.count[0] = runs, len(runs)
+        step, pieces = self._longest, 1
+        runs = [(row, min(step, span.stop - row)) for span in batch.spans for row in span[::step]]
+        # Few rows with few heads would leave threads idle, or with unequal work.
+        if len(batch.tokens) <= attention.SPLIT_ROWS and len(runs) * self._kv_heads < 4 * self._threads:
+            pieces = min(self._threads, _blocks(max(batch.ends.tolist())))
+        self.bounds[: len(runs)], self.counts[:] = runs, (len(runs) * pieces, pieces)
+
+
+def _blocks(keys: int) -> int:
+    return -(-keys // attention.KEY_BLOCK)
 
 
 class Inputs:
-    def __init__(self, capacity: Capacity, memory: Allocator) -> None:
-        self._capacity, self._memory = capacity, memory
-        self.tokens, self.positions, self.segments, self.tables = (
-            memory.zeros((capacity.tokens,), np.int32) for _ in range(4)
+    def __init__(self, capacity: Capacity, threads: int, memory: Allocator) -> None:
+        self._capacity, self._threads, self._memory = capacity, threads, memory
+        self.tokens, self.positions, self.ends, self.segments, self.tables = (
+            memory.zeros((capacity.tokens,), np.int32) for _ in range(5)
         )
         self.pages = memory.zeros((capacity.sequences * pages_for(capacity.context),), np.int32)
         self.output_rows = memory.zeros((capacity.outputs,), np.int32)
         self.row_count = {rows: memory.zeros((1,), np.int64) for rows in Rows}
-        self._runs: dict[int, Runs] = {}
+        self._runs: dict[Heads, Runs] = {}
 
-    def runs(self, longest: int) -> Runs:
-        if longest not in self._runs:
-            self._runs[longest] = Runs(longest, self._capacity, self._memory)
-        return self._runs[longest]
+    def runs(self, heads: Heads) -> Runs:
+        if heads not in self._runs:
+            self._runs[heads] = Runs(heads, self._capacity, self._threads, self._memory)
+        return self._runs[heads]
 
     def fill(self, batch: Batch) -> None:
         rows, outputs = len(batch.tokens), len(batch.output_rows)
         self.tokens[:rows] = batch.tokens
         self.positions[:rows] = batch.positions
+        self.ends[:rows] = batch.ends
         self.segments[:rows] = batch.segments
         self.tables[:rows] = batch.tables
         self.pages[: len(batch.pages)] = batch.pages

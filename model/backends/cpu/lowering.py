@@ -8,11 +8,11 @@ import numpy as np
 
 from octavo.model import plan as ops
 from octavo.model.backends.cpu.inputs import Inputs
-from octavo.model.backends.cpu.kernels import attention, embed, experts, matmul, quantize, rowwise
+from octavo.model.backends.cpu.kernels import attention, embed, experts, kv_cache, matmul, quantize, rowwise
 from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.program import Call, Phase, Program
 from octavo.model.backends.cpu.weights import Weights
-from octavo.model.batch import PAGE_SIZE, Capacity
+from octavo.model.batch import Capacity
 from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
 from octavo.model.quant import Floats
 from octavo.model.tensor import Tensor
@@ -151,18 +151,20 @@ class _Lowering:
         return self._quantized[x]
 
     def _attention(self, op: ops.Attention) -> None:
-        heads, inputs = attention.Heads(op.heads, op.kv_heads, op.head_size), self._inputs
-        cache = self._memory.zeros(
-            (self._capacity.pages, op.kv_heads, 2, PAGE_SIZE * op.head_size), np.float16
+        heads, inputs = kv_cache.Heads(op.heads, op.kv_heads, op.head_size, op.kv_type), self._inputs
+        cache = self._memory.zeros((self._capacity.pages, op.kv_heads * 2 * heads.sheet_bytes), np.uint8)
+        self.program.caches.append(cache)
+        pages, runs = (inputs.tables, inputs.pages), inputs.runs(heads)
+        self._for_each_row(
+            Rows.TOKENS, Call(kv_cache.store_kv, (heads,), (cache, op.k, op.v, inputs.positions, *pages))
         )
-        places, runs = (inputs.positions, inputs.tables, inputs.pages), inputs.runs(heads.job_rows)
-        self._for_each_row(Rows.TOKENS, Call(attention.store_kv, (heads,), (cache, op.k, op.v, *places)))
+        constants = heads, attention.Rules(op.scale, op.window, op.cap, op.causal)
+        places = runs.parts, inputs.positions, inputs.ends
         call = Call(
-            attention.attend,
-            (heads, op.scale, op.window, op.cap, op.causal),
-            (op.out, op.q, cache, *places, runs.bounds, runs.count),
+            attention.attend, constants, (op.out, op.q, cache, *places, *pages, runs.bounds, runs.counts)
         )
-        self._alone(Phase([call], runs.count, jobs_per_slice=op.kv_heads))
+        self._alone(Phase([call], runs.counts, jobs_per_slice=op.kv_heads))
+        self._for_each_row(Rows.TOKENS, Call(attention.gather, constants, (op.out, *places, runs.counts)))
 
     def _rope_table(self, rope: Rope) -> Floats:
         if rope not in self._rope_tables:

@@ -12,7 +12,7 @@ from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.panels import round_up
 from octavo.model.batch import Capacity
 from octavo.model.plan import Buffer, Rows
-from octavo.model.quant import Floats
+from octavo.model.quant import Bytes, Floats
 
 
 class Call(NamedTuple):
@@ -26,7 +26,7 @@ class Phase:
     """Has ceil(count / per_slice) * jobs_per_slice jobs. A job makes each call in turn."""
 
     calls: list[Call]
-    count: NDArray[np.int64]  # one number, which each batch sets
+    count: NDArray[np.int64]  # its first number, which each batch sets
     per_slice: int = 1
     jobs_per_slice: int = 1
 
@@ -35,6 +35,7 @@ class Phase:
 class Program:
     phases: list[Phase] = field(default_factory=list)
     parts: dict[Buffer, tuple[Buffer, int]] = field(default_factory=dict)  # -> the whole, and a first column
+    caches: list[Bytes] = field(default_factory=list)  # each attention op's, as [pages, bytes]
     routes: int = 0  # the most experts that a token goes to
 
     def place_buffers(self, capacity: Capacity, memory: Allocator, kept: Buffer) -> dict[Buffer, Floats]:

@@ -58,12 +58,14 @@ class Kernel(Function):
         return self.floats(1) - self.floats(2) / (self.exp(x * 2.0) + 1.0)
 
     def exp(self, x: Value) -> Value:
-        """Good to about 3e-7. NaN stays NaN, and exp(0) is exactly 1.
+        """It stops growing at 60, which sigmoid and tanh cannot tell."""
+        return self.bounded_exp(x.min(60.0))
 
-        It gives 0 below -60 and stops growing at 60. Softmax and sigmoid cannot tell, and their products
-        then stay clear of subnormal numbers, which are slow.
+    def bounded_exp(self, x: Value) -> Value:
+        """For x up to 60. Good to about 3e-7. NaN stays NaN, and exp(0) is exactly 1.
+
+        It gives 0 below -60, so that products with it stay clear of subnormal numbers, which are slow.
         """
-        x = x.min(60.0)
         rounded = self.multiply_add(x, math.log2(math.e), ROUNDER)
         power = rounded - ROUNDER
         # ln 2 in two parts, the first so short that its product is exact.
