@@ -40,8 +40,8 @@ class EngineSettings:
         "auto",
         "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
     )
-    instruction_set: Literal["auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "portable"] = _setting(
-        "auto", "Of the cpu back end. auto takes the fastest that this CPU has."
+    instruction_set: Literal["auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "neon", "portable"] = (
+        _setting("auto", "Of the cpu back end. auto takes the fastest that this CPU has.")
     )
     threads: int | None = _setting(
         None,

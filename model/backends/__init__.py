@@ -5,6 +5,7 @@ from typing import Protocol
 
 from octavo.model.batch import Capacity, Chunk
 from octavo.model.quant import Floats
+from octavo.model.softmax import Softmax
 
 
 class Backend(Protocol):
@@ -12,6 +13,7 @@ class Backend(Protocol):
 
     capacity: Capacity
     description: str  # for the banner
+    softmax: Softmax  # for the rows that `forward` returns
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Writes the chunks' keys and values to their pages, and returns logits: [outputs, vocabulary].

@@ -12,13 +12,14 @@ from octavo.model import plan as ops
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
 from octavo.model.quant import Bytes, Floats
+from octavo.model.softmax import Softmax
 from octavo.model.tensor import Tensor
 
 
 class ReferenceBackend:
     """Computes in float32 on decoded weights. Keys and values are rounded as they are cached."""
 
-    description = "numpy"
+    description, softmax = "numpy", Softmax()
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
         self.capacity = capacity

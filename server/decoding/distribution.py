@@ -10,38 +10,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.quant import Floats
+from octavo.model.softmax import BLOCK, Softmax, block_sums
 from octavo.server.decoding.params import SamplingParams
 
 Tokens: TypeAlias = NDArray[np.intp]
+Totals: TypeAlias = NDArray[np.float64]  # running sums
 
 _FLOORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)
-_BLOCK = 256
 _LEAST_P_BY_REJECTION = 0.5
 
 
-def pick(weights: Floats, params: SamplingParams, uniform: Callable[[], float]) -> int:
-    """`uniform` gives random numbers from 0 to 1."""
+def pick(
+    logits: Floats, peak: float, params: SamplingParams, uniform: Callable[[], float], softmax: Softmax
+) -> int:
+    """Overwrites `logits`, whose largest is `peak`. `uniform` gives random numbers from 0 to 1."""
+    sums, weights = softmax.weigh(logits, peak, 1 / min(params.temperature, 1e30)), logits
     only_top_p = not 0 < params.top_k < len(weights) and params.min_p == 0 and params.typical_p == 1
-    if only_top_p and _LEAST_P_BY_REJECTION <= params.top_p < 1:
+    if only_top_p and params.top_p >= _LEAST_P_BY_REJECTION:
         # Drawing again until a token is in the nucleus takes 1 / p tries, and needs no sorting.
-        mass = params.top_p * float(weights.sum())
+        totals = sums.cumsum(dtype=np.float64)
+        mass = params.top_p * totals.item(-1)
         while True:
-            token = draw(weights, uniform())
-            if _mass_before(weights, token) < mass:
+            token = draw(weights, totals, uniform())
+            if params.top_p == 1 or softmax.mass_before(weights, token) < mass:
                 return token
     kept = truncate(weights, params)
-    return draw(weights, uniform()) if kept is None else int(kept[draw(weights[kept], uniform())])
+    weights = weights[kept]
+    return int(kept[draw(weights, block_sums(weights).cumsum(dtype=np.float64), uniform())])
 
 
-def _mass_before(weights: Floats, token: int) -> float:
-    """Of the tokens that are likelier, or as likely with a lower id."""
-    weight = weights[token]
-    heavier = 0.0 if weight == 1 else float((weights * (weights > weight)).sum())
-    return heavier + float(weight) * int(np.count_nonzero(weights[:token] == weight))
-
-
-def truncate(weights: Floats, params: SamplingParams) -> Tokens | None:
-    """The tokens that may be drawn, or None for all. The cuts come in the order that transformers has."""
+def truncate(weights: Floats, params: SamplingParams) -> Tokens:
+    """The tokens that may be drawn, when some cut is asked for. The cuts come in transformers' order."""
     cuts: tuple[tuple[bool, Callable[[Floats], Tokens]], ...] = (
         (0 < params.top_k < len(weights), lambda w: _top_k(w, params.top_k)),
         (params.top_p < 1, lambda w: _top_p(w, params.top_p)),
@@ -52,13 +51,15 @@ def truncate(weights: Floats, params: SamplingParams) -> Tokens | None:
     for wanted, cut in cuts:
         if wanted:
             kept = cut(weights) if kept is None else kept[cut(weights[kept])]
+    assert kept is not None
     return kept
 
 
-def draw(weights: Floats, uniform: float) -> int:
+def draw(weights: Floats, block_totals: Totals, uniform: float) -> int:
     """The index at which the running total passes `uniform` of the whole. It finds the block first."""
-    block, rest = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
-    return block * _BLOCK + _locate(weights[block * _BLOCK :][:_BLOCK], rest)[0]
+    block, rest = _locate(block_totals, uniform)
+    within = weights[block * BLOCK : (block + 1) * BLOCK].cumsum(dtype=np.float64)
+    return block * BLOCK + _locate(within, rest)[0]
 
 
 def _top_k(weights: Floats, k: int) -> Tokens:
@@ -102,9 +103,9 @@ def _ranked(tokens: Tokens, values: Floats) -> Tokens:
     return keys & 0xFFFFFFFF
 
 
-def _locate(weights: Floats, share: float) -> tuple[int, float]:
+def _locate(totals: Totals, share: float) -> tuple[int, float]:
     """The index, never of a zero weight, and how far into its weight the share falls."""
-    totals = weights.cumsum(dtype=np.float64)
-    point = min(share, 1 - 1e-12) * totals[-1]
-    index = int(totals.searchsorted(point, side="right"))
-    return index, float((point - (totals[index - 1] if index else 0)) / weights[index])
+    point = min(share, 1 - 1e-12) * totals.item(-1)
+    index = int(totals.searchsorted(point, "right"))
+    before = totals.item(index - 1) if index else 0
+    return index, (point - before) / (totals.item(index) - before)

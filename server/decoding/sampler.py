@@ -4,9 +4,8 @@ import math
 import random
 from collections.abc import Collection
 
-import numpy as np
-
 from octavo.model.quant import Floats
+from octavo.model.softmax import Softmax
 from octavo.server.decoding import distribution
 from octavo.server.decoding.grammar import Grammar
 from octavo.server.decoding.logprobs import faulty_logits
@@ -22,6 +21,7 @@ class Sampler:
         params: SamplingParams,
         sample: int,
         prompt: list[int],
+        softmax: Softmax,
         end_tokens: Collection[int] = (),
         grammar: Grammar | None = None,
     ) -> None:
@@ -29,7 +29,7 @@ class Sampler:
         self._params, self._penalties = params, Penalties(params, prompt)
         # Python promises that this generator's numbers stay the same in later versions. NumPy does not.
         self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample}")
-        self._end_tokens, self._count = end_tokens, 0
+        self._softmax, self._end_tokens, self._count = softmax, end_tokens, 0
         self._matcher = grammar.start() if grammar else None
 
     @property
@@ -64,10 +64,8 @@ class Sampler:
 
     def _draw(self, logits: Floats) -> int:
         best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(peak := logits[best]):
+        if not math.isfinite(peak := logits.item(best)):
             raise faulty_logits()
         if self._params.temperature < _GREEDY_BELOW:
             return best
-        logits -= peak
-        logits *= 1 / min(self._params.temperature, 1e30)
-        return distribution.pick(np.exp(logits, out=logits), self._params, self._random.random)
+        return distribution.pick(logits, peak, self._params, self._random.random, self._softmax)

@@ -1,5 +1,6 @@
 """One reply in the making. Its state lives here and not in the sequence, so preemption cannot touch it."""
 
+from octavo.model.backends import Backend
 from octavo.model.quant import Floats
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.drafts import Drafter
@@ -18,9 +19,9 @@ class Choice:
     """A token goes through the detokenizer, the parser and, if it is content, the stop finder."""
 
     def __init__(
-        self, request: Request, index: int, tokenizer: Tokenizer, context: int, drafts: bool
+        self, request: Request, index: int, tokenizer: Tokenizer, backend: Backend, drafts: bool
     ) -> None:
-        params = request.params
+        params, context = request.params, backend.capacity.context
         self.request, self._index, self._tokenizer = request, index, tokenizer
         self._prompt, self._sample = request.prompts[index // params.n], index % params.n
         self._echo = request.echoes[index // params.n] if request.echoes else ""
@@ -33,7 +34,9 @@ class Choice:
         self._longest = min(wanted, context)
 
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.end_tokens)}
-        self._sampler = Sampler(params, self._sample, self._prompt, self._end_tokens, request.grammar)
+        self._sampler = Sampler(
+            params, self._sample, self._prompt, backend.softmax, self._end_tokens, request.grammar
+        )
         # A grammar has seen any first space, and may depend on it.
         starts_text = (request.chat or self._prompt == [tokenizer.bos]) and not request.form.structured
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text, shown=request.shown)

@@ -90,9 +90,7 @@ class Engine:
 
     def _make_choice(self, request: Request, index: int) -> Choice | Pooling:
         if request.task == "generate":
-            return Choice(
-                request, index, self._model.tokenizer, self.backend.capacity.context, self.speculates
-            )
+            return Choice(request, index, self._model.tokenizer, self.backend, self.speculates)
         return Pooling(request, index)
 
     def _advance(self, choice: Choice | Pooling, logits: Floats, drafts: int) -> list[Event]:

@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.cpu import CpuBackend, isa, trial
+from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.panels import PanelLayout
+from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity, Chunk
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan import PlanBuilder, Rope
 from octavo.model.quant import F32, WEIGHT_TYPES
+from octavo.model.softmax import Softmax
 from octavo.model.tensor import Tensor
+from tests.support import arm
 from tests.support.backends import INSTRUCTION_SETS, GuardedMemory, one_sequence
 from tests.support.tiny import seeded
 
@@ -27,9 +31,16 @@ STEPS += [[(1, 3, 7)], [(1, 10, 3)]]  # few enough rows for weights to be read a
 CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS, ids=lambda each: each.name)
-def instruction_set(request):
-    return request.param
+@pytest.fixture(params=INSTRUCTION_SETS + [NEON] * (NEON not in INSTRUCTION_SETS), ids=lambda each: each.name)
+def instruction_set(request, tmp_path, monkeypatch):
+    if request.param in INSTRUCTION_SETS:
+        yield request.param
+    elif arm.MISSING:
+        pytest.skip(f"needs {' and '.join(arm.MISSING)}")
+    else:
+        with arm.emulating(tmp_path, monkeypatch) as memory:
+            monkeypatch.setitem(globals(), "GuardedMemory", lambda: memory)
+            yield request.param
 
 
 def tensor(values, kind=F32):
@@ -248,8 +259,25 @@ def test_a_numeric_fault_shows_in_its_own_rows_only(instruction_set):
     assert 0 < faulty.sum() < 20
 
 
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda each: each.name)
+@pytest.mark.parametrize("width", [5, 1027])
+def test_softmax_for_sampling(target, width):
+    logits = np.round(normal("logits", width) * 4).astype(np.float32)  # with ties
+    logits[2] = -np.inf
+    expected, ours, peak = logits.copy(), CompiledSoftmax(width, target), logits.max().item()
+    assert ours.weigh(logits, peak, 0.7) == pytest.approx(Softmax().weigh(expected, peak, 0.7), rel=1e-5)
+    assert logits == pytest.approx(expected, rel=1e-5, abs=0)
+    for token in range(width):
+        assert ours.mass_before(logits, token) == pytest.approx(
+            Softmax().mass_before(logits, token), rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS, ids=lambda each: each.name)
 def test_the_trial_passes_good_kernels(instruction_set):
-    assert trial.passes_trial(instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")])
+    assert trial.passes_trial(
+        instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")], "q8"
+    )
 
 
 def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, caplog):
@@ -270,8 +298,10 @@ def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, cap
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")
-@pytest.mark.parametrize("target", isa.INSTRUCTION_SETS, ids=lambda each: each.name)
-def test_every_instruction_set_compiles(target):
+@pytest.mark.parametrize(
+    "target", [each for each in isa.INSTRUCTION_SETS if "avx" in each.name], ids=lambda each: each.name
+)
+def test_every_x86_instruction_set_compiles(target):
     b = PlanBuilder()
     x = rows(b, "x", 256)
     for name in ("F16", "Q8_0", "Q4_0", "Q6_K", "IQ4_XS"):  # between them, every operation of a set

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from octavo.model.softmax import Softmax, block_sums
 from octavo.server.decoding import distribution
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.sampler import Sampler
@@ -12,7 +13,10 @@ from tests.support.tiny import GOLDEN
 def sample(scores, count=1, **fields):
     """Each is the first token of its own reply."""
     params = SamplingParams(seed=1, **fields)
-    return [Sampler(params, number, PROMPT).sample(np.array(scores, np.float32)) for number in range(count)]
+    return [
+        Sampler(params, number, PROMPT, Softmax()).sample(np.array(scores, np.float32))
+        for number in range(count)
+    ]
 
 
 @pytest.mark.parametrize("case", SETTINGS)
@@ -25,7 +29,7 @@ def test_the_distribution_is_that_of_transformers(case, monkeypatch):
 
     monkeypatch.setattr(distribution, "_LEAST_P_BY_REJECTION", 1)  # so that the last draw shows the kept set
     monkeypatch.setattr(
-        distribution, "draw", lambda weights, _: drawn_from.extend(weights / weights.sum()) or 0
+        distribution, "draw", lambda weights, *_: drawn_from.extend(weights / weights.sum()) or 0
     )
     sample(logits(), **SETTINGS[case])
     assert sorted(filter(None, drawn_from)) == pytest.approx(sorted(expected[expected > 0]), rel=1e-4)
@@ -47,7 +51,7 @@ def test_ways_to_be_greedy(fields):
     ],
 )
 def test_penalties_follow_the_reply_and_only_repetition_the_prompt(fields, expected):
-    sampler = Sampler(SamplingParams(temperature=0, **fields), 0, prompt=[1])
+    sampler = Sampler(SamplingParams(temperature=0, **fields), 0, [1], Softmax())
     assert [sampler.sample(np.array([3, 2.5, 0.9], np.float32)) for _ in expected] == expected
 
 
@@ -59,7 +63,9 @@ def test_top_p_breaks_ties_alike_by_rejection_and_by_sorting():
 def test_a_token_with_no_weight_is_never_drawn(uniform):
     weights = np.zeros(1000, np.float32)
     weights[[300, 700]] = 1
-    assert distribution.draw(weights, uniform) == (300 if uniform < 0.5 else 700)
+    assert distribution.draw(weights, block_sums(weights).cumsum(dtype=float), uniform) == (
+        300 if uniform < 0.5 else 700
+    )
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])

@@ -16,11 +16,11 @@ from octavo.model.loader import start_backend
 
 def _unsigned_dot(steps, largest):
     sums = None
-    for weights, inputs in steps:
+    for weights, inputs, quad in steps:
         sums = sums or [[panel.like(0) for _ in inputs] for panel in weights]
         for t, source in enumerate(inputs):
             for shift in range(0, 32, 8):
-                signed = (source.broadcast(16) << 24 - shift).signed_shift(24)
+                signed = ((source + quad).broadcast(16) << 24 - shift).signed_shift(24)
                 for p, panel in enumerate(weights):
                     sums[p][t] += (panel >> shift & 255) * signed
     return sums

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from octavo.model.softmax import Softmax
 from tests.support import tiny
 from tests.support.engines import running
 from tests.support.servers import hosting
@@ -45,7 +46,7 @@ TEMPLATES = {
 class ScriptedBackend:
     """Favours the longest token that goes on with the script. For one sequence at a time."""
 
-    description = "scripted"
+    description, softmax = "scripted", Softmax()
 
     def __init__(self, capacity, tokenizer):
         self.capacity, self._pieces = capacity, tokenizer.token_bytes

@@ -12,10 +12,12 @@ from octavo.model.backends.cpu.inputs import Inputs
 from octavo.model.backends.cpu.isa import InstructionSet, supported
 from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.memory import Allocator, Arena
+from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.batch import Batch, Capacity, Chunk
 from octavo.model.plan import Plan, Rows
 from octavo.model.quant import Floats
+from octavo.model.softmax import Softmax
 
 
 class CpuBackend:
@@ -39,6 +41,7 @@ class CpuBackend:
         buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
         self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))
         self._executable = Executable(program, buffers, isa, threads, memory)
+        self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
         weights.load(threads)
         self._helpers = Helpers(threads - 1, self._executable.assist)
 

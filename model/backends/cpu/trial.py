@@ -10,13 +10,15 @@ from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity, Chunk
 from octavo.model.errors import ModelError
+from octavo.model.kv_types import KvType
 from octavo.model.plan import Plan, PlanBuilder
 from octavo.model.quant import WeightType
 from octavo.model.tensor import Tensor
 
 log = logging.getLogger("octavo")
 
-_ROWS, _WIDTH = 19, 256  # rows that take every size of tile, and more than a page
+_ROWS, _WIDTH = 31, 256
+_STEPS = (_ROWS, 7, 3, 1)  # between them, they take every size of tile
 _CAPACITY = Capacity(tokens=_ROWS, outputs=_ROWS, sequences=1, context=_ROWS, pages=2)
 
 
@@ -29,13 +31,13 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
         candidates = candidates[names.index(name) :]
     kinds = sorted({tensor.type for tensor in plan.tensors() if tensor.rows > 1}, key=lambda kind: kind.name)
     for candidate in candidates[:-1]:
-        if candidate.proven or passes_trial(candidate, kinds):
+        if candidate.proven or passes_trial(candidate, kinds, plan.attentions()[0].kv_type):
             return candidate
         log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
     return candidates[-1]
 
 
-def passes_trial(candidate: InstructionSet, kinds: list[WeightType]) -> bool:
+def passes_trial(candidate: InstructionSet, kinds: list[WeightType], kv_type: KvType) -> bool:
     """A matmul of each type, and attention, against the reference."""
     random, b = np.random.default_rng(0), PlanBuilder()
     inputs = random.integers(-40, 41, (_ROWS, _WIDTH)).astype(np.float32)
@@ -46,11 +48,11 @@ def passes_trial(candidate: InstructionSet, kinds: list[WeightType]) -> bool:
         weight = _random_weight(kind, random)
         total = b.add(total, b.scale(b.linear(x, weight), 0.1 / float(weight.values().std())))
     b.select_rows(total)
-    plan, chunks = b.finish(_ROWS), [Chunk(range(_ROWS), 0, [1, 0], _ROWS)]
+    plan = b.finish(_ROWS).with_kv_type(kv_type)
+    steps = [[Chunk(range(_ROWS - rows, _ROWS), _ROWS - rows, [1, 0], rows)] for rows in _STEPS]
+    reference = ReferenceBackend(plan, _CAPACITY)
     with closing(CpuBackend(plan, _CAPACITY, 1, candidate)) as backend:
-        return np.allclose(
-            backend.forward(chunks), ReferenceBackend(plan, _CAPACITY).forward(chunks), atol=1e-3
-        )
+        return all(np.allclose(backend.forward(step), reference.forward(step), atol=1e-3) for step in steps)
 
 
 def _random_weight(kind: WeightType, random: np.random.Generator) -> Tensor:

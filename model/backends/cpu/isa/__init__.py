@@ -1,23 +1,38 @@
 """Instruction sets. Kernels are written once, against the few vector operations that each one supplies."""
 
+import ctypes
+import platform
+
 import llvmlite.binding as llvm
 
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.avx512 import AVX512, AVX512_VNNI
 from octavo.model.backends.cpu.isa.instruction_set import InstructionSet
+from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.isa.portable import PORTABLE
 from octavo.model.backends.cpu.isa.vnni import AVX_VNNI
 
-INSTRUCTION_SETS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, PORTABLE)  # fastest first
+INSTRUCTION_SETS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, NEON, PORTABLE)  # fastest first
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def supported() -> list[InstructionSet]:
     """Those that this machine can run, fastest first. The portable one is always among them."""
+    features = _host_features()
+    return [isa for isa in INSTRUCTION_SETS if features.issuperset(isa.features)]
+
+
+def _host_features() -> set[str]:
+    if platform.machine() in ("aarch64", "arm64"):  # where LLVM does not report the dot product
+        has_it = platform.system() == "Darwin" or (
+            platform.system() == "Linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        )
+        return set(NEON.features if has_it else ())
     try:
-        host = llvm.get_host_cpu_features()
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot tell on this platform
-        host = {}
-    return [isa for isa in INSTRUCTION_SETS if all(host.get(feature) for feature in isa.features)]
+        return set()
 
 
 __all__ = ["INSTRUCTION_SETS", "InstructionSet", "supported"]

@@ -11,7 +11,8 @@ class DotStep(NamedTuple):
     """Four columns of an integer matmul tile."""
 
     weights: list[Value]  # for each panel, int32 [lanes]: a lane holds one output's four weight bytes
-    inputs: list[Pointer]  # for each token, an int32 that holds four signed bytes, none below -127
+    inputs: list[Pointer]  # for each token, eight int32 that hold four signed bytes each, none below -127
+    quad: int  # which of the eight
 
 
 Grid: TypeAlias = list[list[Value]]  # [panel][token]

@@ -25,9 +25,9 @@ def dot_by_pairs(
     # The shortest runs are done cell by cell, so that their narrow sums need no registers of their own.
     steps, drawn = iter(steps), 0
     while batch := list(islice(steps, 2 if run == 2 else 1)):
-        drawn, (weights, inputs) = drawn + len(batch), batch[0]
+        drawn, (weights, inputs, _) = drawn + len(batch), batch[0]
         for t in range(len(inputs)):
-            fours = [step.inputs[t].broadcast(weights[0].lanes) for step in batch]
+            fours = [(step.inputs[t] + step.quad).broadcast(weights[0].lanes) for step in batch]
             for p in range(len(weights)):
                 for step, four in zip(batch, fours, strict=True):
                     accumulate(narrow, (p, t), multiply(step.weights[p], four))

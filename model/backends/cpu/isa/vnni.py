@@ -10,10 +10,10 @@ from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
 
 def dot_by_quads(steps: Iterable[DotStep], largest: int) -> Grid:
     sums: Grid = []
-    for weights, inputs in steps:
+    for weights, inputs, quad in steps:
         sums, lanes = sums or [[panel.like(0) for _ in inputs] for panel in weights], weights[0].lanes
         for t, source in enumerate(inputs):
-            four = source.broadcast(lanes)
+            four = (source + quad).broadcast(lanes)
             for p, panel in enumerate(weights):
                 total = panel.f.intrinsic(
                     f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", panel.type, sums[p][t], panel, four

@@ -181,7 +181,7 @@ class IntegerTiles(_Tiles):
         """`runs` has the same columns of each panel."""
         k, zero, half = self._k, runs[0].zero, runs[0].half
         steps = (
-            DotStep([quad for _, quad in quads], [record.cast(I32) + quads[0][0] // 4 for record in records])
+            DotStep([quad for _, quad in quads], [record.cast(I32) for record in records], quads[0][0] // 4)
             for quads in zip(*(run.quads for run in runs), strict=True)
         )
         sums = k.isa.dot(steps, runs[0].largest)

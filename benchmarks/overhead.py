@@ -1,0 +1,74 @@
+"""Python's share of a one-user step, streamed over HTTP and sampled with top_p, and how sampling scales.
+
+    python benchmarks/overhead.py MODEL [--threads N]
+
+The engine's Python runs between native calls, and so counts in full. The event loop's runs beside them and
+takes the core of one thread, so it counts as its CPU time divided by the threads.
+"""
+
+import argparse
+import subprocess
+import sys
+import threading
+import time
+import timeit
+from contextlib import closing
+from itertools import pairwise
+from statistics import median
+
+import numpy as np
+
+from octavo.model.backends.cpu.isa import supported
+from octavo.model.backends.cpu.sampling import CompiledSoftmax
+from octavo.server.api.app import build_app
+from octavo.server.api.listener import HttpServer, listen, local_url
+from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampler import Sampler
+from octavo.server.engine.runtime import start_runtime
+from octavo.server.settings import EngineSettings, HttpSettings
+
+LOAD = ["--input-tokens=16", "--output-tokens=128", "--rounds=8"]
+
+
+def step_shares(model: str, threads: int) -> None:
+    settings, calls = HttpSettings(), []
+    with closing(start_runtime(model, EngineSettings(threads=threads))) as runtime:
+        executable = runtime.engine.backend._executable
+        native = executable.run
+
+        def timed() -> None:
+            started = time.perf_counter()
+            native()
+            calls.append((started, time.perf_counter(), time.clock_gettime(loop_clock)))
+
+        executable.run = timed
+        server, listener = HttpServer(build_app(runtime, settings), settings), listen("127.0.0.1", 0)
+        loop = threading.Thread(target=server.run, args=([listener],))
+        loop.start()
+        loop_clock = time.pthread_getcpuclockid(loop.ident)
+        bench = [sys.executable, "-m", "octavo", "bench", local_url(listener), *LOAD]
+        subprocess.run(bench, check=True, stdout=subprocess.DEVNULL)
+        server.should_exit = True
+        loop.join()
+    step = median(b[0] - a[0] for a, b in pairwise(calls))
+    engine = median(b[0] - a[1] for a, b in pairwise(calls))
+    streaming = median(b[2] - a[2] for a, b in pairwise(calls))
+    print(f"a step takes {step * 1e3:.2f} ms")
+    print(f"Python in the engine {engine * 1e3:.2f} ms, on the event loop {streaming * 1e3:.2f} ms")
+    print(f"Python's share {(engine + streaming / threads) / step:.1%}")
+
+
+def sampling(vocabulary: int) -> None:
+    logits = np.random.default_rng(0).normal(0, 3, vocabulary).astype(np.float32)
+    sampler = Sampler(SamplingParams(top_p=0.95), 0, [0], CompiledSoftmax(vocabulary, supported()[0]))
+    seconds = median(timeit.repeat(lambda: sampler.sample(logits.copy()), number=20, repeat=25)) / 20
+    print(f"sampling from {vocabulary:,} tokens takes {seconds * 1e3:.2f} ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--threads", type=int, default=2)
+    step_shares(**vars(parser.parse_args()))
+    for size in (50_000, 150_000):
+        sampling(size)
