@@ -21,7 +21,8 @@ import numpy as np
 from octavo.model.backends.cpu.isa import supported
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import HttpServer, listen, local_url
+from octavo.server.api.listener import HttpServer
+from octavo.server.api.sockets import listen, local_url
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.sampler import Sampler
 from octavo.server.engine.runtime import start_runtime

@@ -36,6 +36,20 @@ class Cursor:
         """Bytes that follow their own length, which is an integer this wide."""
         return self.take(int.from_bytes(self.take(width), "little"))
 
+    def strings(self, count: int) -> list[str]:
+        """Each follows its 64-bit length. One loop reads them all, since a vocabulary has so many."""
+        self.expect(8 * count)
+        data, end, strings = self._data, self.position, []
+        for _ in range(count):
+            start = end + 8
+            end = start + int.from_bytes(data[end:start], "little")
+            if end > self.size:
+                break
+            strings.append(data[start:end].decode(errors="replace"))
+        self.expect(end - self.position)
+        self.position = end
+        return strings
+
 
 @contextmanager
 def cursor_in(path: Path) -> Iterator[Cursor]:

@@ -62,7 +62,7 @@ def _read_part(path: Path) -> tuple[Config, list[Tensor]]:
 
 
 def _string(header: Cursor) -> str:
-    return header.sized(8).decode(errors="replace")
+    return header.strings(1)[0]
 
 
 def _value(header: Cursor) -> Any:
@@ -74,8 +74,7 @@ def _value(header: Cursor) -> Any:
 
 def _values(header: Cursor, kind: int, count: int) -> list[Any]:
     if kind == _STRING:
-        header.expect(8 * count)
-        return [_string(header) for _ in range(count)]
+        return header.strings(count)
     if kind not in _NUMBERS:
         raise ModelError(header.path, f"damaged: a value of unknown type {kind} at byte {header.position:,}")
     return header.numbers(_NUMBERS[kind], count)

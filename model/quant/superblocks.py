@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.quant.blocks import IQ4_LEVELS, nibbles
+from octavo.model.quant.blocks import IQ4_LEVELS
 from octavo.model.quant.weight_type import Blocks, Bytes, Floats, WeightType
 
 
@@ -32,12 +32,12 @@ def unpacked_scales(name: str, blocks: Blocks) -> dict[str, NDArray[Any]]:
     if name == "IQ4_XS":
         return {"scales": (_planes(packed[:, 2:], 4, 1) | _planes(packed[:, :2], 2, 1) << 4) - 32}
     # The first four scales and minimums have a byte each, whose spare bits top up the last four's nibbles.
-    first = packed[:, :8]
-    last = nibbles(packed[:, 8:]) | first >> 6 << 4
-    return {
-        "scales": np.hstack([first[:, :4] & 63, last[:, :4]]),
-        "minimums": np.hstack([first[:, 4:] & 63, last[:, 4:]]),
-    }
+    scales, minimums, last = np.ascontiguousarray(packed).view("<u4").T.copy()  # four bytes at a time
+
+    def eight(first: NDArray[np.uint32], low: NDArray[np.uint32]) -> Bytes:
+        return np.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], -1).view(np.uint8)
+
+    return {"scales": eight(scales, last), "minimums": eight(minimums, last >> 4)}
 
 
 def _weight_type(

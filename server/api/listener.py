@@ -1,4 +1,4 @@
-"""The socket, and the HTTP server on it."""
+"""The HTTP server, and how it stops."""
 
 import asyncio
 import logging
@@ -10,32 +10,9 @@ import uvicorn
 from fastapi import FastAPI
 from sse_starlette.sse import AppStatus
 
-from octavo.server.errors import SettingsError
 from octavo.server.settings import HttpSettings
 
 log = logging.getLogger("octavo")
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        # IPv4 first, since that is what most clients try for a name such as localhost.
-        family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else error
-        raise SettingsError(
-            f"cannot listen on {host!r} port {port}: {reason}; change --host or --port"
-        ) from None
-    # Connections inherit this. Without it, a token can wait 40 ms for the last one to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def local_url(listener: socket.socket) -> str:
-    """An address at which this machine reaches the socket."""
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class HttpServer(uvicorn.Server):
@@ -46,6 +23,7 @@ class HttpServer(uvicorn.Server):
         AppStatus.enable_automatic_graceful_drain = False  # it would end each stream as if complete
         config = uvicorn.Config(
             app,
+            http="h11",  # httptools, where it is installed, would take headers of any size
             log_config=None,
             access_log=False,
             # Clients drop an idle connection after about 5 s. Doing so too would race their next request.

@@ -29,10 +29,12 @@ def pick(
     if only_top_p and params.top_p >= _LEAST_P_BY_REJECTION:
         # Drawing again until a token is in the nucleus takes 1 / p tries, and needs no sorting.
         totals = sums.cumsum(dtype=np.float64)
-        mass = params.top_p * totals.item(-1)
+        total = totals.item(-1)
+        mass = params.top_p * total
         while True:
             token = draw(weights, totals, uniform())
-            if params.top_p == 1 or softmax.mass_before(weights, token) < mass:
+            is_surely_in = params.top_p == 1 or total - weights.item(token) < mass
+            if is_surely_in or softmax.mass_before(weights, token) < mass:
                 return token
     kept = truncate(weights, params)
     weights = weights[kept]

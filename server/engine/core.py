@@ -10,6 +10,7 @@ from octavo.model.quant import Floats
 from octavo.server.engine.choice import Choice
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Event, Request
+from octavo.server.engine.sizing import doubling_depth
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
@@ -29,7 +30,12 @@ class Engine:
     ) -> None:
         self.backend, self._model, self.speculates = backend, model, speculates
         self.drafted = self.accepted = 0  # tokens, since the start
-        self.scheduler = Scheduler(backend.capacity, prefix_cache, whole=not model.plan.causal)
+        self.scheduler = Scheduler(
+            backend.capacity,
+            prefix_cache,
+            whole=not model.plan.causal,
+            doubling_depth=doubling_depth(model.plan),
+        )
         self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _Progress] = {}
         self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jinja2 import TemplateSyntaxError
 
+from octavo.model.batch import Capacity
 from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expanded, load_model, start_backend
 from octavo.server.engine import machine
@@ -29,23 +30,37 @@ class Runtime:
         self.engine.backend.close()
 
 
-def start_runtime(name: str, settings: EngineSettings) -> Runtime:
-    """Raises ModelError or SettingsError, and where it can, before the slow work of reading the weights."""
+@dataclass(frozen=True)
+class Blueprint:
+    """A runtime that has been checked and sized. The slow work, on the weights, is still to do."""
+
+    model: Model
+    intake: Intake
+    capacity: Capacity
+    settings: EngineSettings
+
+    def start(self) -> Runtime:
+        model, settings = self.model, self.settings
+        threads = settings.threads or machine.usable_cores()
+        backend = start_backend(
+            settings.backend, model.plan, self.capacity, threads, settings.instruction_set
+        )
+        engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation)
+        return Runtime(model, self.intake, engine)
+
+
+def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
+    """Raises ModelError or SettingsError."""
     own_template = _template_source(settings.chat_template)
     model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
     capacity = plan_capacity(model.plan, settings, machine.available_memory())
     model = model.limited_to(capacity.context)
     intake = Intake(model, _chat_format(model, own_template), capacity.context)
-    backend = start_backend(
-        settings.backend,
-        model.plan,
-        capacity,
-        settings.threads or machine.usable_cores(),
-        settings.instruction_set,
-    )
-    return Runtime(
-        model, intake, Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation)
-    )
+    return Blueprint(model, intake, capacity, settings)
+
+
+def start_runtime(name: str, settings: EngineSettings) -> Runtime:
+    return prepare_runtime(name, settings).start()
 
 
 def _template_source(setting: str | None) -> str | None:

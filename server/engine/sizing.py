@@ -1,7 +1,7 @@
 """Sizes the KV pool, the context and the batch from the model, the settings and the memory at hand."""
 
 from octavo.model.batch import PAGE_SIZE, Capacity, pages_for
-from octavo.model.plan import Plan
+from octavo.model.plan import Experts, Linear, Plan
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 
@@ -50,6 +50,13 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
         context=context,
         pages=pages,
     )
+
+
+def doubling_depth(plan: Plan) -> float:
+    """Roughly where attention costs a token as much as the weights do. Its products take twice as long."""
+    weights = sum(op.weight.rows * op.weight.columns for op in plan.ops if isinstance(op, Linear))
+    weights += sum(3 * op.used * op.x.width * op.gates[0].rows for op in plan.ops if isinstance(op, Experts))
+    return weights / sum(2 * 2 * op.q.width for op in plan.attentions())
 
 
 def in_units(size: int) -> str:

@@ -1,5 +1,9 @@
 """How many tokens a step may take, from how long steps have been taking."""
 
+from collections.abc import Iterable
+
+from octavo.model.batch import Chunk
+
 _SECONDS_WHILE_DECODING = 0.1  # the pause that a prompt may put between the tokens of somebody's stream
 _SECONDS_OTHERWISE = 1.0  # how long a new request, or a cancellation, may have to wait
 _FEWEST_PROMPT_TOKENS = 16  # with fewer, a step spends most of its time on reading the weights
@@ -7,16 +11,22 @@ _FIRST_GUESS = 1 / 128  # seconds for a token
 
 
 class Budget:
-    def __init__(self) -> None:
-        self._seconds_per_token: float | None = None
+    def __init__(self, doubling_depth: float) -> None:
+        """A token at `doubling_depth` costs twice what the first does, because of attention."""
+        self._doubling_depth = doubling_depth
+        self._seconds_per_token: float | None = None  # at no depth
 
-    def prompt_tokens(self, decodes: int) -> int:
-        """What is left for prompt chunks in a step with this many decodes."""
+    def prompt_tokens(self, decodes: list[int], depth: int) -> int:
+        """What is left for prompt chunks at some depth, in a step with decodes at these depths."""
         seconds = _SECONDS_WHILE_DECODING if decodes else _SECONDS_OTHERWISE
-        tokens = int(seconds / (self._seconds_per_token or _FIRST_GUESS))
-        return max(_FEWEST_PROMPT_TOKENS, tokens - decodes)
+        left = seconds / (self._seconds_per_token or _FIRST_GUESS) - sum(map(self._cost, decodes))
+        return max(_FEWEST_PROMPT_TOKENS, int(left / self._cost(depth)))
 
-    def record(self, tokens: int, seconds: float) -> None:
-        if tokens >= _FEWEST_PROMPT_TOKENS:
-            latest = seconds / tokens
+    def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
+        sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]
+        if sum(count for count, _ in sizes) >= _FEWEST_PROMPT_TOKENS:
+            latest = seconds / sum(count * self._cost(start + count // 2) for count, start in sizes)
             self._seconds_per_token = (latest + (self._seconds_per_token or latest)) / 2
+
+    def _cost(self, depth: int) -> float:
+        return 1 + depth / self._doubling_depth

@@ -1,5 +1,6 @@
 """Continuous batching: each step closes the gaps of the running sequences, decodes first."""
 
+import math
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
@@ -27,11 +28,18 @@ class Scheduler:
     the pool. So every sequence ends.
     """
 
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True, *, whole: bool = False) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        prefix_cache: bool = True,
+        *,
+        whole: bool = False,
+        doubling_depth: float = math.inf,
+    ) -> None:
         """`whole` is for an encoder: each sequence runs in one step, and shares no page."""
         assert not whole or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
-        self._capacity, self._budget = capacity, Budget()
+        self._capacity, self._budget = capacity, Budget(doubling_depth)
         self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole)
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # the preempted, then in order of arrival
@@ -69,7 +77,7 @@ class Scheduler:
         for sequence, chunk, drafts in step:
             self.pages.advance(sequence, len(chunk.tokens) - drafts)
             sequence.wanted_from += chunk.outputs - drafts
-        self._budget.record(sum(len(work.chunk.tokens) for work in step), seconds)
+        self._budget.record([work.chunk for work in step], seconds)
 
     def settle(self, sequence: Sequence) -> None:
         """All but the last of the new tokens were drafted rightly, so their keys and values are in place."""
@@ -140,8 +148,9 @@ class Scheduler:
         ready = self._ready()
         shares = {sequence: 1 for sequence in ready if sequence.gap == 1}
         if prompts := [sequence for sequence in ready if sequence.gap > 1]:
-            tokens = min(self._budget.prompt_tokens(len(shares)), self._capacity.tokens - len(shares))
-            shares |= _share_out(prompts, tokens)
+            depth = max(sequence.computed for sequence in prompts)
+            tokens = self._budget.prompt_tokens([sequence.computed for sequence in shares], depth)
+            shares |= _share_out(prompts, min(tokens, self._capacity.tokens - len(shares)))
         return shares
 
     def _whole_shares(self) -> dict[Sequence, int]:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from octavo.model.batch import PAGE_SIZE, Batch, Capacity, pages_for
+from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.server.scheduling.budget import Budget
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
@@ -184,6 +184,13 @@ def test_drafts_give_way_as_the_batch_grows(users, rows):
 
 
 def test_the_budget_follows_the_measured_speed():
-    budget = Budget()
-    budget.record(512, 1.0)
-    assert (budget.prompt_tokens(decodes=0), budget.prompt_tokens(decodes=11)) == (512, 40)
+    budget = Budget(doubling_depth=float("inf"))
+    budget.record([Chunk([0] * 512, 0, [], 0)], 1.0)
+    assert (budget.prompt_tokens([], 0), budget.prompt_tokens([5] * 11, 0)) == (512, 40)
+
+
+def test_the_budget_shrinks_with_depth():
+    budget = Budget(doubling_depth=1000)
+    budget.record([Chunk([0] * 100, 950, [], 0)], seconds=0.1)  # so a shallow token takes half a millisecond
+    assert [budget.prompt_tokens([], depth) for depth in (0, 3000)] == pytest.approx([2000, 500], abs=1)
+    assert budget.prompt_tokens([9000] * 10, 1000) == pytest.approx(50, abs=1)

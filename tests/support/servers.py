@@ -9,7 +9,8 @@ import httpx
 import openai
 
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import HttpServer, listen, local_url
+from octavo.server.api.listener import HttpServer
+from octavo.server.api.sockets import listen, local_url
 from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 

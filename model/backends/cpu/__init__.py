@@ -40,9 +40,9 @@ class CpuBackend:
         program = lower(plan, capacity, self._inputs, weights, memory)
         buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
         self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))
-        self._executable = Executable(program, buffers, isa, threads, memory)
-        self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
-        weights.load(threads)
+        with weights.loading(threads):
+            self._executable = Executable(program, buffers, isa, threads, memory)
+            self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
         self._helpers = Helpers(threads - 1, self._executable.assist)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:

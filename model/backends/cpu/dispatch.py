@@ -9,9 +9,8 @@ asleep, or has lost its core to the event loop, just gets less of the work.
 import ctypes
 import platform
 
-from llvmlite import ir
-
-from octavo.model.backends.cpu.emit import I32, I64, VOID, Function, Pointer, Value, Variable
+from octavo.model.backends.cpu.emit import Function, Pointer, Value, Variable
+from octavo.model.backends.cpu.ir import I32, I64, VOID, Module
 
 # A phase in the program's table, in 64-bit words. Each of its calls is a kernel's address and its arguments'.
 CALLS, CALL_COUNT, COUNT, PER_SLICE, JOBS_PER_SLICE, PHASE_WORDS = range(6)
@@ -30,14 +29,14 @@ _SPINS = 400  # some microseconds, the usual wait within a step; after that a th
 _YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a helper goes to sleep
 
 
-def emit_dispatch(module: ir.Module, threads: int) -> None:
+def emit_dispatch(module: Module, threads: int) -> None:
     """Defines `lead(state, table, phases)`, which runs a step, and `assist(state, table, thread)`."""
     work = _emit_work(module, threads)
     _emit_lead(module, work, threads)
     _emit_assist(module, work)
 
 
-def _emit_lead(module: ir.Module, work: Function, threads: int) -> None:
+def _emit_lead(module: Module, work: Function, threads: int) -> None:
     f = Function(module, "lead", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
     (state + STEPPING).release(1)
@@ -60,7 +59,7 @@ def _emit_lead(module: ir.Module, work: Function, threads: int) -> None:
     f.finish()
 
 
-def _emit_assist(module: ir.Module, work: Function) -> None:
+def _emit_assist(module: Module, work: Function) -> None:
     """Returns when no step has come for a while."""
     f = Function(module, "assist", 3)
     state, thread = Pointer(f.parameters[0], I64), f.parameters[2]
@@ -73,7 +72,7 @@ def _emit_assist(module: ir.Module, work: Function) -> None:
     f.finish()
 
 
-def _emit_work(module: ir.Module, threads: int) -> Function:
+def _emit_work(module: Module, threads: int) -> Function:
     """`work(state, table, thread)` empties the thread's own range, and then each of the others."""
     f = Function(module, "work", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])

@@ -1,4 +1,4 @@
-"""A thin layer over llvmlite: Python that runs once, at load, and leaves machine code behind.
+"""Python that runs once, at load, and leaves machine code behind.
 
 A Python `for` unrolls; `with f.loop(...)` is a loop in the emitted code. There is no fast-math: the order
 written is the order run.
@@ -6,37 +6,42 @@ written is the order run.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from llvmlite import ir
+from octavo.model.backends.cpu.ir import (
+    F16,
+    F32,
+    I1,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Body,
+    Module,
+    Type,
+    literal,
+    vector,
+)
 
-Type: TypeAlias = Any  # an llvmlite type
 Operand: TypeAlias = "Value | int | float"
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, VOID = ir.FloatType(), ir.VoidType()
-
-
-def vector(element: Type, lanes: int) -> Type:
-    return ir.VectorType(element, lanes)
-
-
-def size_of(element: Type) -> int:
-    return 4 if element == F32 else int(element.width) // 8
+_IDENTITIES = {"add": 0, "mul": 1, "udiv": 1, "shl": 0, "lshr": 0}
 
 
 def _arithmetic(on_int: str, on_float: str = "") -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
-        build = getattr(self.f.builder, on_float if self.element == F32 else on_int)
-        return Value(self.f, build(self.raw, self.like(other).raw))
+        how = on_float if self.element is F32 else on_int
+        if isinstance(other, int) and _IDENTITIES.get(how) == other:
+            return self
+        return self.f.pure(self.type, f"{how} {self}, {self.like(other).name}")
 
     return apply
 
 
-def _comparison(how: str) -> Callable[["Value", Operand], "Value"]:
+def _comparison(on_int: str, on_float: str) -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
-        build = self.f.builder.fcmp_ordered if self.element == F32 else self.f.builder.icmp_signed
-        return Value(self.f, build(how, self.raw, self.like(other).raw))
+        how = f"fcmp {on_float}" if self.element is F32 else f"icmp {on_int}"
+        return self.f.pure(self.type.with_element(I1), f"{how} {self}, {self.like(other).name}")
 
     return apply
 
@@ -44,19 +49,21 @@ def _comparison(how: str) -> Callable[["Value", Operand], "Value"]:
 class Value:
     """A scalar or a vector, with Python's operators. A number beside a vector fills every lane."""
 
-    def __init__(self, f: "Function", raw: Any) -> None:
-        self.f, self.raw, self.type = f, raw, raw.type
-        self.element: Type = getattr(raw.type, "element", raw.type)
-        self.lanes: int = getattr(raw.type, "count", 1)
+    def __init__(self, f: "Function", kind: Type, name: str) -> None:
+        self.f, self.type, self.name = f, kind, name
+        self.element, self.lanes = kind.element, kind.lanes or 1
+
+    def __str__(self) -> str:
+        return f"{self.type.text} {self.name}"
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __truediv__ = _arithmetic("sub", "fsub"), _arithmetic("", "fdiv")
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of indices, which are never negative
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __and__, __or__, __xor__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("xor")
     __lshift__, __rshift__, signed_shift = _arithmetic("shl"), _arithmetic("lshr"), _arithmetic("ashr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-    equals = _comparison("==")
+    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
+    __gt__, __ge__, equals = _comparison("sgt", "ogt"), _comparison("sge", "oge"), _comparison("eq", "oeq")
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only when the emitted code runs")
@@ -65,23 +72,23 @@ class Value:
         return other if isinstance(other, Value) else self.f.constant(self.type, other)
 
     def to(self, element: Type, *, signed: bool = True) -> "Value":
-        """Converts each lane's value: integers to another width, or to float."""
-        if element == F32:
-            build = self.f.builder.sitofp
-        elif element.width < self.element.width:
-            build = self.f.builder.trunc
+        """Converts each lane's value: integers to another width or to float, or floats to another width."""
+        is_narrower = element.bits < self.element.bits
+        if self.element in (F16, F32):
+            how = "fptrunc" if is_narrower else "fpext"
         else:
-            build = self.f.builder.sext if signed else self.f.builder.zext
-        is_vector = isinstance(self.type, ir.VectorType)
-        return Value(self.f, build(self.raw, vector(element, self.lanes) if is_vector else element))
+            how = "sitofp" if element is F32 else "trunc" if is_narrower else "sext" if signed else "zext"
+        return self if element is self.element else self._cast(how, self.type.with_element(element))
 
     def view(self, element: Type) -> "Value":
         """The same bits, as a vector of another element."""
-        lanes = self.lanes * size_of(self.element) // size_of(element)
-        return Value(self.f, self.f.builder.bitcast(self.raw, vector(element, lanes)))
+        return self._cast("bitcast", vector(element, self.lanes * self.element.bits // element.bits))
+
+    def _cast(self, how: str, kind: Type) -> "Value":
+        return self if kind is self.type else self.f.pure(kind, f"{how} {self} to {kind}")
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
-        return Value(self.f, self.f.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
+        return self.f.pure(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 
     def max(self, other: Operand) -> "Value":
         """A NaN in `self` stays, and one in `other` is passed over. So too for `min`."""
@@ -91,16 +98,18 @@ class Value:
         return self.like(other).where(self > other, self)
 
     def lane(self, index: Operand = 0) -> "Value":
-        return Value(self.f, self.f.builder.extract_element(self.raw, self.f.index(index).raw))
+        return self.f.pure(self.element, f"extractelement {self}, {self.f.index(index)}")
 
     def splat(self, lanes: int) -> "Value":
-        one = self.f.builder.insert_element(ir.Constant(vector(self.type, 1), ir.Undefined), self.raw, I32(0))
-        return Value(self.f, one).shuffle([0] * lanes)
+        one = vector(self.type, 1)
+        return self.f.pure(one, f"insertelement {one} poison, {self}, i32 0").shuffle([0] * lanes)
 
     def shuffle(self, order: Sequence[int], other: Operand = 0) -> "Value":
         """Picks lanes by number; those of `other` follow this vector's."""
-        mask = ir.Constant(vector(I32, len(order)), list(order))
-        return Value(self.f, self.f.builder.shuffle_vector(self.raw, self.like(other).raw, mask))
+        mask = self.f.constant(vector(I32, len(order)), list(order) if any(order) else 0)
+        return self.f.pure(
+            vector(self.element, len(order)), f"shufflevector {self}, {self.like(other)}, {mask}"
+        )
 
     def resized(self, lanes: int) -> "Value":
         """Drops the last lanes, or appends zeros."""
@@ -121,19 +130,27 @@ class Value:
 class Pointer:
     """An address and the type that lies there. Adding to it moves by elements. Nothing checks bounds."""
 
-    def __init__(self, address: Value, element: Type) -> None:
-        self.f, self.address, self.element = address.f, address, element
+    def __init__(self, base: Value, element: Type, offset: int = 0) -> None:
+        """The offset, in bytes, is kept apart so that it ends up inside the load or store."""
+        self.f, self.element, self._base, self._offset = base.f, element, base, offset
 
-    def __add__(self, elements: Operand) -> "Pointer":
-        return Pointer(self.address + elements * size_of(self.element), self.element)
+    @property
+    def address(self) -> Value:
+        return self._base + self._offset
 
-    def __getitem__(self, index: Operand) -> Value:
+    def __add__(self, elements: Value | int) -> "Pointer":
+        distance = elements * (self.element.bits // 8)
+        if isinstance(distance, Value):
+            return Pointer(self._base + distance, self.element, self._offset)
+        return Pointer(self._base, self.element, self._offset + distance)
+
+    def __getitem__(self, index: Value | int) -> Value:
         """One element. An integer is widened, to serve as an index."""
         value = (self + index)._read(self.element)
-        return value if self.element == F32 else value.to(I64)
+        return value if self.element is F32 else value.to(I64)
 
     def cast(self, element: Type) -> "Pointer":
-        return Pointer(self.address, element)
+        return Pointer(self._base, element, self._offset)
 
     def load(self, lanes: int) -> Value:
         return self._read(vector(self.element, lanes))
@@ -142,32 +159,33 @@ class Pointer:
         return self._read(self.element).splat(lanes)
 
     def store(self, value: Value) -> None:
-        self.f.builder.store(value.raw, self._raw(value.type), align=1)
+        self.f.body.do(f"store {value}, {self._pointer()}, align 1")
 
     def prefetch(self) -> None:
         """A hint, harmless at any address."""
         read, keep_close, data = (self.f.constant(I32, flag) for flag in (0, 3, 1))
-        self.f.intrinsic("llvm.prefetch.p0", VOID, Value(self.f, self._raw()), read, keep_close, data)
+        self.f.intrinsic("llvm.prefetch.p0", VOID, self._pointer(), read, keep_close, data)
 
     def acquire(self) -> Value:
-        return Value(self.f, self.f.builder.load_atomic(self._raw(), "acquire", 8, typ=I64))
+        return self.f.get(I64, f"load atomic i64, {self._pointer()} acquire, align 8")
 
     def release(self, value: Operand) -> None:
-        self.f.builder.store_atomic(self.f.index(value).raw, self._raw(), "release", 8)
+        self.f.body.do(f"store atomic {self.f.index(value)}, {self._pointer()} release, align 8")
 
     def atomic_subtract(self, value: Value) -> None:
-        self.f.builder.atomic_rmw("sub", self._raw(), value.raw, "acq_rel")
+        self.f.get(I64, f"atomicrmw sub {self._pointer()}, {value} acq_rel")
 
     def compare_and_swap(self, old: Value, new: Value) -> Value:
         """Whether `old` was there, and so was replaced."""
-        outcome = self.f.builder.cmpxchg(self._raw(), old.raw, new.raw, "acq_rel", "acquire")
-        return Value(self.f, self.f.builder.extract_value(outcome, 1))
+        outcome = self.f.body.get(f"cmpxchg {self._pointer()}, {old}, {new} acq_rel acquire")
+        return self.f.pure(I1, f"extractvalue {{i64, i1}} {outcome}, 1")
 
-    def _raw(self, pointee: Type = I64) -> Any:
-        return self.f.builder.inttoptr(self.address.raw, pointee.as_pointer())
+    def _pointer(self) -> Value:
+        base = self.f.pure(PTR, f"inttoptr {self._base} to ptr")
+        return self.f.pure(PTR, f"getelementptr i8, {base}, i64 {self._offset}") if self._offset else base
 
     def _read(self, kind: Type) -> Value:
-        return Value(self.f, self.f.builder.load(self._raw(kind), align=1, typ=kind))
+        return self.f.get(kind, f"load {kind}, {self._pointer()}, align 1")
 
 
 class Variable:
@@ -175,77 +193,80 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._f, self._initial = initial.f, initial
-        self._slot = initial.f.allocate(initial.type)
+        self._slot = initial.f.body.allocate(initial.type.text)
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(self._f, self._f.builder.load(self._slot, typ=self._initial.type))
+        return self._f.get(self._initial.type, f"load {self._initial.type}, ptr {self._slot}")
 
     def set(self, value: Operand) -> None:
-        self._f.builder.store(self._initial.like(value).raw, self._slot)
+        self._f.body.do(f"store {self._initial.like(value)}, ptr {self._slot}")
 
 
 class Function:
     """Builds one function that takes 64-bit integers and returns nothing."""
 
-    def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
-        self._function = ir.Function(module, _signature(parameters), name)
-        self._function.attributes.add("noinline")
-        self._function.attributes.add("nounwind")
-        self._entry, body = self._function.append_basic_block(), self._function.append_basic_block()
-        ir.IRBuilder(self._entry).branch(body)
-        self.builder = ir.IRBuilder(body)
-        self.parameters = [Value(self, parameter) for parameter in self._function.args]
+    def __init__(self, module: Module, name: str, parameters: int) -> None:
+        self._module, self._name = module, name
+        self.parameters = [Value(self, I64, f"%p{number}") for number in range(parameters)]
+        self.body = Body(f"define void @{name}({_listed(self.parameters)}) noinline nounwind")
 
     def finish(self) -> None:
-        self.builder.ret_void()
+        self.body.do("ret void")
+        self._module.bodies.append(self.body)
+
+    def get(self, kind: Type, instruction: str) -> Value:
+        return Value(self, kind, self.body.get(instruction))
+
+    def pure(self, kind: Type, instruction: str) -> Value:
+        return Value(self, kind, self.body.pure(instruction))
 
     def constant(self, kind: Type, value: float | list[int]) -> Value:
-        if isinstance(kind, ir.VectorType) and not isinstance(value, list):
-            return Value(self, ir.Constant(kind, [ir.Constant(kind.element, value)] * kind.count))
-        return Value(self, ir.Constant(kind, value))
+        return Value(self, kind, literal(kind, value))
 
     def index(self, value: Operand) -> Value:
         return value if isinstance(value, Value) else self.constant(I64, value)
 
-    def allocate(self, kind: Type) -> Any:
-        with self.builder.goto_block(self._entry):
-            return self.builder.alloca(kind)
-
     def scratch(self, element: Type, count: int) -> Pointer:
         """Uninitialized memory on the running thread's stack."""
-        slot = self.allocate(ir.ArrayType(element, count))
-        slot.align = 64
-        return Pointer(Value(self, self.builder.ptrtoint(slot, I64)), element)
+        slot = self.body.allocate(f"[{count} x {element}]")
+        return Pointer(self.pure(I64, f"ptrtoint ptr {slot} to i64"), element)
 
     def intrinsic(self, name: str, returns: Type, *arguments: Value) -> Value:
-        module, signature = self._function.module, ir.FunctionType(returns, [a.type for a in arguments])
-        function = module.globals.get(name) or ir.Function(module, signature, name)
-        return Value(self, self.builder.call(function, [a.raw for a in arguments]))
+        self._module.declarations[f"declare {returns} @{name}({_listed([a.type for a in arguments])})"] = None
+        call = f"call {returns} @{name}({_listed(arguments)})"
+        if returns is VOID:
+            self.body.do(call)
+            return Value(self, VOID, "")
+        return self.pure(returns, call)
 
     def call(self, target: "Function | Value | int", *arguments: Operand) -> None:
         """Calls an emitted function, or the native one at an address."""
         if isinstance(target, Function):
-            function = target._function
+            name = f"@{target._name}"
         else:
-            function = self.builder.inttoptr(self.index(target).raw, _signature(len(arguments)).as_pointer())
-        self.builder.call(function, [self.index(a).raw for a in arguments])
+            name = self.body.pure(f"inttoptr {self.index(target)} to ptr")
+        self.body.do(f"call void {name}({_listed([self.index(a) for a in arguments])})")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.raw):
-            yield
+        then, done = self.body.fresh(), self.body.fresh()
+        self.body.do(f"br {condition}, label %{then}, label %{done}")
+        self.body.begin(then)
+        yield
+        self.body.do(f"br label %{done}")
+        self.body.begin(done)
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
-        test, body, done = (self._function.append_basic_block() for _ in range(3))
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
-        self.builder.cbranch(condition().raw, body, done)
-        self.builder.position_at_end(body)
+        test, again, done = (self.body.fresh() for _ in range(3))
+        self.body.do(f"br label %{test}")
+        self.body.begin(test)
+        self.body.do(f"br {condition()}, label %{again}, label %{done}")
+        self.body.begin(again)
         yield
-        self.builder.branch(test)
-        self.builder.position_at_end(done)
+        self.body.do(f"br label %{test}")
+        self.body.begin(done)
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
@@ -272,5 +293,5 @@ class Function:
             start = end
 
 
-def _signature(parameters: int) -> Type:
-    return ir.FunctionType(VOID, [I64] * parameters)
+def _listed(items: Sequence[Value | Type]) -> str:
+    return ", ".join(map(str, items))

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numpy.typing import NDArray
 
 from octavo.model.backends.cpu import dispatch
+from octavo.model.backends.cpu.ir import Module
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.jit import MachineCode
 from octavo.model.backends.cpu.kernels.kernel import Kernel
@@ -29,7 +29,7 @@ class Executable:
         self._buffers, self._memory = buffers, memory
         self._alive: list[NDArray[Any]] = []  # native code holds only their addresses
 
-        module = ir.Module()
+        module = Module()
         names: dict[tuple[Hashable, Hashable], str] = {}
         for emit, constants, _ in (call for phase in program.phases for call in phase.calls):
             if (emit, constants) not in names:

@@ -4,15 +4,15 @@ import ctypes
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
-from llvmlite import ir
 
+from octavo.model.backends.cpu.ir import Module
 from octavo.model.backends.cpu.isa import InstructionSet
 
 
 class MachineCode:
     """Addresses and callables are valid while this object lives."""
 
-    def __init__(self, module: ir.Module, isa: InstructionSet) -> None:
+    def __init__(self, module: Module, isa: InstructionSet) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
@@ -34,7 +34,7 @@ def target_machine(isa: InstructionSet, triple: str, **options: object) -> llvm.
     return llvm.Target.from_triple(triple).create_target_machine(isa.llvm_cpu, features, opt=3, **options)
 
 
-def optimized(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimized(module: Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     # Kernels are vectorized and unrolled as written, so a few clean-up passes are all that pays.

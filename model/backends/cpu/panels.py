@@ -78,7 +78,9 @@ class PanelLayout:
             start, unit, units = self.regions[name]
             source = np.ascontiguousarray(field).view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
             region = panels[: len(source), start : start + self.blocks * units * lanes * unit]
-            region.view(source.dtype).reshape(len(source), -1, lanes)[...] = source.swapaxes(1, 2)
+            target = region.view(source.dtype).reshape(len(source), -1, lanes)
+            for lane in range(lanes):  # one transposing copy would have NumPy's inner loop run over the lanes
+                target[:, :, lane] = source[:, lane]
 
 
 def _fields(kind: WeightType, blocks: Blocks, isa: InstructionSet) -> dict[str, NDArray[Any]]:

@@ -3,9 +3,9 @@
 import ctypes
 
 import numpy as np
-from llvmlite import ir
 
-from octavo.model.backends.cpu.emit import F32, I32, Pointer, Variable, vector
+from octavo.model.backends.cpu.emit import Pointer, Variable
+from octavo.model.backends.cpu.ir import F32, I32, Module, vector
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.jit import MachineCode
 from octavo.model.backends.cpu.kernels.kernel import Kernel
@@ -17,7 +17,7 @@ class CompiledSoftmax(Softmax):
     """For rows of one width, and one thread at a time. The sums are valid until the next `weigh`."""
 
     def __init__(self, width: int, isa: InstructionSet) -> None:
-        module = ir.Module()
+        module = Module()
         for emit in (_weigh, _mass_before):
             kernel = Kernel(module, emit.__name__, isa)
             emit(kernel, width)

@@ -1,7 +1,8 @@
 """Moves weights from their files into the layouts that kernels read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ _PIECE = 1 << 19  # weights converted at a time, so that NumPy's temporaries sta
 
 
 class Weights:
-    """Hands out the arrays at once, and fills the matrices when `load` is called."""
+    """Hands out the arrays at once, and fills the matrices during `loading`."""
 
     def __init__(self, isa: InstructionSet, memory: Allocator) -> None:
         self._isa, self._memory = isa, memory
@@ -54,10 +55,14 @@ class Weights:
                 part[: tensor.columns] = tensor.values()
         return array
 
-    def load(self, threads: int) -> None:
+    @contextmanager
+    def loading(self, threads: int) -> Iterator[None]:
+        """Fills the matrices on other threads, while the caller does something else."""
         pool = ThreadPoolExecutor(threads)
         try:
-            for piece in [pool.submit(pack) for pack in self._pending]:
+            pieces = [pool.submit(pack) for pack in self._pending]
+            yield
+            for piece in pieces:
                 piece.result()
         finally:
             pool.shutdown(cancel_futures=True)  # so that an error or Ctrl-C does not wait for the rest

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from octavo.model.backends.cpu.emit import I8, I16, I32, Value, vector
+from octavo.model.backends.cpu.emit import Value
+from octavo.model.backends.cpu.ir import I8, I16, I32, vector
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet

@@ -1,8 +1,7 @@
 """Operations that LLVM spells the same for every CPU that has an instruction for them."""
 
-from llvmlite import ir
-
-from octavo.model.backends.cpu.emit import F32, I16, Value, vector
+from octavo.model.backends.cpu.emit import Value
+from octavo.model.backends.cpu.ir import F16, F32, I16
 
 
 def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
@@ -10,13 +9,11 @@ def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
 
 
 def from_half(bits: Value) -> Value:
-    half = bits.f.builder.bitcast(bits.raw, vector(ir.HalfType(), bits.lanes))
-    return Value(bits.f, bits.f.builder.fpext(half, vector(F32, bits.lanes)))
+    return bits.view(F16).to(F32)
 
 
 def to_half(value: Value) -> Value:
-    half = value.f.builder.fptrunc(value.raw, vector(ir.HalfType(), value.lanes))
-    return Value(value.f, value.f.builder.bitcast(half, vector(I16, value.lanes)))
+    return value.to(F16).view(I16)
 
 
 def shuffle_bytes(intrinsic: str, table: list[int], indices: Value) -> Value:
@@ -27,5 +24,4 @@ def shuffle_bytes(intrinsic: str, table: list[int], indices: Value) -> Value:
 
 def pin(value: Value, constraint: str) -> Value:
     """Stops LLVM from reordering a chain of integer operations, which makes it spill registers."""
-    signature = ir.FunctionType(value.type, [value.type])
-    return Value(value.f, value.f.builder.asm(signature, "", f"={constraint},0", [value.raw], True))
+    return value.f.get(value.type, f'call {value.type} asm sideeffect "", "={constraint},0"({value})')

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from octavo.model.backends.cpu.emit import I8
+from octavo.model.backends.cpu.ir import I8
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
 

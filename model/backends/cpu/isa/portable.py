@@ -5,7 +5,8 @@ That rules out LLVM's own float16 conversions and fused multiply-add, which a ba
 
 from collections.abc import Iterable
 
-from octavo.model.backends.cpu.emit import F32, I16, I32, Value
+from octavo.model.backends.cpu.emit import Value
+from octavo.model.backends.cpu.ir import F32, I16, I32
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
 

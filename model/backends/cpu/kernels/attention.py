@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from octavo.model.backends.cpu.emit import F32, I8, I32, I64, Pointer, Value, Variable
+from octavo.model.backends.cpu.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.ir import F32, I8, I32, I64
 from octavo.model.backends.cpu.kernels import softmax
 from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
 from octavo.model.backends.cpu.kernels.kv_cache import Heads, Sheet

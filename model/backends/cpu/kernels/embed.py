@@ -1,6 +1,6 @@
 """Reads one row out of a packed matrix, so that an embedding tied to the output head is stored once."""
 
-from octavo.model.backends.cpu.emit import F32, I8, I32
+from octavo.model.backends.cpu.ir import F32, I8, I32
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.kernels import unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel

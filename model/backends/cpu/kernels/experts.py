@@ -2,7 +2,8 @@
 
 import math
 
-from octavo.model.backends.cpu.emit import F32, I32, I64, Variable
+from octavo.model.backends.cpu.emit import Variable
+from octavo.model.backends.cpu.ir import F32, I32, I64
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.kernels.matmul import JOB_TOKENS
 

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from llvmlite import ir
-
-from octavo.model.backends.cpu.emit import F32, I32, I64, Function, Operand, Pointer, Type, Value, vector
+from octavo.model.backends.cpu.emit import Function, Operand, Pointer, Value
+from octavo.model.backends.cpu.ir import F32, I32, I64, Module, Type, vector
 from octavo.model.backends.cpu.isa import InstructionSet
 
 ARGUMENT_WORDS = 3  # an array's address, the bytes from one row to the next, and its length
@@ -26,7 +25,7 @@ class Array(Pointer):
 class Kernel(Function):
     """`kernel(arguments, job)` does one job of an op. Jobs are independent, and run in any order."""
 
-    def __init__(self, module: ir.Module, name: str, isa: InstructionSet) -> None:
+    def __init__(self, module: Module, name: str, isa: InstructionSet) -> None:
         super().__init__(module, name, 2)
         self.isa, self.lanes, self.job = isa, isa.lanes, self.parameters[1]
 

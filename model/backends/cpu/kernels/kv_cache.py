@@ -8,7 +8,8 @@ follow each, as [groups of elements, slot].
 from dataclasses import dataclass
 from functools import reduce
 
-from octavo.model.backends.cpu.emit import F32, I8, I16, I32, Operand, Pointer, Value
+from octavo.model.backends.cpu.emit import Pointer, Value
+from octavo.model.backends.cpu.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 from octavo.model.batch import PAGE_SIZE
 from octavo.model.kv_types import Q8_GROUP, KvType, head_bytes
@@ -74,7 +75,7 @@ class Sheet:
                 else:
                     k.store(self._elements + slot * size + at, vector, n)
 
-    def _scale(self, element: Value, slot: Operand) -> Pointer:
+    def _scale(self, element: Value, slot: Value | int) -> Pointer:
         return self._scales + element // Q8_GROUP * PAGE_SIZE + slot
 
     def _widen(self, stored: Value) -> Value:

@@ -2,7 +2,8 @@
 
 from functools import reduce
 
-from octavo.model.backends.cpu.emit import F32, I8, I32, Pointer, Value
+from octavo.model.backends.cpu.emit import Pointer, Value
+from octavo.model.backends.cpu.ir import F32, I8, I32
 from octavo.model.backends.cpu.isa.instruction_set import FOUR_INPUTS
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 

@@ -2,7 +2,8 @@
 
 import math
 
-from octavo.model.backends.cpu.emit import F32, I32, Pointer, Value, Variable
+from octavo.model.backends.cpu.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.ir import F32, I32
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.plan import Nonlinearity
 

@@ -6,7 +6,8 @@ the sum of share * value.
 
 import math
 
-from octavo.model.backends.cpu.emit import F32, I32, Pointer, Value, Variable, vector
+from octavo.model.backends.cpu.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.ir import F32, I32, vector
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.panels import round_up
 

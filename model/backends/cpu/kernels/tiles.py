@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.emit import F32, I32, Operand, Pointer, Value, Variable
+from octavo.model.backends.cpu.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.ir import F32, I32
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
@@ -36,10 +37,10 @@ class _Tiles:
         self.slab_steps = max(1, fitting // block_steps) * block_steps
         self._slab = k.scratch(F32, self.slab_steps * vectors * layout.group_rows)
 
-    def _block(self, panel: Operand, index: Value) -> unpack.Block:
+    def _block(self, panel: Value | int, index: Value) -> unpack.Block:
         return unpack.Block(self._layout, self._group + panel * self._layout.panel_bytes, index)
 
-    def _slot(self, step: Value, panel: Operand) -> Pointer:
+    def _slot(self, step: Value, panel: Value | int) -> Pointer:
         """`step` counts from the slab's start."""
         return self._slab + (step * self._k.isa.group_panels + panel) * self._slot_size
 
