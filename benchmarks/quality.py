@@ -21,16 +21,16 @@ SCORED = slice(WINDOW // 2, WINDOW - 1)
 TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "types"))
 
 
-def octavo_logprobs(spec: str, windows: list[list[int]]) -> tuple[torch.Tensor, list[int]]:
+def octavo_logprobs(spec: str, windows: list[list[int]], kv_type: str) -> tuple[torch.Tensor, list[int]]:
     name, _, quantization = spec.partition("@")
-    model, pages = load_model(name, quantization or "auto"), range(pages_for(WINDOW))
+    model, pages = load_model(name, quantization or "auto", kv_type=kv_type), range(pages_for(WINDOW))
     capacity = Capacity(tokens=WINDOW, outputs=WINDOW, sequences=1, context=WINDOW, pages=len(pages))
     with closing(start_backend("cpu", model.plan, capacity, threads=2)) as backend:
         logits = [torch.tensor(backend.forward([Chunk(ids, 0, pages, WINDOW)])[SCORED]) for ids in windows]
     return torch.cat(logits).log_softmax(-1), model.tokenizer.encode(TEXT)
 
 
-def main(reference: str, specs: list[str], count: int) -> None:
+def main(reference: str, specs: list[str], count: int, kv_type: str) -> None:
     ids = PreTrainedTokenizerFast.from_pretrained(reference).encode(TEXT)
     windows = [ids[WINDOW * n : WINDOW * (n + 1)] for n in range(count)]
     model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32)
@@ -38,7 +38,7 @@ def main(reference: str, specs: list[str], count: int) -> None:
         -1
     )
     for spec in specs:
-        actual, our_ids = octavo_logprobs(spec, windows)
+        actual, our_ids = octavo_logprobs(spec, windows, kv_type)
         divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
         agreement = (expected.argmax(-1) == actual.argmax(-1)).float().mean()
         print(f"{spec}: mean KL {divergence:.3g}, same top token {agreement:.1%}, same ids {our_ids == ids}")
@@ -49,6 +49,7 @@ if __name__ == "__main__":
     parser.add_argument("reference")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--kv-cache-dtype", choices=["f32", "f16", "q8"], default="f16")
     arguments = parser.parse_args()
     with torch.no_grad():
-        main(arguments.reference, arguments.models, arguments.windows)
+        main(arguments.reference, arguments.models, arguments.windows, arguments.kv_cache_dtype)

@@ -1,0 +1,64 @@
+"""all-MiniLM-L6-v2 in float32: Octavo's engine beside ONNX Runtime, with no HTTP. It needs onnxruntime.
+
+    python benchmarks/embeddings.py [--threads N]
+
+The texts of a batch have one length, so ONNX Runtime pads nothing.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from contextlib import closing
+from statistics import median
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+
+from octavo.server.engine.runtime import start_runtime
+from octavo.server.settings import EngineSettings
+
+BATCHES = [(1, 16), (32, 32), (8, 256)]  # texts, and tokens in each
+
+
+def seconds(work: Callable[[np.ndarray], None], ids: np.ndarray) -> float:
+    time.sleep(0.2)  # until the other side's threads stop spinning
+    repeats, started = max(1, 256 // ids.size), time.perf_counter()
+    for _ in range(repeats):
+        work(ids)
+    return (time.perf_counter() - started) / repeats
+
+
+def main(threads: int, rounds: int) -> None:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), options
+    )
+    settings = EngineSettings(threads=threads)
+    with closing(start_runtime("sentence-transformers/all-MiniLM-L6-v2", settings)) as runtime:
+
+        def ours(ids: np.ndarray) -> None:
+            runtime.engine.add(runtime.intake.pooled("embed", ids.tolist(), "input"))
+            while runtime.engine.busy:
+                runtime.engine.step()
+
+        def theirs(ids: np.ndarray) -> None:
+            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+            session.run(None, inputs)[0].mean(axis=1)
+
+        for shape in BATCHES:
+            ids = np.random.default_rng(0).integers(1000, 30000, shape)
+            results = [(seconds(ours, ids), seconds(theirs, ids)) for _ in range(rounds + 1)][1:]
+            rates = [ids.size / median(side) for side in zip(*results, strict=True)]
+            print(
+                f"{shape[0]} texts of {shape[1]} tokens: {rates[0]:.0f} and {rates[1]:.0f} tokens a second, "
+                f"{median(b / a for a, b in results):.2f} times"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    main(**vars(parser.parse_args()))
