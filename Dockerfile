@@ -13,5 +13,5 @@ WORKDIR /models
 VOLUME /models
 EXPOSE 8000
 # The first start downloads the model. http.client, unlike urllib, pays no heed to proxy variables.
-HEALTHCHECK --start-period=10m --timeout=10s CMD ["python", "-c", "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['OCTAVO_PORT']), timeout=8); c.request('GET', '/health'); sys.exit(c.getresponse().status != 200)"]
+HEALTHCHECK --start-period=10m --timeout=10s CMD ["python", "-c", "import http.client as h, os, ssl, sys; at = '127.0.0.1:' + os.environ['OCTAVO_PORT']; c = h.HTTPSConnection(at, timeout=8, context=ssl._create_unverified_context()) if os.environ.get('OCTAVO_SSL_CERTFILE') else h.HTTPConnection(at, timeout=8); c.request('GET', '/health'); sys.exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["octavo", "serve"]

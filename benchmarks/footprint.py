@@ -7,11 +7,11 @@ It needs Linux, for the peak. Each workload gets a new server, so that no peak i
 
 import argparse
 import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 from statistics import median
+
+from servers import serving
 
 from octavo.model.batch import PAGE_SIZE, pages_for
 from octavo.model.loader import load_model
@@ -24,15 +24,11 @@ GROWTH = [Workload(6, 32, 32), Workload(60, 32, 32), Workload(1, 400, 16), Workl
 def run(model: str, workload: Workload) -> tuple[float, float, int]:
     """The seconds until the first answer and for the work, and the peak resident bytes."""
     started = time.perf_counter()
-    command = [sys.executable, "-m", "octavo", "serve", model, "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
-        try:
-            target = Target(server.stdout.readline().split()[-1])
-            ready, seconds = time.perf_counter() - started, target.measure(workload, 1)["seconds"]
-            peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-            return ready, seconds, 1024 * int(peak[1])
-        finally:
-            server.kill()
+    with serving(model) as (server, url):
+        target = Target(url)
+        ready, seconds = time.perf_counter() - started, target.measure(workload, 1)["seconds"]
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
+        return ready, seconds, 1024 * int(peak[1])
 
 
 def main(model: str, growth: bool) -> None:

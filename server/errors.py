@@ -1,5 +1,7 @@
 """Errors whose messages are written for the user, and say what to change."""
 
+CLIENT_LEFT = 499  # nginx's status for it, which only the log and the metrics see
+
 
 class SettingsError(ValueError):
     """The server cannot start as it was asked to."""

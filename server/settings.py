@@ -3,18 +3,22 @@
 This module imports nothing heavy, so that `--help` is quick.
 """
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from octavo.server.errors import SettingsError
+from octavo.server.threads import LONGEST_GRAMMAR
 
 T = TypeVar("T")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def _setting(default: T, description: str, *, within: tuple[int, int] | None = None) -> T:
-    return field(default=default, metadata={"help": description, "within": within})
+def _setting(
+    default: T, description: str, *, within: tuple[int, int] | None = None, secret: bool = False
+) -> T:
+    return field(default=default, repr=not secret, metadata={"help": description, "within": within})
 
 
 def flag_name(setting: str) -> str:
@@ -62,15 +66,26 @@ class EngineSettings:
     kv_cache_dtype: Literal["f32", "f16", "q8"] = _setting(
         "f16", "The KV cache's type. q8 holds 1.8 times the tokens of f16, and costs a little accuracy."
     )
+    kv_cache_dir: str | None = _setting(None, "A folder in which the prefix cache outlives the server.")
+    kv_cache_dir_mb: int = _setting(10_000, "The most megabytes in that folder.", within=(1, 10**9))
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
     no_speculation: bool = _setting(False, "Do not draft tokens. The answers are the same either way.")
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )
     chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
+    max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
+    max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
+    max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
+    max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, LONGEST_GRAMMAR))
+    max_grammar_seconds: int = _setting(
+        10, "How long a request's grammar may take to compile.", within=(1, 3600)
+    )
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.kv_cache_dir and self.no_prefix_cache:
+            raise SettingsError("--kv-cache-dir keeps the prefix cache, which --no-prefix-cache turns off")
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,50 @@ class HttpSettings:
         "How often a stream gets a comment line, to keep proxies from closing it. 0 sends none.",
         within=(0, 3600),
     )
+    api_key: tuple[str, ...] = _setting(
+        (), "A key that requests must bear. Repeatable. The variable keeps it out of ps.", secret=True
+    )
+    allowed_origin: tuple[str, ...] = _setting(
+        (), "A site whose pages may call the API, such as https://example.com; '*' for any. Repeatable."
+    )
+    allowed_host: tuple[str, ...] = _setting(
+        (), "A name that a reverse proxy passes on as the Host; '*' for any. Repeatable."
+    )
+    ssl_certfile: str | None = _setting(None, "A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: str | None = _setting(None, "Its private key, unless that is in the same file.")
+    max_body_bytes: int = _setting(16 << 20, "The largest request body.", within=(1, 2**32))
+    max_json_depth: int = _setting(128, "How deep a body's arrays and objects may nest.", within=(4, 200))
+    max_waiting_requests: int = _setting(
+        1024, "The most requests that wait. Others get a 429.", within=(0, 10**6)
+    )
+    client_timeout_seconds: int = _setting(
+        60, "How long a client may stall, in sending or in reading, before it is dropped.", within=(1, 86400)
+    )
+    stall_seconds: int = _setting(
+        60, "How long one step may take before /health says 503.", within=(1, 86400)
+    )
+    log_format: Literal["text", "json"] = _setting("text", "Of the log, on standard error.")
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "info", "info has a line for each request, and debug also for health checks and metrics."
+    )
 
     def __post_init__(self) -> None:
         _check(self)
+        if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
+            raise SettingsError("--api-key must not be empty, and must be ASCII with no spaces")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*,?#@]+", origin):
+                raise SettingsError(
+                    f"--allowed-origin must be like https://example.com, or '*', not {origin!r}"
+                )
+        for host in self.allowed_host:
+            if not re.fullmatch(r"\*|[^\s/*,?#@]+", host):
+                raise SettingsError(f"--allowed-host must be like example.com, or '*', not {host!r}")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise SettingsError("--ssl-keyfile needs --ssl-certfile")
+
+    @property
+    def origins(self) -> list[str]:
+        """As browsers spell them."""
+        spelt = (origin.lower().removesuffix("/") for origin in self.allowed_origin)
+        return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in spelt]

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_STACK_BYTES = 512 << 20  # address space only: a stack takes memory as far as it is used
+LONGEST_GRAMMAR = 400_000  # characters, each of which can take some kilobytes of stack
+_STACK_BYTES = 1 << 30  # address space only: a stack takes memory as far as it is used
 _STARTING = threading.Lock()  # the stack size is a setting of the whole process
 
 
@@ -22,7 +23,7 @@ def start_deep_thread(target: Callable[[], None], name: str) -> threading.Thread
     return thread
 
 
-def on_deep_stack(function: Callable[[], T]) -> T:
+def on_deep_stack(function: Callable[[], T]) -> Future[T]:
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -32,4 +33,4 @@ def on_deep_stack(function: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     start_deep_thread(run, "octavo-grammar")
-    return outcome.result()
+    return outcome

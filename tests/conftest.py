@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
+from tests.support.engines import running
 from tests.support.real import SMOLLM
 from tests.support.servers import serving
 
@@ -15,6 +16,13 @@ settings.load_profile("seeded")
 def tiny_llama(tmp_path_factory):
     """A folder that no test may change."""
     return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_runtime(tiny_llama):
+    """For tests that host it themselves, one at a time, and leave it idle."""
+    with running(tiny_llama) as runtime:
+        yield runtime
 
 
 @pytest.fixture(scope="session")

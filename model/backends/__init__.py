@@ -26,5 +26,14 @@ class Backend(Protocol):
     def hidden(self) -> Floats:
         """The plan's hidden states for the rows that `forward` last returned, and valid as long as those."""
 
+    def read_page(self, page: int) -> bytes:
+        """A copy of a KV page, in the back end's own layout."""
+
+    def write_page(self, page: int, contents: bytes) -> None:
+        """Takes what `read_page` gave, on a back end with the same fingerprint."""
+
+    def fingerprint(self) -> bytes:
+        """A digest of the plan, the weights and the arithmetic. It takes a pass over the weights."""
+
     def close(self) -> None:
         """Stops any threads."""

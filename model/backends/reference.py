@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from octavo.model import kv_types
 from octavo.model import plan as ops
+from octavo.model.backends import paging
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
+from octavo.model.fingerprint import fingerprint
 from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
 from octavo.model.quant import Bytes, Floats
 from octavo.model.softmax import Softmax
@@ -42,6 +44,15 @@ class ReferenceBackend:
 
     def hidden(self) -> Floats:
         return self._hidden
+
+    def read_page(self, page: int) -> bytes:
+        return paging.read_page(self._caches.values(), page)
+
+    def write_page(self, page: int, contents: bytes) -> None:
+        paging.write_page(self._caches.values(), page, contents)
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(self._plan, self._weights.values(), f"numpy {np.__version__}")
 
     def close(self) -> None:
         """There are no threads to stop."""

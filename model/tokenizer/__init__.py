@@ -8,6 +8,8 @@ from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, piece_tables, token_bytes
 from octavo.model.vocabulary import END_SPELLINGS, PieceTable, Vocabulary
 
+_UNSETTLED = 256  # more than the tokens before a cut that the text after it could change
+
 
 class Tokenizer:
     """Safe to use from several threads."""
@@ -72,6 +74,15 @@ class Tokenizer:
         if not self.adds_space_prefix:
             return self._ids(self.escape(text))
         return self._ids("\n" + self.escape(text))[len(self._ids("\n")) :]
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Looks only at a long text's start. Length alone proves nothing: a normalizer may drop text."""
+        size = 8 * (tokens + _UNSETTLED)
+        while 2 * size < len(text):
+            if len(self._ids(text[:size])) > tokens + _UNSETTLED:
+                return True
+            size *= 4
+        return False
 
     def decode(self, tokens: list[int]) -> str:
         """Control tokens are spelt out."""

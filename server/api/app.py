@@ -4,11 +4,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from octavo import __version__
 from octavo.server.api import chat, completions, embeddings, responses, scores, status, tokens
+from octavo.server.api.access import BrowserGuard, KeyGuard
+from octavo.server.api.admission import Admission
 from octavo.server.api.errors import install_error_handlers
+from octavo.server.api.metrics import Metrics
 from octavo.server.api.service import Service
+from octavo.server.api.tracing import Tracing
 from octavo.server.engine.bridge import Bridge
 from octavo.server.engine.runtime import Runtime
 from octavo.server.settings import HttpSettings
@@ -16,11 +21,13 @@ from octavo.server.settings import HttpSettings
 
 def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
     """The engine's thread runs for the application's lifespan."""
+    metrics = Metrics()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        bridge = Bridge(runtime.engine)
+        bridge = Bridge(runtime.engine, settings.stall_seconds)
         app.state.service = Service(runtime, bridge, settings)
+        metrics.watch(app.state.service)
         try:
             yield
         finally:
@@ -28,7 +35,22 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
 
     # FastAPI's documentation pages would load their scripts from another host.
     app = FastAPI(title="Octavo", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.metrics = metrics
+    # From the inside out: a request meets the last of these first.
     install_error_handlers(app)
+    app.add_middleware(Admission)
+    if settings.api_key:
+        app.add_middleware(KeyGuard, settings.api_key)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    app.add_middleware(BrowserGuard, settings)
+    app.add_middleware(Tracing, metrics)
     for routes in (completions, chat, responses, embeddings, scores, tokens, status):
         app.include_router(routes.router)
     return app

@@ -1,6 +1,8 @@
 """Reads a request's body as JSON, whatever its Content-Type, and checks it against a model."""
 
+import asyncio
 import codecs
+from functools import partial
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -8,7 +10,7 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from octavo.server.errors import RequestError
+from octavo.server.errors import CLIENT_LEFT, RequestError
 
 
 class Shape(BaseModel):
@@ -27,21 +29,40 @@ class Shape(BaseModel):
 S = TypeVar("S", bound=Shape)
 T = TypeVar("T")
 
+_QUICK_BYTES = 1 << 15  # a body that the event loop checks sooner than it could hand it to a thread
+
 
 async def read_body(http: Request, shape: type[S]) -> S:
     try:
         raw = await http.body()
     except ClientDisconnect:
-        raise RequestError("The connection closed before the whole body came.") from None
+        raise RequestError("The connection closed before the whole body came.", status=CLIENT_LEFT) from None
+    parse = partial(_parse, raw, shape, http.app.state.service.settings.max_json_depth)
+    return parse() if len(raw) < _QUICK_BYTES else await asyncio.to_thread(parse)
+
+
+def _parse(raw: bytes, shape: type[S], deepest: int) -> S:
     try:
         # Unlike the standard parser, this one refuses NaN, half a surrogate pair and bottomless nesting.
         value = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+    if raw.count(b"[") + raw.count(b"{") > deepest and _depth(value) > deepest:
+        raise RequestError(
+            f"The body may nest at most {deepest} deep. The server's --max-json-depth sets that."
+        )
     try:
         return shape.model_validate(value)
     except ValidationError as error:
         raise _explained(error.errors()[0]) from None
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def required(value: T | None, param: str) -> T:

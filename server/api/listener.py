@@ -4,12 +4,16 @@ import asyncio
 import logging
 import os
 import socket
+import ssl
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from fastapi import FastAPI
 from sse_starlette.sse import AppStatus
 
+from octavo.server.api.connection import Connection
 from octavo.server.settings import HttpSettings
 
 log = logging.getLogger("octavo")
@@ -18,19 +22,28 @@ log = logging.getLogger("octavo")
 class HttpServer(uvicorn.Server):
     """A signal stops admission and lets running requests finish. A second one exits at once."""
 
-    def __init__(self, app: FastAPI, settings: HttpSettings) -> None:
+    def __init__(self, app: FastAPI, settings: HttpSettings, tls: ssl.SSLContext | None = None) -> None:
         self._app, self._drain_seconds = app, settings.drain_seconds
         AppStatus.enable_automatic_graceful_drain = False  # it would end each stream as if complete
         config = uvicorn.Config(
             app,
-            http="h11",  # httptools, where it is installed, would take headers of any size
+            http=cast(type[Connection], partial(Connection, settings.client_timeout_seconds)),
+            ws="none",
+            server_header=False,
             log_config=None,
             access_log=False,
             # Clients drop an idle connection after about 5 s. Doing so too would race their next request.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=settings.drain_seconds + 3,  # for clients that do not read their error
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
+
+    @property
+    def engine_busy(self) -> bool:
+        """After `run`."""
+        return self.started and bool(self._app.state.service.bridge.is_running)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:

@@ -22,12 +22,13 @@ def served_names(runtime: Runtime, settings: HttpSettings) -> list[str]:
     return [name for name in dict.fromkeys(settings.served_model_name) if name != "*"] or [runtime.model.name]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Service:
     runtime: Runtime
     bridge: Bridge
     settings: HttpSettings
     started: int = field(default_factory=lambda: int(time.time()))
+    open_requests: int = 0  # POSTs, from their first header to their reply's end
     _ignored: set[str] = field(default_factory=set)
 
     def admit(self, body: ModelBody) -> str:

@@ -1,11 +1,11 @@
-"""GET /v1/models, /v1/models/{id} and /health"""
+"""GET /v1/models, /v1/models/{id}, /health and /metrics"""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
+from prometheus_client.exposition import choose_encoder
 
 from octavo.model.quantization import weight_types
 from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service, served_names
-from octavo.server.errors import RequestError
 
 router = APIRouter()
 
@@ -27,9 +27,16 @@ async def retrieve_model(name: str, service: Served) -> Json:
 @router.head("/health", include_in_schema=False)
 async def health(service: Served) -> Json:
     """200 while the engine can take requests, and 503 otherwise."""
-    if not service.bridge.alive:
-        raise RequestError("The engine has stopped. Restart the server.", status=503)
+    if fault := service.bridge.fault:
+        raise fault
     return {"status": "ok"}
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    """For Prometheus."""
+    encode, media_type = choose_encoder(http.headers.get("accept", ""))
+    return Response(encode(http.app.state.metrics.registry), media_type=media_type)
 
 
 def _model(service: Service, name: str) -> Json:

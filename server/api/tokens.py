@@ -45,15 +45,19 @@ async def detokenize(http: Request, service: Served) -> Response:
     """The text of some tokens, with control tokens spelt out."""
     body = await read_body(http, DetokenizeBody)
     service.admit(body)
-    service.runtime.intake.check_tokens(body.tokens, "tokens")
-    return JSONResponse(
-        {"prompt": await asyncio.to_thread(service.runtime.model.tokenizer.decode, body.tokens)}
-    )
+    return await asyncio.to_thread(_detokenize, body.tokens, service.runtime)
+
+
+def _detokenize(tokens: list[int], runtime: Runtime) -> Response:
+    runtime.intake.check_tokens(tokens, "tokens")
+    runtime.intake.check_countable(len(tokens), "tokens")
+    return JSONResponse({"prompt": runtime.model.tokenizer.decode(tokens)})
 
 
 def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
     refuse_extras(body, REFUSED_IN_TOKENIZE)
     tokenizer = runtime.model.tokenizer
+    runtime.intake.countable(body.prompt or "", "prompt")
     if (
         body.prompt is not None
         and body.messages is None

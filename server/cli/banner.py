@@ -10,7 +10,7 @@ from octavo.server.engine.runtime import Runtime
 from octavo.server.engine.sizing import in_units
 
 
-def banner(runtime: Runtime, names: list[str], url: str) -> str:
+def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
     plan, backend = runtime.model.plan, runtime.engine.backend
     kv_tokens = backend.capacity.pages * PAGE_SIZE
     facts = {
@@ -33,11 +33,12 @@ def banner(runtime: Runtime, names: list[str], url: str) -> str:
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     else:
         route, body = "v1/completions", {"prompt": "Once upon a time"}
+    key = ' -H "Authorization: Bearer $OCTAVO_API_KEY"' if keyed else ""
     lines = [
         f"Octavo {__version__} is ready at {url}",
         *(f"  {label:<9} {fact}" for label, fact in facts.items()),
         *(f"  {'Note':<9} {note}" for note in runtime.model.checkpoint.notes),
         "Try it:",
-        f"  curl {shlex.quote(f'{url}/{route}')} -d {shlex.quote(json.dumps(body))}",
+        f"  curl {shlex.quote(f'{url}/{route}')}{key} -d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(lines)

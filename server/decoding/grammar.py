@@ -16,7 +16,9 @@ from octavo.server.errors import RequestError
 from octavo.server.threads import on_deep_stack
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-_LONGEST_RULE = 200_000  # characters. It bounds how deep llguidance recurses, which it does not check itself.
+_MOST_COMPILING = (
+    2  # at once. A compile cannot be stopped, so one that is given up keeps its place to its end.
+)
 # For each byte of a bit mask, what to add to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _PENALTIES = np.where(_BITS, np.float32(0), np.float32(-np.inf))
@@ -79,8 +81,14 @@ class Grammar:
 class GrammarCompiler:
     """Safe to use from several threads. Compiling can take a second: keep it off the event loop."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Mapping[str, int]) -> None:
-        """`markers` are control tokens that a grammar takes for the text that they spell."""
+    def __init__(
+        self, tokenizer: Tokenizer, markers: Mapping[str, int], longest: int, seconds: float
+    ) -> None:
+        """`markers` are control tokens that a grammar takes for the text that they spell.
+
+        A rule may have `longest` characters. That bounds llguidance's recursion, which it does not check.
+        """
+        self._longest, self._seconds, self._places = longest, seconds, threading.Semaphore(_MOST_COMPILING)
         self._tokenizer, self._markers = tokenizer, markers
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
@@ -88,9 +96,24 @@ class GrammarCompiler:
     def compile(self, alternatives: Mapping[str, str], rules: Mapping[str, Rule]) -> Grammar:
         """Each alternative is a Lark grammar, in which `@name` stands for one of the rules."""
         for rule in rules.values():
-            if len(json.dumps(rule.definition, ensure_ascii=False)) > _LONGEST_RULE:
-                raise RequestError(f"{rule.param} may have at most {_LONGEST_RULE:,} characters.", rule.param)
-        return on_deep_stack(lambda: self._compile(alternatives, rules))
+            if len(json.dumps(rule.definition, ensure_ascii=False)) > self._longest:
+                hint = "The server's --max-schema-chars sets that."
+                raise RequestError(
+                    f"{rule.param} may have at most {self._longest:,} characters. {hint}", rule.param
+                )
+        self._loaded()
+        if not self._places.acquire(timeout=self._seconds):
+            raise RequestError(
+                "The server is busy with other grammars. Try again shortly.", None, "server_overloaded", 429
+            )
+        compiling = on_deep_stack(lambda: self._compile(alternatives, rules))
+        compiling.add_done_callback(lambda _: self._places.release())
+        try:
+            return compiling.result(self._seconds)
+        except TimeoutError:
+            param = next((rule.param for rule in rules.values()), None)
+            hint = "Simplify it, or raise --max-grammar-seconds."
+            raise RequestError(f"The grammar took over {self._seconds} s to compile. {hint}", param) from None
 
     def _compile(self, alternatives: Mapping[str, str], rules: Mapping[str, Rule]) -> Grammar:
         named = [{"name": name, **rule.definition} for name, rule in rules.items()]

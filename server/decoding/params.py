@@ -26,7 +26,7 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid", frozen=True)
 
-    n: Integer = Field(1, ge=1, le=128, description="Choices for each prompt.")
+    n: Integer = Field(1, ge=1, description="Choices for each prompt.")
     max_tokens: Integer | None = Field(None, ge=0, description="By default, the rest of the context.")
     temperature: float = Field(1.0, ge=0, description="0 always takes the likeliest token.")
     top_k: Integer = Field(0, ge=-1, description="Keep this many of the likeliest tokens. 0 or -1 keeps all.")
@@ -44,7 +44,7 @@ class SamplingParams(BaseModel):
     )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, description="By token id.")
     seed: Integer | None = Field(None, description="Makes the choices repeat.")
-    stop: Stops = Field([], max_length=64, description="Texts that end the reply, and are left out of it.")
+    stop: Stops = Field([], description="Texts that end the reply, and are left out of it.")
     stop_token_ids: list[Integer] = Field([], description="Tokens that do the same.")
     min_tokens: Integer = Field(0, ge=0, description="Nothing stops the reply before it has this many.")
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")

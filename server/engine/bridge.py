@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import queue
+import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
@@ -13,54 +14,81 @@ from octavo.server.threads import start_deep_thread
 
 log = logging.getLogger("octavo")
 
+_MOST_UNREAD_STEPS = 64  # then a request is paused, until its caller has taken their deltas
+_CLOSING_SECONDS = 3
+
 
 class Bridge:
     """Make it and use it on one event loop."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._loop = engine, asyncio.get_running_loop()
+    def __init__(self, engine: Engine, stall_seconds: float) -> None:
+        self._engine, self._loop, self._stall_seconds = engine, asyncio.get_running_loop(), stall_seconds
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
-        self._inboxes: dict[Request, asyncio.Queue[Delta | RequestError]] = {}
-        self.alive = True
+        self._inboxes: dict[Request, asyncio.Queue[list[Delta | RequestError]]] = {}  # an item for each step
+        self._ending: RequestError | None = None
+        # The engine's thread writes these two.
+        self._step_began: float | None = None
+        self.load = engine.load()
         self._thread = start_deep_thread(self._run, "octavo-engine")
+
+    @property
+    def fault(self) -> RequestError | None:
+        """Why no request can be taken now."""
+        began = self._step_began
+        if self._ending is None and began is not None and time.monotonic() - began > self._stall_seconds:
+            return _unavailable(f"The engine has spent over {self._stall_seconds} s on one step.")
+        return self._ending and _unavailable(self._ending.message)  # a new one, with no traceback to grow
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
         """Yields what has come since the last time. Closing or cancelling it aborts the request."""
-        if not self.alive:
-            raise _stopped()
+        if fault := self.fault:
+            raise fault
         inbox = self._inboxes[request] = asyncio.Queue()
         self._commands.put(partial(self._engine.add, request))
         unfinished = request.choices
         try:
             while unfinished:
-                events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+                steps = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+                events = [event for step in steps for event in step]
+                if len(steps) >= _MOST_UNREAD_STEPS:
+                    self._commands.put(partial(self._engine.resume, request))
                 if deltas := [event for event in events if isinstance(event, Delta)]:
                     unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                     yield deltas
-                if unfinished and isinstance(events[-1], RequestError):
-                    raise events[-1]
+                for event in events if unfinished else ():
+                    if isinstance(event, RequestError):
+                        raise event
         finally:
             del self._inboxes[request]
             if unfinished:
                 self._commands.put(partial(self._engine.abort, request))
 
     def stop(self) -> None:
-        """The engine stops after its current step, and unfinished requests get an error."""
+        """Unfinished requests get an error now, and the engine stops after its current step."""
         self._commands.put(None)
+        self._end("The server has stopped. Send the request again.")
 
     async def close(self) -> None:
+        """Does not wait long for an engine that hangs: see `is_running`."""
         self.stop()
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._thread.join, _CLOSING_SECONDS)
 
     def _run(self) -> None:
         try:
             while self._obey():
-                if events := self._engine.step():
+                self._step_began = time.monotonic()
+                events = self._engine.step()
+                self._step_began, self.load = None, self._engine.load()
+                if events:
                     self._loop.call_soon_threadsafe(self._deliver, events)  # one wake-up for the whole step
-        except Exception:
-            log.exception("The engine has died")
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._mourn)
+        except BaseException:
+            if not self._loop.is_closed():
+                log.exception("The engine has died")
+                self._loop.call_soon_threadsafe(self._end, "The engine has died. Restart the server.")
 
     def _obey(self) -> bool:
         """Runs the commands that have come, and sleeps while there is no work. False means stop."""
@@ -69,17 +97,25 @@ class Bridge:
             if command is None:
                 return False
             command()
+            if self._commands.empty():
+                self.load = self._engine.load()
         return True
 
     def _deliver(self, events: list[Event]) -> None:
+        by_request: dict[Request, list[Delta | RequestError]] = {}
         for request, event in events:
-            if request in self._inboxes:
-                self._inboxes[request].put_nowait(event)
+            by_request.setdefault(request, []).append(event)
+        for request, step in by_request.items():
+            if inbox := self._inboxes.get(request):
+                inbox.put_nowait(step)
+                if inbox.qsize() == _MOST_UNREAD_STEPS:
+                    self._commands.put(partial(self._engine.pause, request))
 
-    def _mourn(self) -> None:
-        self.alive = False
-        self._deliver([(request, _stopped()) for request in self._inboxes])
+    def _end(self, message: str) -> None:
+        if self._ending is None:
+            self._ending = _unavailable(message)
+            self._deliver([(request, _unavailable(message)) for request in self._inboxes])
 
 
-def _stopped() -> RequestError:
-    return RequestError("The server has stopped. Send the request again.", status=503)
+def _unavailable(message: str) -> RequestError:
+    return RequestError(message, status=503)

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from octavo.model.backends import Backend
 from octavo.model.loader import Model
@@ -12,6 +13,7 @@ from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Event, Request
 from octavo.server.engine.sizing import doubling_depth
 from octavo.server.errors import RequestError
+from octavo.server.scheduling.pages import PageStore
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
@@ -21,28 +23,51 @@ log = logging.getLogger("octavo")
 @dataclass
 class _Progress:
     started: int = 0  # of the request's choices
-    live: set[Sequence] = field(default_factory=set)
+    live: dict[Sequence, None] = field(default_factory=dict)  # oldest first
+
+
+class Load(NamedTuple):
+    """Counts of requests."""
+
+    running: int
+    paused: int
+    room: int  # those running, and as many more as could begin at once
 
 
 class Engine:
     def __init__(
-        self, backend: Backend, model: Model, prefix_cache: bool = True, speculates: bool = True
+        self,
+        backend: Backend,
+        model: Model,
+        prefix_cache: bool = True,
+        speculates: bool = True,
+        store: PageStore | None = None,
     ) -> None:
         self.backend, self._model, self.speculates = backend, model, speculates
-        self.drafted = self.accepted = 0  # tokens, since the start
+        self.generated = self.drafted = self.accepted = 0  # tokens, since the start
         self.scheduler = Scheduler(
             backend.capacity,
             prefix_cache,
             whole=not model.plan.causal,
             doubling_depth=doubling_depth(model.plan),
+            store=store,
         )
         self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _Progress] = {}
         self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first
+        self._paused: dict[Request, _Progress] = {}
+        self._left_waiting = False  # by the last step, for lack of slots or pages
 
     @property
     def busy(self) -> bool:
         return bool(self._requests)
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        running = len({sequence.group for sequence in scheduler.running})
+        is_full = self._left_waiting and scheduler.waiting
+        free = 0 if is_full else self.backend.capacity.sequences - len(scheduler.running)
+        return Load(running, len(self._paused), running + free)
 
     def add(self, request: Request) -> None:
         self._requests[request] = _Progress()
@@ -50,20 +75,35 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         """Frees the request's pages at once. It may have ended already."""
-        self._unstarted.pop(request, None)
-        for sequence in self._requests.pop(request, _Progress()).live:
+        self.pause(request)
+        for sequence in self._paused.pop(request, _Progress()).live:
             del self._choices[sequence]
-            self.scheduler.remove(sequence)
+
+    def pause(self, request: Request) -> None:
+        """Takes away the request's slots and pages, as preemption does, until `resume`. It may have ended."""
+        if request in self._requests:
+            self._unstarted.pop(request, None)
+            progress = self._paused[request] = self._requests.pop(request)
+            for sequence in progress.live:
+                self.scheduler.remove(sequence)
+
+    def resume(self, request: Request) -> None:
+        if request in self._paused:
+            progress = self._requests[request] = self._paused.pop(request)
+            self._unstarted[request] = None
+            for sequence in progress.live:
+                self.scheduler.add(sequence)
 
     def step(self) -> list[Event]:
         """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
         events = [event for request in list(self._unstarted) for event in self._start_choices(request)]
-        if not self._choices:
+        step, self._left_waiting = self.scheduler.schedule(), bool(self.scheduler.waiting)
+        if not step:
             return events
-        step, started = self.scheduler.schedule(), time.perf_counter()
+        started = time.perf_counter()
         try:
             logits = self.backend.forward([work.chunk for work in step])
-        except Exception as error:
+        except BaseException as error:
             requests = dict.fromkeys(self._choices[work.sequence].request for work in step)
             return events + [self._fail(request, error) for request in requests]
         self.scheduler.complete(step, time.perf_counter() - started)
@@ -84,10 +124,10 @@ class Engine:
         while progress.started < request.choices and len(progress.live) < capacity.sequences:
             try:
                 choice = self._make_choice(request, progress.started)
-            except Exception as error:
+            except BaseException as error:
                 return [self._fail(request, error)]
             progress.started += 1
-            progress.live.add(choice.sequence)
+            progress.live[choice.sequence] = None
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
         if progress.started == request.choices:
@@ -100,10 +140,12 @@ class Engine:
         return Pooling(request, index)
 
     def _advance(self, choice: Choice | Pooling, logits: Floats, drafts: int) -> list[Event]:
+        known = len(choice.sequence.tokens)
         try:
             delta = choice.advance(logits)
-        except Exception as error:
+        except BaseException as error:
             return [self._fail(choice.request, error)]
+        self.generated += len(choice.sequence.tokens) - known
         if drafts:
             self.drafted, self.accepted = self.drafted + drafts, self.accepted + choice.sequence.gap - 1
             self.scheduler.settle(choice.sequence)
@@ -111,8 +153,11 @@ class Engine:
             self._remove(choice.sequence)
         return [(choice.request, delta)] if delta else []
 
-    def _fail(self, request: Request, error: Exception) -> Event:
+    def _fail(self, request: Request, error: BaseException) -> Event:
+        """A panic in a Rust library is no Exception, but it too is the fault of one request."""
         self.abort(request)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
         if isinstance(error, RequestError):
             return request, error
         log.error("A request failed in the engine", exc_info=error)
@@ -122,6 +167,6 @@ class Engine:
         request = self._choices.pop(sequence).request
         self.scheduler.remove(sequence)
         live = self._requests[request].live
-        live.remove(sequence)
+        del live[sequence]
         if not live and request not in self._unstarted:
             del self._requests[request]

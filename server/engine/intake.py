@@ -13,17 +13,22 @@ from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.rules import json_rule
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
+from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import Chat, ChatFormat, Tool
 from octavo.server.text.infill import infill_prompt
 from octavo.server.text.reply_form import END_THINK, THINK, ReplyForm
 
-_MOST_CHOICES = 2048
+_MOST_TOKENIZED = 1 << 18  # tokens that /tokenize always takes, since it is how a client finds an excess
+_MOST_CHARACTERS_PER_TOKEN = 32  # of a prediction, which is only a hint
 
 
 class Intake:
     """Safe to use from several threads. Long prompts and schemas are slow: keep it off the event loop."""
 
-    def __init__(self, model: Model, chat_format: ChatFormat | None, context: int) -> None:
+    def __init__(
+        self, model: Model, chat_format: ChatFormat | None, context: int, limits: EngineSettings
+    ) -> None:
+        self._limits, self._most_counted = limits, max(_MOST_TOKENIZED, 2 * context)
         self._tokenizer, self._vocab_size = model.tokenizer, model.plan.vocab_size
         self.chat_format, self.context, self._model = chat_format, context, model
         self._defaults = _sampling_defaults(model)
@@ -31,7 +36,9 @@ class Intake:
         self._markers = {
             text: token for text in spellings if (token := model.tokenizer.find(text)) is not None
         }
-        self._compiler = GrammarCompiler(model.tokenizer, self._markers)
+        self._compiler = GrammarCompiler(
+            model.tokenizer, self._markers, limits.max_schema_chars, limits.max_grammar_seconds
+        )
 
     def completion(
         self,
@@ -44,19 +51,25 @@ class Intake:
         suffix: str = "",
     ) -> Request:
         self._check_generates()
-        if len(prompts) * params.n > _MOST_CHOICES:
-            raise RequestError(
-                f"Prompts times n may be at most {_MOST_CHOICES}. Split the request.", "prompt"
-            )
+        params = self._resolved(params)
+        _at_most(
+            len(prompts) * params.n, self._limits.max_prompts, "prompt", "prompts times n", "--max-prompts"
+        )
         if suffix and echo:
             raise RequestError("suffix cannot be used with echo. Leave one out.", "suffix")
         if suffix:
             prompts = [infill_prompt(self._tokenizer, prompt, suffix) for prompt in prompts]
-        encoded = [self._tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
-        checked = [self._checked(ids, params, "prompt") for ids in encoded]
+        checked = [
+            self._checked(
+                self._tokenizer.encode(self._hopeful(p, "prompt")) if isinstance(p, str) else p,
+                params,
+                "prompt",
+            )
+            for p in prompts
+        ]
         echoes = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in prompts] if echo else None
         form = ReplyForm(structured=content is not None)
-        request = Request(checked, self._resolved(params), form=form, logprobs=logprobs, echoes=echoes)
+        request = Request(checked, params, form=form, logprobs=logprobs, echoes=echoes)
         return self._constrained(request, content, [])
 
     def chat(
@@ -70,7 +83,7 @@ class Intake:
     ) -> Request:
         self._check_generates()
         chat_format, tools = self._chat_format(), _callable(chat)
-        prompt = chat_format.render(chat)
+        params, prompt = self._resolved(params), self._hopeful(chat_format.render(chat), "messages")
         ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
         form = ReplyForm(
             chat_format.reasoning(prompt, forced=bool(content) or chat.tool_choice == "required"),
@@ -81,9 +94,10 @@ class Intake:
             syntax=chat_format.syntax,
         )
         shown = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
-        request = Request([ids], self._resolved(params), chat=True, form=form, shown=shown, logprobs=logprobs)
+        request = Request([ids], params, chat=True, form=form, shown=shown, logprobs=logprobs)
         if prediction:
-            guesses = self._tokenizer.encode_fragment(prediction)[: self.context]
+            start = prediction[: _MOST_CHARACTERS_PER_TOKEN * self.context]
+            guesses = self._tokenizer.encode_fragment(start)[: self.context]
             request = replace(request, prediction=[token for token in guesses if token < self._vocab_size])
         return self._constrained(request, content, tools if chat.tool_choice != "none" else [])
 
@@ -100,22 +114,25 @@ class Intake:
             raise RequestError(
                 "This model has no classifier. Serve a cross-encoder, or use /v1/embeddings.", "model"
             )
-        if len(inputs) > _MOST_CHOICES:
-            raise RequestError(f"{param} may have at most {_MOST_CHOICES} items. Split the request.", param)
-        encode = self._tokenizer.encode_whole
-        encoded = [
-            (i, None) if isinstance(i, list) else encode(i) if isinstance(i, str) else encode(*i)
-            for i in inputs
-        ]
-        if not all(ids for ids, _ in encoded):
-            raise RequestError(f"{param} has an empty item.", param)
+        _at_most(len(inputs), self._limits.max_prompts, param, "items", "--max-prompts")
+        encoded = [self._whole(each, params, param) for each in inputs]
         usual = "last" if model.plan.causal else "cls"
         pooling = usual if task == "classify" else model.checkpoint.readout.pooling or usual
-        prompts = [self._checked(ids, params, param) for ids, _ in encoded]
+        prompts = [ids for ids, _ in encoded]
         return Request(prompts, params, task=task, pooling=pooling, second_texts=[at for _, at in encoded])
 
     def chat_tokens(self, chat: Chat) -> list[int]:
-        return self._tokenizer.encode_escaped(self._chat_format().render(chat))
+        return self._tokenizer.encode_escaped(self.countable(self._chat_format().render(chat), "messages"))
+
+    def countable(self, text: str, param: str) -> str:
+        """Tokenizing takes a hundred times a text's size in memory, so even counting has a limit."""
+        if self._tokenizer.surely_exceeds(text, self._most_counted):
+            self.check_countable(self._most_counted + 1, param)
+        return text
+
+    def check_countable(self, count: int, param: str) -> None:
+        if count > self._most_counted:
+            raise RequestError(f"{param} has over {self._most_counted:,} tokens. Split it.", param)
 
     def check_tokens(self, tokens: list[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -123,6 +140,27 @@ class Intake:
                 raise RequestError(
                     f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
                 )
+
+    def _whole(
+        self, item: str | tuple[str, str] | list[int], params: SamplingParams, param: str
+    ) -> tuple[list[int], int | None]:
+        if isinstance(item, list):
+            ids, second_text = item, None
+        else:
+            texts = [self._hopeful(text, param) for text in ([item] if isinstance(item, str) else item)]
+            ids, second_text = self._tokenizer.encode_whole(*texts)
+        if not ids:
+            raise RequestError(f"{param} has an empty item.", param)
+        return self._checked(ids, params, param), second_text
+
+    def _hopeful(self, text: str, param: str) -> str:
+        """Refuses a text that cannot possibly fit, without tokenizing all of it."""
+        if self._tokenizer.surely_exceeds(text, self.context):
+            message = (
+                f"This model's maximum context length is {self.context} tokens, but the input has far more."
+            )
+            raise RequestError(f"{message} Shorten it.", param, "context_length_exceeded")
+        return text
 
     def _check_generates(self) -> None:
         if not self._model.plan.generates:
@@ -150,6 +188,8 @@ class Intake:
         return replace(request, grammar=grammar, shown=frozenset(self._markers.values()))
 
     def _resolved(self, params: SamplingParams) -> SamplingParams:
+        _at_most(params.n, self._limits.max_n, "n", "choices", "--max-n")
+        _at_most(len(params.stop), self._limits.max_stops, "stop", "strings", "--max-stops")
         self.check_tokens(list(params.logit_bias), "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -178,6 +218,13 @@ class Intake:
             raise RequestError(message, param, "context_length_exceeded")
         self.check_tokens(prompt, param)
         return prompt
+
+
+def _at_most(count: int, most: int, param: str, things: str, flag: str) -> None:
+    if count > most:
+        raise RequestError(
+            f"{param}: a request may have at most {most} {things}. The server's {flag} sets that.", param
+        )
 
 
 def _callable(chat: Chat) -> list[Tool]:

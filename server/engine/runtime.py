@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
@@ -10,7 +11,9 @@ from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expanded, load_model, start_backend
 from octavo.server.engine import machine
 from octavo.server.engine.core import Engine
+from octavo.server.engine.disk_cache import DiskCache
 from octavo.server.engine.intake import Intake
+from octavo.server.engine.page_files import private_folder
 from octavo.server.engine.sizing import plan_capacity
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
@@ -19,14 +22,19 @@ from octavo.server.text.template import ChatTemplate
 
 log = logging.getLogger("octavo")
 
+_WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are still to take
+
 
 @dataclass(frozen=True)
 class Runtime:
     model: Model
     intake: Intake
     engine: Engine
+    disk: DiskCache | None = None
 
     def close(self) -> None:
+        if self.disk is not None:
+            self.disk.close()
         self.engine.backend.close()
 
 
@@ -38,6 +46,7 @@ class Blueprint:
     intake: Intake
     capacity: Capacity
     settings: EngineSettings
+    page_folder: Path | None
 
     def start(self) -> Runtime:
         model, settings = self.model, self.settings
@@ -45,18 +54,23 @@ class Blueprint:
         backend = start_backend(
             settings.backend, model.plan, self.capacity, threads, settings.instruction_set
         )
-        engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation)
-        return Runtime(model, self.intake, engine)
+        cap = settings.kv_cache_dir_mb * 10**6
+        disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
+        engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)
+        return Runtime(model, self.intake, engine, disk)
 
 
 def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
     """Raises ModelError or SettingsError."""
     own_template = _template_source(settings.chat_template)
     model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
-    capacity = plan_capacity(model.plan, settings, machine.available_memory())
+    capacity = plan_capacity(model.plan, settings, max(0, machine.available_memory() - _WORKING_BYTES))
     model = model.limited_to(capacity.context)
-    intake = Intake(model, _chat_format(model, own_template), capacity.context)
-    return Blueprint(model, intake, capacity, settings)
+    intake = Intake(model, _chat_format(model, own_template), capacity.context, settings)
+    if settings.kv_cache_dir and not model.plan.causal:
+        raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
+    page_folder = private_folder(expanded(settings.kv_cache_dir)) if settings.kv_cache_dir else None
+    return Blueprint(model, intake, capacity, settings, page_folder)
 
 
 def start_runtime(name: str, settings: EngineSettings) -> Runtime:

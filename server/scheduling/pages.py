@@ -2,9 +2,26 @@
 
 from collections import OrderedDict
 from itertools import takewhile
+from typing import Protocol
 
 from octavo.model.batch import PAGE_SIZE, pages_for
 from octavo.server.scheduling.sequence import Sequence
+
+
+class PageStore(Protocol):
+    """Keeps published pages beyond the pool, under their hashes."""
+
+    loads_per_step: int  # as many as do not hold up other sequences for long
+
+    def __contains__(self, key: bytes) -> bool: ...
+
+    def load(self, key: bytes, page: int) -> bool:
+        """Fills the page. If it cannot, the store no longer contains the key."""
+
+    def hold(self, key: bytes, page: int) -> None:
+        """The page has these contents, and is in use."""
+
+    def release(self, key: bytes) -> None: ...
 
 
 class PageManager:
@@ -13,8 +30,8 @@ class PageManager:
     A page is published only when it is full and computed, so nobody writes to a page that others can see.
     """
 
-    def __init__(self, size: int, prefix_cache: bool = True) -> None:
-        self.size, self._prefix_cache = size, prefix_cache
+    def __init__(self, size: int, prefix_cache: bool = True, store: PageStore | None = None) -> None:
+        self.size, self._prefix_cache, self._store = size, prefix_cache, store
         self._holders: dict[int, int] = {}  # page -> how many
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._blank: list[int] = []
@@ -25,6 +42,10 @@ class PageManager:
     @property
     def available(self) -> int:
         return self.size - len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
 
     def cost(self, sequence: Sequence) -> int:
         """The available pages that the sequence takes to compute all its tokens."""
@@ -39,9 +60,31 @@ class PageManager:
     def adopt(self, sequence: Sequence) -> None:
         """Skips the sequence over the pages that somebody has computed already."""
         for page in self._lookup(sequence):
+            if self._store is not None and page in self._cached:
+                self._store.hold(self._hash_of[page], page)
             self._cached.pop(page, None)
             self._hold(sequence, page)
             sequence.computed += PAGE_SIZE
+
+    def restore(self, sequences: list[Sequence]) -> set[Sequence]:
+        """Skips running sequences over the pages that the store has. Returns those with more to load."""
+        if self._store is None:
+            return set()
+        loads, unfinished = self._store.loads_per_step, set()
+        for sequence in sequences:
+            while sequence.gap > 1 and sequence.computed == len(sequence.pages) * PAGE_SIZE:
+                self.adopt(sequence)
+                if (key := self.awaited_hash(sequence)) is None or key not in self._store:
+                    break
+                if (loads := loads - 1) < 0:
+                    unfinished.add(sequence)
+                    break
+                self.extend(sequence, PAGE_SIZE)
+                if self._store.load(key, sequence.pages[-1]):
+                    self.advance(sequence, PAGE_SIZE)
+                else:
+                    self.trim(sequence, sequence.computed)
+        return unfinished
 
     def extend(self, sequence: Sequence, tokens: int) -> None:
         """Gives the sequence room for this many more tokens. The caller has made sure that there is some."""
@@ -56,6 +99,8 @@ class PageManager:
             key, page = sequence.page_hash(number), sequence.pages[number]
             if key not in self._page_of:
                 self._page_of[key], self._hash_of[page] = page, key
+                if self._store is not None:
+                    self._store.hold(key, page)
 
     def release(self, sequence: Sequence) -> None:
         self.trim(sequence, 0)
@@ -71,6 +116,8 @@ class PageManager:
                 del self._holders[page]
                 if page in self._hash_of:
                     self._cached[page] = None
+                    if self._store is not None:
+                        self._store.release(self._hash_of[page])
                 else:
                     self._blank.append(page)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from octavo.model.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling.budget import Budget
-from octavo.server.scheduling.pages import PageManager
+from octavo.server.scheduling.pages import PageManager, PageStore
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
@@ -24,7 +24,7 @@ class Scheduler:
 
     A chunk with drafts may yield several tokens. Append them all, and then call `settle`.
 
-    The sequence that has run longest is never preempted and is in every step, and one sequence always fits
+    The sequence that has run longest is never preempted and gains in every step, and one sequence always fits
     the pool. So every sequence ends.
     """
 
@@ -35,16 +35,17 @@ class Scheduler:
         *,
         whole: bool = False,
         doubling_depth: float = math.inf,
+        store: PageStore | None = None,
     ) -> None:
         """`whole` is for an encoder: each sequence runs in one step, and shares no page."""
         assert not whole or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity, self._budget = capacity, Budget(doubling_depth)
-        self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole)
+        self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole, store)
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # the preempted, then in order of arrival
         self._owed = 0  # pages that the running sequences need and do not hold yet
-        self.preemptions = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # since the start
 
     def add(self, sequence: Sequence) -> None:
         assert 0 < len(sequence.tokens) <= self._capacity.context
@@ -58,6 +59,7 @@ class Scheduler:
             self.pages.release(sequence)
 
     def schedule(self) -> list[Work]:
+        """The step is empty only while every sequence is loading stored pages."""
         self._preempt_and_admit()
         shares = self._whole_shares() if self._whole else self._shares()
         step, spare_outputs = [], self._capacity.outputs - len(shares)  # one row is set aside for each
@@ -68,6 +70,8 @@ class Scheduler:
             spare_outputs -= max(0, outputs - 1)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = start
+                self.prompt_tokens += len(sequence.tokens)
+                self.cached_tokens += start
             self.pages.extend(sequence, end - start)
             chunk = Chunk(sequence.tokens[start:end], start, sequence.pages, outputs, sequence.second_text)
             step.append(Work(sequence, chunk))
@@ -163,10 +167,10 @@ class Scheduler:
 
     def _ready(self) -> list[Sequence]:
         """Of the sequences that need the same page next, the oldest computes it and the rest wait."""
-        ready, claimed = [], set()
+        ready, claimed, loading = [], set(), self.pages.restore(self.running)
         for sequence in self.running:
             awaited = self.pages.awaited_hash(sequence)
-            if awaited is None or awaited not in claimed:
+            if sequence not in loading and (awaited is None or awaited not in claimed):
                 ready.append(sequence)
                 claimed.add(awaited)
         return ready

@@ -1,16 +1,16 @@
 """One request cannot hurt another."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from octavo.server.scheduling.budget import Budget
 from tests.support import tiny
-from tests.support.servers import eventually, serving
+from tests.support.servers import Turnstile, eventually, serving
 
 MIX = [
     {"ignore_eos": True, "echo": True},
@@ -21,16 +21,40 @@ MIX = [
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_pages(smollm, stream):
-    scheduler = smollm.runtime.engine.scheduler
-    body = json.dumps({"prompt": "a", "n": 2, "max_tokens": 2000, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", smollm.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
-        eventually(lambda: scheduler.running)
-        sequence = scheduler.running[0]
-    eventually(lambda: not scheduler.running and scheduler.pages.available == scheduler.pages.size)
-    assert len(sequence.tokens) < 2000
+@pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
+def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monkeypatch, stage, stream):
+    monkeypatch.setattr(Budget, "prompt_tokens", lambda *_: 16)
+    endless = {"prompt": [5], "max_tokens": 200, "ignore_eos": True}
+    with (
+        serving(tiny_llama, backend="numpy", max_num_seqs=1 if stage == "queued" else 2) as server,
+        Turnstile(server.runtime, monkeypatch) as turnstile,
+        server.posting(endless),  # so that steps go on
+    ):
+        scheduler, commands = server.runtime.engine.scheduler, server.service.bridge._commands
+        turnstile.let_through(0)
+        with server.posting(endless | {"prompt": tiny.tokens(100), "stream": stream}):
+            eventually(lambda: commands.qsize() == 1)
+            turnstile.let_through(9 if stage == "decode" else 2)
+            sequence = [*scheduler.running, *scheduler.waiting][1]
+            assert len(sequence.pages) == {"queued": 0, "prefill": 2, "decode": 7}[stage]
+        eventually(lambda: commands.qsize() == 1)
+        turnstile.let_through(1)
+        assert len(scheduler.running) + len(scheduler.waiting) == 1
+        assert scheduler.pages.size - scheduler.pages.available == 1
+
+
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+@pytest.mark.parametrize("fault", [MemoryError, Panic])
+def test_a_step_that_fails_does_not_stop_the_engine(server, monkeypatch, fault):
+    before, prompt = server.complete().choices, tiny.tokens(40, fault.__name__)
+    with monkeypatch.context() as patched:
+        patched.setattr(server.runtime.engine.backend, "forward", Mock(side_effect=fault))
+        assert server.refusal("/v1/completions", 500, prompt=prompt).type == "server_error"
+    assert server.complete(prompt).usage.prompt_tokens_details.cached_tokens == 0
+    assert server.complete().choices == before
 
 
 def test_a_crowd_in_a_small_cache_gets_the_answers_of_an_idle_server(tiny_llama, server):

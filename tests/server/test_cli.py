@@ -84,6 +84,34 @@ def test_a_failure_to_start_is_one_line(tiny_llama, arguments, line):
     assert result.stderr.count("\n") == 1
 
 
+def test_a_key_from_the_environment_and_a_json_log(tiny_llama):
+    with started(tiny_llama, "--backend=numpy", "--log-format=json", OCTAVO_API_KEY="old new") as (
+        process,
+        banner,
+    ):
+        _, url, _, header, _, body = shlex.split(banner[-1].replace("$OCTAVO_API_KEY", "new"))
+        for headers in ([], [tuple(header.split(": "))]):
+            httpx.post(url, content=body, headers=headers, trust_env=False, timeout=60)
+        process.terminate()
+        assert process.wait(60) == 0
+        lines = [json.loads(line) for line in process.stderr]
+    assert [line["status"] for line in lines if line["message"] == "request"] == [401, 200]
+
+
+def test_a_second_signal_exits_at_once(tiny_llama):
+    body = {"prompt": "a", "max_tokens": 250, "n": 128, "ignore_eos": True, "stream": True}
+    with started(tiny_llama, "--backend=numpy", "--max-num-seqs=1", "--drain-seconds=600") as (
+        process,
+        banner,
+    ):
+        url = banner[0].split()[-1]
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False, timeout=60):
+            process.terminate()
+            assert "Signal again" in process.stderr.readline()
+            process.terminate()
+            assert process.wait(60) == 128 + signal.SIGTERM
+
+
 def test_bench(server):
     def bench(*flags):
         command = [*OCTAVO, "bench", server.url, "--users=3", "--input-tokens=5", "--output-tokens=9", *flags]

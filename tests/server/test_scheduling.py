@@ -10,12 +10,41 @@ from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
 
+class Store:
+    """Keeps what the simulation's pages hold, and loses some of it."""
+
+    def __init__(self, rng):
+        self.slots, self.held, self._rng, self._kept, self.loads_per_step = (
+            {},
+            set(),
+            rng,
+            {},
+            rng.choice([1, 9]),
+        )
+
+    def __contains__(self, key):
+        return key in self._kept
+
+    def load(self, key, page):
+        self.slots |= {(page, slot): content for slot, content in enumerate(self._kept.pop(key))}
+        return self._rng.random() < 0.8
+
+    def hold(self, key, page):
+        self.held.add(key)
+        self._kept[key] = [self.slots[page, slot] for slot in range(PAGE_SIZE)]
+
+    def release(self, key):
+        self.held.remove(key)
+
+
 class Simulation:
-    def __init__(self, prefix_cache=True, **limits):
+    def __init__(self, prefix_cache=True, store=None, **limits):
         usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512, "pages": 64}
         self.capacity = Capacity(**usual | limits)
-        self.scheduler = Scheduler(self.capacity, prefix_cache)
+        self.scheduler = Scheduler(self.capacity, prefix_cache, store=store)
         self.lengths, self.salts, self.slots, self.next_output, self.computed = {}, {}, {}, {}, 0
+        if store is not None:
+            store.slots = self.slots
 
     def add(self, prompt, new_tokens=1, salt="", **options):
         sequence = Sequence(prompt, salt=salt, **options)
@@ -29,7 +58,8 @@ class Simulation:
         del self.lengths[sequence]
 
     def step(self, seconds=0.001):
-        step = self.scheduler.schedule()
+        if not (step := self.scheduler.schedule()):
+            return {}
         Batch.build([work.chunk for work in step], 100, self.capacity)
         for sequence, chunk, _ in step:
             self.computed += len(chunk.tokens)
@@ -83,8 +113,10 @@ class Simulation:
 def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
     rng = random.Random(seed)
     context, sequences = rng.randint(20, 100), rng.randint(1, 6)
+    store = Store(rng) if seed % 2 else None
     simulation = Simulation(
         prefix_cache=rng.random() < 0.8,
+        store=store,
         context=context,
         sequences=sequences,
         pages=pages_for(context) + rng.choice([0, 1, 4, 20]),
@@ -106,6 +138,7 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
         elif simulation.lengths:
             simulation.step(rng.choice([0.001, 1]))
     simulation.finish()
+    assert store is None or not store.held
 
     whole_pool = Sequence([99] * simulation.capacity.pages * PAGE_SIZE)
     simulation.scheduler.pages.extend(whole_pool, whole_pool.gap)

@@ -1,6 +1,8 @@
 """A live server on loopback, in this process so that a test can look at its engine."""
 
 import json
+import math
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -10,14 +12,16 @@ import openai
 
 from octavo.server.api.app import build_app
 from octavo.server.api.listener import HttpServer
-from octavo.server.api.sockets import listen, local_url
+from octavo.server.api.sockets import listen, local_url, tls_context
 from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+
 
 class Server:
-    def __init__(self, url, runtime):
-        self.url, self.runtime, self.model = url, runtime, runtime.model.name
+    def __init__(self, url, runtime, app):
+        self.url, self.runtime, self.app, self.model = url, runtime, app, runtime.model.name
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http
@@ -36,10 +40,50 @@ class Server:
         assert response.status_code == status, response.text
         return error_of(response)
 
+    @property
+    def service(self):
+        eventually(lambda: hasattr(self.app.state, "service"))
+        return self.app.state.service
+
+    def connect(self, sent):
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60)
+        connection.sendall(sent)
+        return connection
+
+    def posting(self, body):
+        """A socket that has asked for a completion, and read nothing."""
+        text = json.dumps(body)
+        return self.connect(HEAD + f"Content-Length: {len(text)}\r\n\r\n{text}".encode())
+
     def _create(self, resource, fields):
         named = {key: fields.pop(key) for key in ("prompt", "messages", "stream") if key in fields}
         reply = resource.create(model=self.model, **named, extra_body={"temperature": 0, **fields})
         return [strict(chunk) for chunk in reply] if named.get("stream") else strict(reply)
+
+
+class Turnstile:
+    """While it is entered, each step of the engine waits inside the back end until it is let through."""
+
+    def __init__(self, runtime, monkeypatch):
+        self.arrived, self._allowed, forward = 0, 0, runtime.engine.backend.forward
+
+        def held(chunks):
+            self.arrived += 1
+            eventually(lambda: self.arrived <= self._allowed)
+            return forward(chunks)
+
+        monkeypatch.setattr(runtime.engine.backend, "forward", held)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._allowed = math.inf
+
+    def let_through(self, steps):
+        """Returns when the step after those is waiting."""
+        self._allowed += steps
+        eventually(lambda: self.arrived > self._allowed)
 
 
 def strict(reply):
@@ -73,9 +117,9 @@ def eventually(condition):
 @contextmanager
 def hosting(runtime, **settings):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(local_url(listener), runtime)
         http = HttpSettings(**settings)
-        uvicorn = HttpServer(build_app(runtime, http), http)
+        app, tls = build_app(runtime, http), tls_context(http)
+        server, uvicorn = Server(local_url(listener, tls=bool(tls)), runtime, app), HttpServer(app, http, tls)
         thread = threading.Thread(target=uvicorn.run, args=([listener],))
         thread.start()
         try:
@@ -87,6 +131,6 @@ def hosting(runtime, **settings):
 
 
 @contextmanager
-def serving(model, **settings):
-    with running(model, **settings) as runtime, hosting(runtime) as server:
+def serving(model, http=None, **settings):
+    with running(model, **settings) as runtime, hosting(runtime, **http or {}) as server:
         yield server

@@ -6,6 +6,7 @@
 
 from collections.abc import Sequence
 
+from octavo.model.backends import paging
 from octavo.model.backends.cpu.executable import Executable
 from octavo.model.backends.cpu.helpers import Helpers
 from octavo.model.backends.cpu.inputs import Inputs
@@ -15,6 +16,7 @@ from octavo.model.backends.cpu.memory import Allocator, Arena
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.batch import Batch, Capacity, Chunk
+from octavo.model.fingerprint import fingerprint
 from octavo.model.plan import Plan, Rows
 from octavo.model.quant import Floats
 from octavo.model.softmax import Softmax
@@ -43,6 +45,7 @@ class CpuBackend:
         with weights.loading(threads):
             self._executable = Executable(program, buffers, isa, threads, memory)
             self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
+        self._plan, self._weights, self._caches = plan, weights.arrays, program.caches
         self._helpers = Helpers(threads - 1, self._executable.assist)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
@@ -54,6 +57,15 @@ class CpuBackend:
 
     def hidden(self) -> Floats:
         return self._hidden[: self._inputs.row_count[Rows.OUTPUTS][0]]
+
+    def read_page(self, page: int) -> bytes:
+        return paging.read_page(self._caches, page)
+
+    def write_page(self, page: int, contents: bytes) -> None:
+        paging.write_page(self._caches, page, contents)
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(self._plan, self._weights, self._executable.arithmetic)
 
     def close(self) -> None:
         self._helpers.close()

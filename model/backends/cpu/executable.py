@@ -1,6 +1,7 @@
 """Compiles a program's kernels, and links them and their arguments into the table that `dispatch` walks."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Executable:
                 kernel = Kernel(module, name, isa)
                 emit(kernel, *constants)
                 kernel.finish()
+        self.arithmetic = f"{isa.name} {sha256(str(module).encode()).hexdigest()}"  # whatever the threads
         dispatch.emit_dispatch(module, threads)
         self._code = MachineCode(module, isa)
         kernels = {key: self._code.address(name) for key, name in names.items()}

@@ -22,6 +22,7 @@ class Weights:
     def __init__(self, isa: InstructionSet, memory: Allocator) -> None:
         self._isa, self._memory = isa, memory
         self._matrices: dict[tuple[Tensor, ...], Bytes] = {}
+        self.arrays: list[Bytes | Floats] = []  # all that it has handed out
         self._pending: list[Callable[[], None]] = []
 
     def layout(self, tensor: Tensor) -> PanelLayout:
@@ -37,6 +38,7 @@ class Weights:
             rows = sum(map(self.padded_rows, stack))
             panels = self._memory.zeros((rows // lanes, layout.panel_bytes), np.uint8)
             self._matrices[stack] = panels.reshape(rows // layout.group_rows, -1)
+            self.arrays.append(panels)
             for tensor in stack:
                 piece = round_up(tensor.rows if tensor.indivisible else 1 + _PIECE // layout.columns, lanes)
                 for start in range(0, tensor.rows, piece):
@@ -53,6 +55,7 @@ class Weights:
         for tensor, part in zip(stack, np.split(array, np.cumsum(widths[:-1], dtype=int)), strict=True):
             if tensor is not None:
                 part[: tensor.columns] = tensor.values()
+        self.arrays.append(array)
         return array
 
     @contextmanager

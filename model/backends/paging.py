@@ -1,0 +1,17 @@
+"""Copies a KV page out of, and into, caches that lie in this process: one array for each attention op."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from octavo.model.quant import Bytes
+
+
+def read_page(caches: Iterable[Bytes], page: int) -> bytes:
+    return b"".join([cache[page].data for cache in caches])
+
+
+def write_page(caches: Iterable[Bytes], page: int, contents: bytes) -> None:
+    rest = np.frombuffer(contents, np.uint8)
+    for cache in caches:
+        cache[page], rest = rest[: cache[page].size].reshape(cache.shape[1:]), rest[cache[page].size :]

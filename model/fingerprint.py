@@ -1,0 +1,34 @@
+"""A digest of everything that decides the bits of a model's keys and values."""
+
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.plan import Buffer, Plan, Rope
+from octavo.model.tensor import Tensor
+
+
+def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) -> bytes:
+    """`weights` are as a back end holds them, and `arithmetic` stands for how it computes."""
+    numbers: dict[Hashable, int] = {}
+
+    def described(value: object) -> object:
+        match value:
+            case Buffer():
+                return numbers.setdefault(value, len(numbers)), value.rows.name, value.width
+            case Tensor():
+                return numbers.setdefault(value, len(numbers)), value.type.name, value.shape
+            case Rope():
+                return value.frequencies.tolist(), value.magnitude
+            case tuple():
+                return list(map(described, value))
+        return value
+
+    ops = [(type(op).__name__, described(tuple(vars(op).values()))) for op in plan.ops]
+    with ThreadPoolExecutor() as pool:
+        digests = list(pool.map(lambda array: sha256(np.ascontiguousarray(array).data).digest(), weights))
+    return sha256(repr((ops, digests, arithmetic)).encode()).digest()

@@ -1,0 +1,63 @@
+"""What Prometheus is told. The engine's figures are read when it asks, so they cost a step nothing."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from octavo.server.api.service import Service
+
+_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = Counter(
+            "octavo_requests", "Requests that have ended.", ["route", "status"], registry=self.registry
+        )
+        self.duration = self._histogram("request_duration", "From arrival to the reply's end.", "route")
+        self.first_token = self._histogram("time_to_first_token", "From arrival to the first output.")
+        self.inter_token = self._histogram("inter_token_latency", "From one output of a request to its next.")
+
+    def watch(self, service: Service) -> None:
+        self.registry.register(_EngineCollector(service))
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        buckets = [round(seconds, 6) for seconds in _SECONDS]
+        return Histogram(f"octavo_{name}_seconds", meaning, labels, registry=self.registry, buckets=buckets)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        """It reads single numbers, which is safe beside the engine's thread."""
+        service, engine = self._service, self._service.runtime.engine
+        scheduler, pages, load = engine.scheduler, engine.scheduler.pages, service.bridge.load
+        gauges = {
+            "engine_healthy": ("1 while /health says 200.", service.bridge.fault is None),
+            "requests_running": ("Requests with a sequence in the batch.", load.running),
+            "requests_waiting": ("Other open requests.", max(0, service.open_requests - load.running)),
+            "requests_paused": ("Waiting requests whose clients are not reading.", load.paused),
+            "sequences_running": ("Sequences in the batch.", len(scheduler.running)),
+            "kv_pages": ("Pages in the KV pool.", pages.size),
+            "kv_pages_used": ("Pages that sequences hold.", pages.size - pages.available),
+            "kv_pages_cached": ("Pages that only the prefix cache keeps.", pages.cached),
+        }
+        counters = {
+            "prompt_tokens": ("Prompt tokens of the sequences that have begun.", scheduler.prompt_tokens),
+            "prefix_hit_tokens": ("Prompt tokens that were found cached.", scheduler.cached_tokens),
+            "generated_tokens": ("Tokens sampled.", engine.generated),
+            "draft_tokens": ("Tokens drafted.", engine.drafted),
+            "draft_tokens_accepted": ("Drafted tokens that were right.", engine.accepted),
+            "preemptions": ("Sequences set aside for lack of room.", scheduler.preemptions),
+        }
+        if (disk := service.runtime.disk) is not None:
+            gauges["kv_disk_bytes"] = "The size of --kv-cache-dir.", disk.bytes
+            counters["kv_disk_pages_loaded"] = "Pages read back from it.", disk.loaded
+        for family, figures in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            yield from (family(f"octavo_{name}", *figure) for name, figure in figures.items())

@@ -1,0 +1,138 @@
+"""What the server will not take on, and clients that stall."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from octavo.model.tokenizer import Tokenizer
+from octavo.server.decoding.grammar import GrammarCompiler
+from octavo.server.decoding.params import SamplingParams
+from tests.support.servers import HEAD, Turnstile, error_of, eventually, hosting, serving
+
+# Megabytes of events, which is more than the sockets between the two ends will hold.
+FLOOD = {"prompt": "a", "n": 64, "max_tokens": 250, "ignore_eos": True, "logprobs": 20, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def strict(tiny_llama):
+    limits = {"max_n": 2, "max_prompts": 3, "max_stops": 1, "max_schema_chars": 200, "max_grammar_seconds": 1}
+    with serving(tiny_llama, backend="numpy", **limits) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("within", "beyond", "flag"),
+    [
+        ({"n": 2}, {"n": 3}, "--max-n"),
+        ({"prompt": ["a"] * 3}, {"prompt": ["a"] * 2, "n": 2}, "--max-prompts"),
+        ({"stop": ["x"]}, {"stop": ["x", "y"]}, "--max-stops"),
+        (
+            {"structured_outputs": {"regex": "a"}},
+            {"structured_outputs": {"regex": "a" * 200}},
+            "--max-schema-chars",
+        ),
+    ],
+)
+def test_a_refusal_names_its_flag(strict, within, beyond, flag):
+    assert strict.complete(max_tokens=1, **within).choices
+    assert flag in strict.refusal("/v1/completions", **{"prompt": "a"} | beyond).message
+
+
+def test_slow_grammars_are_given_up_and_cannot_pile_up(strict, monkeypatch):
+    over, body = threading.Event(), {"prompt": "a", "structured_outputs": {"regex": "a"}}
+    monkeypatch.setattr(GrammarCompiler, "_compile", lambda *_: over.wait(60))
+    for _ in range(2):
+        assert "--max-grammar-seconds" in strict.refusal("/v1/completions", **body).message
+    assert strict.refusal("/v1/completions", 429, **body).code == "server_overloaded"
+    over.set()
+    monkeypatch.undo()
+    assert strict.complete(**body).choices[0].text == "a"
+
+
+def test_a_body_is_counted_as_it_arrives(tiny_runtime):
+    with hosting(tiny_runtime, max_body_bytes=100) as server:
+        assert server.http.post("/v1/completions", content=b'{"prompt": "a"}'.ljust(100)).status_code == 200
+        assert "--max-body-bytes" in error_of(server.http.post("/tokenize", content=b" " * 3_000_000)).message
+        # Neither body ever ends.
+        for rest in (
+            b"Content-Length: 101\r\n\r\n",
+            b"Transfer-Encoding: chunked\r\n\r\n65\r\n" + b" " * 101,
+        ):
+            with server.connect(HEAD + rest) as connection:
+                assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(("depth", "status"), [(128, 200), (129, 400), (100_000, 400)])
+def test_nesting(server, depth, status):
+    body = b'{"prompt": "[[[", "max_tokens": 1, "metadata": %s}' % (b"[" * (depth - 1) + b"]" * (depth - 1))
+    assert server.http.post("/v1/completions", content=body).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("route", "field"),
+    [("/v1/completions", "prompt"), ("/v1/responses", "input"), ("/v1/embeddings", "input")],
+)
+def test_a_hopeless_prompt_is_not_tokenized_whole(server, monkeypatch, route, field):
+    seen, ids = [], Tokenizer._ids
+    monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: seen.append(len(text)) or ids(self, text))
+    monkeypatch.setattr(Tokenizer, "encode_whole", None)
+    assert server.refusal(route, **{field: "word " * 2_000_000}).code == "context_length_exceeded"
+    assert 0 < sum(seen) < 10_000
+
+
+def test_a_long_text_of_few_tokens_is_not_hopeless(smollm):
+    text = " " * 60_000
+    assert len(smollm.runtime.intake.completion([text], SamplingParams()).prompts[0]) < 2048
+
+
+def test_a_full_queue_refuses_more_and_loses_none(tiny_llama, monkeypatch):
+    with (
+        serving(tiny_llama, backend="numpy", max_num_seqs=1, http={"max_waiting_requests": 2}) as server,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        with Turnstile(server.runtime, monkeypatch):
+            accepted = [pool.submit(server.complete) for _ in range(3)]
+            eventually(lambda: server.service.open_requests == 3)
+            with pytest.raises(openai.RateLimitError) as refusal:
+                server.complete()
+            assert refusal.value.response.headers["retry-after"] == "1"
+            assert server.http.get("/health").status_code == 200
+        assert [each.result().choices for each in accepted] == [server.complete().choices] * 3
+
+
+@pytest.mark.parametrize("sent", [b"", HEAD, HEAD + b"Content-Length: 9\r\n\r\n{"])
+def test_a_client_that_stops_sending_is_dropped(tiny_runtime, sent):
+    with hosting(tiny_runtime, client_timeout_seconds=1) as server, server.connect(sent) as connection:
+        assert connection.recv(1) == b""
+        eventually(lambda: server.service.open_requests == 0)
+
+
+def test_a_client_that_waits_for_its_answer_is_not_dropped(tiny_runtime, monkeypatch):
+    with hosting(tiny_runtime, client_timeout_seconds=1) as server, ThreadPoolExecutor(1) as pool:
+        with Turnstile(tiny_runtime, monkeypatch):
+            reply = pool.submit(server.complete)
+            for _ in range(2):  # each is given the whole timeout
+                with server.connect(b"") as idle:
+                    assert idle.recv(1) == b""
+        assert reply.result().choices
+
+
+def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
+    texts, pages = [""] * FLOOD["n"], tiny_runtime.engine.scheduler.pages
+    body = FLOOD | {"stream": True}
+    with hosting(tiny_runtime) as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
+        eventually(lambda: server.service.bridge.load.paused and pages.available == pages.size)
+        expected = server.complete(**FLOOD | {"logprobs": None, "temperature": 1}).choices
+        for line in reply.iter_lines():
+            for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
+                texts[choice["index"]] += choice["text"]
+    assert texts == [choice.text for choice in expected]
+
+
+def test_a_client_that_never_reads_is_dropped(tiny_runtime):
+    with hosting(tiny_runtime, client_timeout_seconds=1) as server, server.posting(FLOOD | {"stream": True}):
+        eventually(lambda: 'status="499"' in server.http.get("/metrics").text)
+        eventually(lambda: server.service.bridge.load[:2] == (0, 0))
