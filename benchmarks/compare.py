@@ -7,6 +7,7 @@ turns at each row, and the one that waits is suspended so that it takes no CPU.
 """
 
 import argparse
+import shlex
 import signal
 import socket
 import subprocess
@@ -37,7 +38,7 @@ ROWS = {
 @contextmanager
 def started(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Target]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        port, deadline = free.getsockname()[1], time.monotonic() + 300
     with subprocess.Popen(
         [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
@@ -48,8 +49,8 @@ def started(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Targe
                     target.measure(Workload(1, 32, 8), 1)
                     break
                 except SettingsError:
-                    if process.poll() is not None:
-                        sys.exit(f"{command[0]} exited with {process.returncode}")
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        sys.exit(f"this did not start; run it to see why: {shlex.join(command)}")
                     time.sleep(0.2)
             process.send_signal(signal.SIGSTOP)
             yield process, target
@@ -61,35 +62,27 @@ def turn(process: subprocess.Popen[bytes], target: Target, workload: Workload) -
     process.send_signal(signal.SIGCONT)
     figures = target.measure(workload, 1)
     process.send_signal(signal.SIGSTOP)
+    if figures["output_tokens"] != workload.users * workload.output_tokens:
+        sys.exit(f"{process.args[0]} cut a reply short, so the round does not compare")
     return figures
 
 
-def main(peer: str, model: str, threads: int, rounds: int, rows: list[str]) -> None:
+def main(peer: str, model: str, threads: int, rounds: int, rows: list[str], peer_flags: str) -> None:
     print(f"{'row':8} {'figure':34} {'Octavo':>8} {'peer':>8} {'times':>6}  each round")
     for row in rows:
         workload, names = ROWS[row]
         context = workload.users * (
             workload.shared_tokens + workload.input_tokens + workload.output_tokens + 64
         )
+        slots = f"-t {threads} -np {workload.users} -c {context}"
         commands = [
             [sys.executable, "-m", "octavo", "serve", model, "--threads", str(threads)],
-            [
-                peer,
-                "-m",
-                model,
-                "-t",
-                str(threads),
-                "-fa",
-                "on",
-                "-np",
-                str(workload.users),
-                "-c",
-                str(context),
-            ],
+            [peer, "-m", model, *shlex.split(f"{slots} {peer_flags}")],
         ]
         with ExitStack() as stack:
             servers = [stack.enter_context(started(command)) for command in commands]
-            results = [[turn(*server, workload) for server in servers] for _ in range(rounds)]
+            orders = [(-1) ** number for number in range(rounds)]  # each goes first in turn
+            results = [[turn(*server, workload) for server in servers[::order]][::order] for order in orders]
         for name in names:
             ours, theirs = (median(result[side][name] for result in results) for side in (0, 1))
             ratios = [(a[name] / b[name]) ** (-1 if "_ms_" in name else 1) for a, b in results]
@@ -104,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--peer-flags", default="-fa on")
     main(**vars(parser.parse_args()))

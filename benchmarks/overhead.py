@@ -57,6 +57,7 @@ def step_shares(model: str, threads: int) -> None:
     print(f"a step takes {step * 1e3:.2f} ms")
     print(f"Python in the engine {engine * 1e3:.2f} ms, on the event loop {streaming * 1e3:.2f} ms")
     print(f"Python's share {(engine + streaming / threads) / step:.1%}")
+    print(f"with the event loop's in full {(engine + streaming) / step:.1%}")
 
 
 def sampling(vocabulary: int) -> None:

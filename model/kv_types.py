@@ -8,6 +8,9 @@ from octavo.model.quant import Bytes, Floats
 
 KvType: TypeAlias = Literal["f32", "f16", "q8"]
 Q8_GROUP = 32  # elements of a head that share a float32 scale
+# A value that is not below this is cached as zeros, and its key as NaN. A mask hides a key but only
+# multiplies a value by zero, so this way the fault shows in just the tokens that may see it.
+VALUE_LIMITS = {"f32": 1e38, "f16": 65520.0, "q8": 1e38}
 _FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16)}
 
 

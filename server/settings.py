@@ -84,6 +84,8 @@ class EngineSettings:
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.backend != "cpu" and self.instruction_set != "auto":
+            raise SettingsError("--instruction-set is only for --backend cpu")
         if self.kv_cache_dir and self.no_prefix_cache:
             raise SettingsError("--kv-cache-dir keeps the prefix cache, which --no-prefix-cache turns off")
 

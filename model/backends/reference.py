@@ -146,6 +146,8 @@ def rotate(x: Floats, head_size: int, table: Floats) -> Floats:
 def attend(op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Bytes, batch: Batch) -> Floats:
     page, slot = np.divmod(batch.positions, PAGE_SIZE)
     new = np.hstack([k, v]).reshape(-1, 2, op.kv_heads, op.head_size)
+    faulty = ~(np.abs(new[:, 1]) < kv_types.VALUE_LIMITS[op.kv_type]).all(axis=-1)
+    new[:, 0][faulty], new[:, 1][faulty] = np.nan, 0
     cache[batch.pages[batch.tables + page], slot] = kv_types.encode(op.kv_type, new)
 
     out = np.empty_like(q)

@@ -13,12 +13,13 @@ from octavo.server.engine.sizing import in_units
 def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
     plan, backend = runtime.model.plan, runtime.engine.backend
     kv_tokens = backend.capacity.pages * PAGE_SIZE
+    kv_size = in_units(kv_tokens * plan.kv_bytes_per_token)
     facts = {
         "Model": ", ".join(names),
         "Weights": f"{' + '.join(weight_types(plan))}, {in_units(sum(t.nbytes for t in plan.tensors()))}",
         "Back end": backend.description,
         "Context": f"{backend.capacity.context:,} tokens",
-        "KV cache": f"{kv_tokens:,} tokens, up to {in_units(kv_tokens * plan.kv_bytes_per_token)}",
+        "KV cache": f"{kv_tokens:,} tokens in {runtime.model.kv_type}, up to {kv_size}",
     }
     body: dict[str, object]
     if runtime.model.label_count == 1:

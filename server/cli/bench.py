@@ -19,7 +19,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Requests from each user.")] = 3,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="OCTAVO_API_KEY", help="Sent as a bearer token.")
+        str | None, typer.Option(envvar="OCTAVO_BENCH_API_KEY", help="Sent as a bearer token.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:

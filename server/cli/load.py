@@ -1,13 +1,15 @@
 """Loads an OpenAI-compatible server, and measures what its users would see."""
 
 import json
+import logging
 import math
+import queue
 import random
+import threading
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -16,6 +18,8 @@ from statistics import median
 from typing import Any
 
 from octavo.server.errors import SettingsError
+
+log = logging.getLogger("octavo")
 
 # One token each in any English vocabulary, so that a prompt's length is known without a tokenizer.
 _WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have
@@ -48,20 +52,39 @@ class Target:
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
-        with self._explained(), self._open("/models") as response:
-            self.model = model or json.load(response)["data"][0]["id"]
+        if model is None:
+            with self._explained(), self._open("/models") as response:
+                model = json.load(response)["data"][0]["id"]
+        self.model = model
 
     def measure(self, workload: Workload, rounds: int) -> dict[str, float | None]:
         """In each round all users send one request at once. Prompts are random, so no cache has seen them."""
         timings: list[_Timing] = []
         seconds = 0.0
-        with self._explained(), ThreadPoolExecutor(workload.users) as pool:
+        with self._explained():
             for _ in range(rounds):
                 shared, started = _words(workload.shared_tokens), time.perf_counter()
                 prompts = [shared + _words(workload.input_tokens) for _ in range(workload.users)]
-                timings += pool.map(self._ask, prompts, [workload.output_tokens] * workload.users)
+                timings += self._ask_together(prompts, workload.output_tokens)
                 seconds += time.perf_counter() - started
             return _summary(timings, seconds)
+
+    def _ask_together(self, prompts: list[str], tokens: int) -> Iterator[_Timing]:
+        """On daemon threads, so that Ctrl-C or one user's error does not wait for the other replies."""
+        outcomes: queue.SimpleQueue[_Timing | Exception] = queue.SimpleQueue()
+
+        def ask(prompt: str) -> None:
+            try:
+                outcomes.put(self._ask(prompt, tokens))
+            except Exception as error:
+                outcomes.put(error)
+
+        for prompt in prompts:
+            threading.Thread(target=ask, args=(prompt,), daemon=True).start()
+        for _ in prompts:
+            if isinstance(outcome := outcomes.get(), Exception):
+                raise outcome
+            yield outcome
 
     def _ask(self, prompt: str, tokens: int) -> _Timing:
         body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
@@ -76,6 +99,12 @@ class Target:
                         raise SettingsError(f"{self._base} failed in mid-stream: {chunk['error']!r:.300}")
                     arrivals += [now for choice in chunk.get("choices", ()) if choice.get("text")]
                     usage = chunk.get("usage") or usage
+        if not {"prompt_tokens", "completion_tokens"} <= usage.keys():
+            raise SettingsError(f"{self._base} reports no usage in its streams, so tokens cannot be counted")
+        if (count := usage["completion_tokens"]) < tokens:
+            log.warning(
+                "A reply had %d tokens of %d. The context may be full, or ignore_eos unknown.", count, tokens
+            )
         return _Timing(sent, arrivals or [time.perf_counter()], usage)
 
     def _open(self, route: str, body: bytes | None = None) -> Any:

@@ -250,6 +250,19 @@ def test_the_cache_rounds_to_float16_as_numpy_does(instruction_set):
     assert np.array_equal(compare(b, instruction_set)[0], values.astype(np.float32).astype(np.float16))
 
 
+@pytest.mark.parametrize(("kv_type", "fault"), [("f16", 70000), ("f32", np.nan), ("q8", np.inf)])
+def test_a_faulty_value_does_not_reach_earlier_tokens(instruction_set, kv_type, fault):
+    b, values = PlanBuilder(), normal("v", 160, 32)
+    values[20, 7] = fault
+    b.select_rows(
+        b.attention(
+            rows(b, "q", 64), rows(b, "k", 32), b.embed(tensor(values), "positions"), 32, 0.2, window=9
+        )
+    )
+    finite = np.isfinite(compare(b, instruction_set, kv_type=kv_type)[:139]).all(axis=1)
+    assert np.flatnonzero(~finite).tolist() == list(range(20, 29))
+
+
 def test_a_numeric_fault_shows_in_its_own_rows_only(instruction_set):
     b, inputs = PlanBuilder(), normal("x", VOCABULARY, 64)
     inputs[5, 40], inputs[6, 3] = np.nan, np.inf
@@ -278,6 +291,17 @@ def test_the_trial_passes_good_kernels(instruction_set):
     assert trial.passes_trial(
         instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")], "q8"
     )
+
+
+@pytest.mark.parametrize("tokens", [4, 2])
+def test_the_trial_finds_one_faulty_tile(tokens):
+    def dot(steps, largest):
+        sums = portable.dot(steps, largest)
+        return [[each * int(len(row) != tokens) for each in row] for row in sums]
+
+    portable = isa.INSTRUCTION_SETS[-1]
+    faulty = replace(portable, tiles={6: 1, 4: 1, 2: 1, 1: 1}, dot=dot)
+    assert not trial.passes_trial(faulty, [WEIGHT_TYPES["Q4_0"]], "f16")
 
 
 def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, caplog):

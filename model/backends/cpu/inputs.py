@@ -2,21 +2,26 @@
 
 import numpy as np
 
-from octavo.model.backends.cpu.kernels import attention, softmax
+from octavo.model.backends.cpu.kernels import attention, attention_parts
 from octavo.model.backends.cpu.kernels.kv_cache import Heads
 from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.batch import Batch, Capacity, pages_for
 from octavo.model.plan import Rows
 
 
-class Runs:
+class AttentionJobs:
     """The batch cut into attention's jobs: runs of one sequence's rows, each in some pieces of its keys."""
 
     def __init__(self, heads: Heads, capacity: Capacity, threads: int, memory: Allocator) -> None:
         self._longest, self._kv_heads, self._threads = attention.job_rows(heads), heads.kv_count, threads
         self.bounds = memory.zeros((capacity.tokens, 2), np.int32)  # the first row, and how many
         self.counts = memory.zeros((2,), np.int64)  # pieces in all, and in each run
-        shape = _blocks(capacity.context), attention.SPLIT_ROWS, heads.count, softmax.part_words(heads.size)
+        shape = (
+            _blocks(capacity.context),
+            attention.SPLIT_ROWS,
+            heads.count,
+            attention_parts.part_words(heads.size),
+        )
         self.parts = memory.zeros(shape, np.float32)
 
     def fill(self, batch: Batch) -> None:
@@ -41,11 +46,11 @@ class Inputs:
         self.pages = memory.zeros((capacity.sequences * pages_for(capacity.context),), np.int32)
         self.output_rows = memory.zeros((capacity.outputs,), np.int32)
         self.row_count = {rows: memory.zeros((1,), np.int64) for rows in Rows}
-        self._runs: dict[Heads, Runs] = {}
+        self._runs: dict[Heads, AttentionJobs] = {}
 
-    def runs(self, heads: Heads) -> Runs:
+    def runs(self, heads: Heads) -> AttentionJobs:
         if heads not in self._runs:
-            self._runs[heads] = Runs(heads, self._capacity, self._threads, self._memory)
+            self._runs[heads] = AttentionJobs(heads, self._capacity, self._threads, self._memory)
         return self._runs[heads]
 
     def fill(self, batch: Batch) -> None:

@@ -8,18 +8,20 @@ import numpy as np
 from octavo.model.backends.cpu import CpuBackend, isa
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Capacity, Chunk
+from octavo.model.batch import Capacity, Chunk, pages_for
 from octavo.model.errors import ModelError
 from octavo.model.kv_types import KvType
 from octavo.model.plan import Plan, PlanBuilder
-from octavo.model.quant import WeightType
+from octavo.model.quant import Floats, WeightType
+from octavo.model.softmax import Softmax
 from octavo.model.tensor import Tensor
 
 log = logging.getLogger("octavo")
 
-_ROWS, _WIDTH = 31, 256
-_STEPS = (_ROWS, 7, 3, 1)  # between them, they take every size of tile
-_CAPACITY = Capacity(tokens=_ROWS, outputs=_ROWS, sequences=1, context=_ROWS, pages=2)
+_ROWS, _WIDTH = 144, 256  # more than a block of keys
+_STEPS = range(1, 25)  # of this many rows, which take every tile of every kernel
+_PAGES = range(pages_for(_ROWS))[::-1]
+_CAPACITY = Capacity(tokens=_ROWS, outputs=_ROWS, sequences=1, context=_ROWS, pages=len(_PAGES))
 
 
 def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
@@ -38,21 +40,35 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
 
 
 def passes_trial(candidate: InstructionSet, kinds: list[WeightType], kv_type: KvType) -> bool:
-    """A matmul of each type, and attention, against the reference."""
+    """A matmul of each type, attention and sampling must match the reference, and steps one another."""
     random, b = np.random.default_rng(0), PlanBuilder()
     inputs = random.integers(-40, 41, (_ROWS, _WIDTH)).astype(np.float32)
     inputs[:, ::32] = 127  # so that rounding them to int8 changes nothing
     x = b.embed(Tensor.of("inputs", np.divide(inputs, 128, dtype=np.float32)))
-    total = b.attention(x, x, x, 64, 0.1)
+    shared = b.embed(Tensor.of("keys", random.standard_normal((_ROWS, _WIDTH // 2), np.float32)))
+    total = b.attention(x, shared, shared, 64, 0.1)
     for kind in kinds:
         weight = _random_weight(kind, random)
         total = b.add(total, b.scale(b.linear(x, weight), 0.1 / float(weight.values().std())))
     b.select_rows(total)
     plan = b.finish(_ROWS).with_kv_type(kv_type)
-    steps = [[Chunk(range(_ROWS - rows, _ROWS), _ROWS - rows, [1, 0], rows)] for rows in _STEPS]
-    reference = ReferenceBackend(plan, _CAPACITY)
-    with closing(CpuBackend(plan, _CAPACITY, 1, candidate)) as backend:
-        return all(np.allclose(backend.forward(step), reference.forward(step), atol=1e-3) for step in steps)
+    expected = ReferenceBackend(plan, _CAPACITY).forward(_last(_ROWS))
+    with closing(CpuBackend(plan, _CAPACITY, 2, candidate)) as backend:
+        whole = backend.forward(_last(_ROWS)).copy()
+        return (
+            np.allclose(whole, expected, atol=1e-3)
+            and all(np.array_equal(backend.forward(_last(rows)), whole[-rows:]) for rows in _STEPS)
+            and np.allclose(_masses(backend.softmax, whole[0]), _masses(Softmax(), whole[0]), rtol=1e-4)
+        )
+
+
+def _last(rows: int) -> list[Chunk]:
+    return [Chunk(range(_ROWS - rows, _ROWS), _ROWS - rows, _PAGES, rows)]
+
+
+def _masses(softmax: Softmax, logits: Floats) -> list[float]:
+    total = softmax.weigh(weights := logits.copy(), float(logits.max()), 1).sum()
+    return [float(total), softmax.mass_before(weights, int(logits.argmin()))]
 
 
 def _random_weight(kind: WeightType, random: np.random.Generator) -> Tensor:

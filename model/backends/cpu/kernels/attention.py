@@ -5,13 +5,14 @@ the parts are merged in order. A key that a query may not see gets a share of ex
 result is the same whichever other queries share its job, and however its blocks are shared among jobs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from octavo.model.backends.cpu.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.emit import Pointer, Value
 from octavo.model.backends.cpu.ir import F32, I8, I32, I64
-from octavo.model.backends.cpu.kernels import softmax
+from octavo.model.backends.cpu.kernels import attention_parts
+from octavo.model.backends.cpu.kernels.attention_tiles import Multiplier, Product, Strip
 from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
 from octavo.model.backends.cpu.kernels.kv_cache import Heads, Sheet
 from octavo.model.backends.cpu.panels import CACHE_LINE
@@ -21,8 +22,6 @@ KEY_BLOCK = 128
 SPLIT_ROWS = 8  # the most in a batch whose keys are split among jobs
 _JOB_QUERIES = 48
 _SCORES_STRIDE = KEY_BLOCK + 16  # an odd number of cache lines
-
-Vectors: TypeAlias = Callable[[], Iterator[tuple[Value, list[Value]]]]  # emits a loop of (number, vectors)
 
 
 class Rules(NamedTuple):
@@ -47,7 +46,7 @@ def attend(k: Kernel, heads: Heads, rules: Rules) -> None:
     out, q, cache, parts, positions, ends, tables, pages, runs, counts = k.arguments(
         F32, F32, I8, F32, *[I32] * 5, I64
     )
-    jobs, pieces, size, words = counts[0], counts[1], heads.size, softmax.part_words(heads.size)
+    jobs, pieces, size, words = counts[0], counts[1], heads.size, attention_parts.part_words(heads.size)
     head, run, piece = k.job // jobs, runs.row(k.job % jobs // pieces), k.job % pieces
     first_row, rows, is_whole = run[0], run[1], pieces.equals(1)
     start, count, end = positions[first_row], rows * heads.group, ends[first_row]
@@ -63,7 +62,7 @@ def attend(k: Kernel, heads: Heads, rules: Rules) -> None:
         for at, n in k.vectors(size):
             scaled = k.load(q.row(row) + column * size + at, n) * rules.scale
             (job.queries + query * words + at).store(scaled)
-        softmax.clear(k, wholes + query * words, size)
+        attention_parts.clear(k, wholes + query * words, size)
 
     first = rules.first_block(start)
     blocks = (length + KEY_BLOCK - 1) // KEY_BLOCK - first
@@ -75,47 +74,46 @@ def attend(k: Kernel, heads: Heads, rules: Rules) -> None:
             own = start + query // heads.group - first_key
             seen = own + 1 - rules.window if rules.window else k.index(0), own if rules.causal else keys - 1
             scores = job.scores + query * _SCORES_STRIDE
-            softmax.soften(
+            attention_parts.soften(
                 k, job.parts + query * words, scores, keys, (seen[0], seen[1].min(keys - 1)), rules.cap
             )
         job.mix(first_key, keys)
         with k.loop(0, count) as query:
             part = job.parts + query * words
             with k.when(is_whole):
-                softmax.merge(k, wholes + query * words, part, size)
+                attention_parts.merge(k, wholes + query * words, part, size)
             with k.when(pieces > 1):
                 _part(parts, heads, block, *place(query)).store(part.load(words))
 
     with k.when(is_whole), k.loop(0, count) as query:
         row, column = place(query)
-        softmax.finish(k, wholes + query * words, out.row(row) + column * size, size)
+        attention_parts.finish(k, wholes + query * words, out.row(row) + column * size, size)
 
 
 def gather(k: Kernel, heads: Heads, rules: Rules) -> None:
     """A job is one row. It merges the parts that `attend` left, if it left any."""
     out, parts, positions, ends, counts = k.arguments(F32, F32, I32, I32, I64)
-    words = softmax.part_words(heads.size)
+    words = attention_parts.part_words(heads.size)
     wholes = k.scratch(F32, heads.count * words)
     with k.when(counts[1] > 1):
         with k.loop(0, heads.count) as head:
-            softmax.clear(k, wholes + head * words, heads.size)
+            attention_parts.clear(k, wholes + head * words, heads.size)
         blocks = rules.first_block(positions[k.job]), (ends[k.job] + KEY_BLOCK - 1) // KEY_BLOCK
         with k.loop(*blocks) as block, k.loop(0, heads.count) as head:
-            softmax.merge(k, wholes + head * words, _part(parts, heads, block, k.job, head), heads.size)
+            attention_parts.merge(
+                k, wholes + head * words, _part(parts, heads, block, k.job, head), heads.size
+            )
         with k.loop(0, heads.count) as head:
-            softmax.finish(k, wholes + head * words, out.row(k.job) + head * heads.size, heads.size)
+            attention_parts.finish(k, wholes + head * words, out.row(k.job) + head * heads.size, heads.size)
 
 
 def _part(parts: Array, heads: Heads, block: Value, row: Value, head: Value) -> Pointer:
     """`parts` is [blocks, SPLIT_ROWS, heads, words]."""
-    return parts.row(block) + (row * heads.count + head) * softmax.part_words(heads.size)
+    return parts.row(block) + (row * heads.count + head) * attention_parts.part_words(heads.size)
 
 
 class _Job:
-    """The two products of a block: queries by keys, and shares by values.
-
-    One row's queries read the cache as it lies. More share the work of widening it, a strip at a time.
-    """
+    """The two products of a block: queries by keys, and shares by values."""
 
     def __init__(
         self,
@@ -127,75 +125,27 @@ class _Job:
         length: Value,
         count: Value,
     ) -> None:
-        self._k, self._heads, self._length, self._count = k, heads, length, count
+        self._k, self._heads, self._length = k, heads, length
         self._cache, self._table, self._head = cache, table, head
-        most, self._words = job_rows(heads) * heads.group, softmax.part_words(heads.size)
+        most, self._words = job_rows(heads) * heads.group, attention_parts.part_words(heads.size)
         self.queries, self.parts = (k.scratch(F32, most * self._words) for _ in range(2))
         self.scores = k.scratch(F32, most * _SCORES_STRIDE)  # and then shares
-        self._strip_vectors = max(2, PAGE_SIZE // k.lanes)
-        self._strip = k.scratch(F32, max(KEY_BLOCK, heads.size) * self._strip_vectors * k.lanes)
+        self._multiplier = Multiplier(k, count, heads.group, depth=max(KEY_BLOCK, heads.size))
 
     def score(self, first_key: Value, keys: Value) -> None:
-        k = self._k
-        for vectors, multiply in self._ways(self.queries, self._words, self.scores, _SCORES_STRIDE):
-            with k.loop(0, keys, vectors * k.lanes) as key:
-                multiply(
-                    partial(self._keys, first_key + key, vectors),
-                    vectors,
-                    key,
-                    self._k.index(self._heads.size),
-                )
+        k, product = self._k, Product(self.queries, self._words, self.scores, _SCORES_STRIDE)
+        for way in self._multiplier.ways():
+            with k.loop(0, keys, way.vectors * k.lanes) as key:
+                source = partial(self._keys, first_key + key, way.vectors)
+                way.multiply(product, Strip(source, k.index(self._heads.size), way.vectors, key))
 
     def mix(self, first_key: Value, keys: Value) -> None:
-        k, mixed = self._k, self.parts + softmax.MIXED
-        for vectors, multiply in self._ways(self.scores, _SCORES_STRIDE, mixed, self._words):
-            for first, width in k.spans(self._heads.size, vectors * k.lanes):
-                multiply(
-                    partial(self._values, first_key, keys, first, width), -(-width // k.lanes), first, keys
-                )
-
-    def _ways(
-        self, factors: Pointer, factor_stride: int, out: Pointer, out_stride: int
-    ) -> Iterator[tuple[int, Callable[[Vectors, int, Value, Value], None]]]:
-        """For each way to do out = factors @ source: how many vectors wide it works, and its multiply."""
-        k, group, width = self._k, self._heads.group, self._strip_vectors * self._k.lanes
-
-        def tile(source: Vectors, vectors: int, column: Value, first: Value, queries: int) -> None:
-            sums = [[Variable(k.floats(0)) for _ in range(vectors)] for _ in range(queries)]
-            rows = factors + first * factor_stride
-            for number, loaded in source():
-                for i, row in enumerate(sums):
-                    factor = (rows + number + i * factor_stride).broadcast(k.lanes)
-                    for total, vector in zip(row, loaded, strict=True):
-                        total.set(k.multiply_add(factor, vector, total.get()))
-            for i, row in enumerate(sums):
-                for v, total in enumerate(row):
-                    (out + (first + i) * out_stride + column + v * k.lanes).store(total.get())
-
-        def directly(source: Vectors, vectors: int, column: Value, depth: Value) -> None:
-            tile(source, vectors, column, k.index(0), group)
-
-        def by_strips(source: Vectors, vectors: int, column: Value, depth: Value) -> None:
-            def strip() -> Iterator[tuple[Value, list[Value]]]:
-                for start, count in k.tiles(0, depth, [4, 1]):
-                    for number in (start + i for i in range(count)):
-                        at = self._strip + number * width
-                        yield number, [(at + v * k.lanes).load(k.lanes) for v in range(vectors)]
-
-            for number, loaded in source():
-                for v, vector in enumerate(loaded):
-                    (self._strip + number * width + v * k.lanes).store(vector)
-            widest = k.isa.accumulators // self._strip_vectors
-            for first, queries in k.tiles(0, self._count, sorted({widest, -(-widest // 2), 1}, reverse=True)):
-                tile(strip, vectors, column, first, queries)
-
-        fitting = min(8, 1 << (k.isa.accumulators // group).bit_length() >> 1)
-        few = group if fitting >= self._strip_vectors else 0
-        if few:
-            with k.when(self._count <= few):
-                yield fitting, directly
-        with k.when(self._count > few):
-            yield self._strip_vectors, by_strips
+        k, mixed = self._k, self.parts + attention_parts.MIXED
+        product = Product(self.scores, _SCORES_STRIDE, mixed, self._words)
+        for way in self._multiplier.ways():
+            for first, width in k.spans(self._heads.size, way.vectors * k.lanes):
+                source = partial(self._values, first_key, keys, first, width)
+                way.multiply(product, Strip(source, keys, -(-width // k.lanes), first))
 
     def _keys(self, first_key: Value, vectors: int) -> Iterator[tuple[Value, list[Value]]]:
         """Each element of some keys. Their values, and the keys that come next, are fetched meanwhile."""

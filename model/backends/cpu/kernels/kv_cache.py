@@ -5,14 +5,15 @@ one key, and values as [slot, head size], so that a lane is one element of the o
 follow each, as [groups of elements, slot].
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
-from octavo.model.backends.cpu.emit import Pointer, Value
+from octavo.model.backends.cpu.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 from octavo.model.batch import PAGE_SIZE
-from octavo.model.kv_types import Q8_GROUP, KvType, head_bytes
+from octavo.model.kv_types import Q8_GROUP, VALUE_LIMITS, KvType, head_bytes
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,13 @@ class Sheet:
             return loaded * self._scale(first_element, slot).broadcast(k.lanes)
         return loaded
 
-    def store(self, slot: Value, source: Pointer, *, as_key: bool) -> None:
+    def store(self, slot: Value, source: Pointer, is_faulty: Value, *, as_key: bool) -> None:
         k, size = self._k, self._heads.size
+        stand_in = k.floats(math.nan if as_key else 0)
         for first, width in k.spans(size, Q8_GROUP):
             parts = [(first + at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
-            stored = self._narrow([k.load(source + at, n) for at, n in parts], self._scale(first, slot))
+            group = [stand_in.where(is_faulty, k.load(source + at, n)) for at, n in parts]
+            stored = self._narrow(group, self._scale(first, slot))
             for (at, n), vector in zip(parts, stored, strict=True):
                 if as_key:
                     column = self._elements + at * PAGE_SIZE + slot
@@ -97,11 +100,16 @@ class Sheet:
 
 
 def store_kv(k: Kernel, heads: Heads) -> None:
-    """A job is one row."""
+    """A job is one row. See VALUE_LIMITS for what becomes of a value that does not fit."""
     cache, keys, values, positions, tables, pages = k.arguments(I8, F32, F32, I32, I32, I32)
     position = positions[k.job]
     page, slot = pages[tables[k.job] + position // PAGE_SIZE], position % PAGE_SIZE
     with k.loop(0, heads.kv_count) as head:
-        sheet = Sheet.of_keys(k, heads, cache, page, head)
-        sheet.store(slot, keys.row(k.job) + head * heads.size, as_key=True)
-        sheet.of_values().store(slot, values.row(k.job) + head * heads.size, as_key=False)
+        key, value = (x.row(k.job) + head * heads.size for x in (keys, values))
+        faults = Variable(k.floats(0))
+        for at, n in k.vectors(heads.size):
+            size = (k.load(value + at, n).view(I32) & 0x7FFFFFFF).view(F32)
+            faults.set(faults.get().where(size < VALUE_LIMITS[heads.kv_type], 1))
+        sheet, is_faulty = Sheet.of_keys(k, heads, cache, page, head), faults.get().sum().lane() > 0
+        sheet.store(slot, key, is_faulty, as_key=True)
+        sheet.of_values().store(slot, value, is_faulty, as_key=False)
