@@ -81,7 +81,7 @@ async def ask(http: httpx.AsyncClient, rng: random.Random) -> str:
         return f"FAILED: {error!r}"
     if is_bad:
         return f"{'refused' if 400 <= reply.status_code < 500 else 'FAILED'} {reply.status_code}"
-    is_whole = not body.get("stream") or received.endswith(b"[DONE]\n\n") or b'"usage":{' in received
+    is_whole = not body.get("stream") or b"data: [DONE]\n\n" in received or b'"usage":{' in received
     is_sound = reply.status_code == 200 and is_whole and b'{"error":{' not in received
     return "answered" if is_sound else f"FAILED {reply.status_code}: {received[-200:]!r}"
 

@@ -77,6 +77,7 @@ class EngineSettings:
     max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
     max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
     max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
+    max_stop_chars: int = _setting(1024, "The longest stop string.", within=(1, 10**6))
     max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, LONGEST_GRAMMAR))
     max_grammar_seconds: int = _setting(
         10, "How long a request's grammar may take to compile.", within=(1, 3600)
@@ -120,6 +121,12 @@ class HttpSettings:
     ssl_keyfile: str | None = _setting(None, "Its private key, unless that is in the same file.")
     max_body_bytes: int = _setting(16 << 20, "The largest request body.", within=(1, 2**32))
     max_json_depth: int = _setting(128, "How deep a body's arrays and objects may nest.", within=(4, 200))
+    max_json_values: int = _setting(
+        500_000, "The most values in a body. An array or object is 10.", within=(100, 10**9)
+    )
+    max_reply_logprobs: int = _setting(
+        1_000_000, "The most log-probabilities in a reply that is not streamed.", within=(1, 10**10)
+    )
     max_waiting_requests: int = _setting(
         1024, "The most requests that wait. Others get a 429.", within=(0, 10**6)
     )

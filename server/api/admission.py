@@ -8,6 +8,7 @@ from octavo.server.api.service import Service
 from octavo.server.errors import RequestError
 
 _LARGEST_BODIES_AT_ONCE = 16  # without this, a full queue of large bodies would take all memory
+_SMALL_BODY = 1 << 18  # which large ones cannot shut out
 
 
 class Admission:
@@ -29,7 +30,11 @@ class Admission:
             received, self._body_bytes = received + size, self._body_bytes + size
             if received > most:
                 raise _too_large(most)
-            if size and self._body_bytes > _LARGEST_BODIES_AT_ONCE * max(most, 1 << 24):
+            if (
+                size
+                and received > _SMALL_BODY
+                and self._body_bytes > _LARGEST_BODIES_AT_ONCE * max(most, 1 << 24)
+            ):
                 raise _overloaded("The server holds too many large requests.")
             return message
 

@@ -14,6 +14,7 @@ from octavo.server.api.errors import install_error_handlers
 from octavo.server.api.metrics import Metrics
 from octavo.server.api.service import Service
 from octavo.server.api.tracing import Tracing
+from octavo.server.api.workers import Workers
 from octavo.server.engine.bridge import Bridge
 from octavo.server.engine.runtime import Runtime
 from octavo.server.settings import HttpSettings
@@ -26,11 +27,13 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         bridge = Bridge(runtime.engine, settings.stall_seconds)
-        app.state.service = Service(runtime, bridge, settings)
+        workers = Workers(bridge)
+        app.state.service = Service(runtime, bridge, workers, settings)
         metrics.watch(app.state.service)
         try:
             yield
         finally:
+            workers.close()
             await bridge.close()
 
     # FastAPI's documentation pages would load their scripts from another host.

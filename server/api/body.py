@@ -1,22 +1,38 @@
 """Reads a request's body as JSON, whatever its Content-Type, and checks it against a model."""
 
-import asyncio
-import codecs
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pydantic_core
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
+from octavo.server.api.json_limits import parse
+from octavo.server.api.workers import LARGE_BODY
 from octavo.server.errors import CLIENT_LEFT, RequestError
+from octavo.server.settings import HttpSettings
+
+
+def _stop_at_first_faults(schema: Any) -> None:
+    """Otherwise pydantic reports each bad item of a list, which takes a thousand times its size in memory."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list) else ():
+        _stop_at_first_faults(part)
 
 
 class Shape(BaseModel):
     """An object in a body. A field that is null counts as left out."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow", frozen=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _stop_at_first_faults(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -29,40 +45,26 @@ class Shape(BaseModel):
 S = TypeVar("S", bound=Shape)
 T = TypeVar("T")
 
-_QUICK_BYTES = 1 << 15  # a body that the event loop checks sooner than it could hand it to a thread
+_MOST_FAULTS = 1000  # listing many more, only to name the first, would stall the server
 
 
 async def read_body(http: Request, shape: type[S]) -> S:
+    service = http.app.state.service
     try:
-        raw = await http.body()
+        raw = await service.workers.while_serving(http.body())
     except ClientDisconnect:
         raise RequestError("The connection closed before the whole body came.", status=CLIENT_LEFT) from None
-    parse = partial(_parse, raw, shape, http.app.state.service.settings.max_json_depth)
-    return parse() if len(raw) < _QUICK_BYTES else await asyncio.to_thread(parse)
+    check = partial(_checked, raw, shape, service.settings)
+    return check() if len(raw) < LARGE_BODY else cast(S, await service.workers.run(http, check))
 
 
-def _parse(raw: bytes, shape: type[S], deepest: int) -> S:
+def _checked(raw: bytes, shape: type[S], limits: HttpSettings) -> S:
     try:
-        # Unlike the standard parser, this one refuses NaN, half a surrogate pair and bottomless nesting.
-        value = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    if raw.count(b"[") + raw.count(b"{") > deepest and _depth(value) > deepest:
-        raise RequestError(
-            f"The body may nest at most {deepest} deep. The server's --max-json-depth sets that."
-        )
-    try:
-        return shape.model_validate(value)
+        return shape.model_validate(parse(raw, limits.max_json_depth, limits.max_json_values))
     except ValidationError as error:
+        if error.error_count() > _MOST_FAULTS:
+            raise RequestError(f"The body has {error.error_count():,} invalid fields.") from None
         raise _explained(error.errors()[0]) from None
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
 def required(value: T | None, param: str) -> T:

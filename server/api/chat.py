@@ -1,6 +1,5 @@
 """POST /v1/chat/completions"""
 
-import asyncio
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -46,8 +45,8 @@ class ChatBody(GenerationBody, ChatFields):
 async def create_chat_completion(http: Request, service: Served) -> Response:
     """Answers a conversation."""
     body = await read_body(http, ChatBody)
-    model = service.admit(body)
-    request = await asyncio.to_thread(_request, body, service.runtime.intake)
+    model = service.accept(body)
+    request = await service.workers.run(http, _request, body, service.runtime.intake)
     dialect = ChoicesDialect(
         _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
     )

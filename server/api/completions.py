@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -43,8 +42,8 @@ class CompletionBody(GenerationBody):
 async def create_completion(http: Request, service: Served) -> Response:
     """Continues a text."""
     body = await read_body(http, CompletionBody)
-    model = service.admit(body)
-    request = await asyncio.to_thread(_request, body, service.runtime.intake)
+    model = service.accept(body)
+    request = await service.workers.run(http, _request, body, service.runtime.intake)
     dialect = ChoicesDialect(
         _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
     )

@@ -1,6 +1,7 @@
 """An HTTP connection that does not wait for ever on its client."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 import h11
@@ -43,6 +44,24 @@ class Connection(H11Protocol):
     def on_response_complete(self) -> None:
         self._stalls = 0
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if (
+            self.scheme == "https" and self.transport.is_closing()
+        ):  # an idle client never answers TLS's goodbye
+            self.loop.call_later(1, self.transport.abort)
+
+    def send_400_response(self, msg: str) -> None:
+        """For malformed HTTP. A request that is under way can have no reply of its own after that."""
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+        with contextlib.suppress(h11.LocalProtocolError):  # a reply has begun already
+            super().send_400_response(msg)
+        self.transport.close()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Some clients offer HTTP/2 with every request, and do well without it."""
 
     def _check(self) -> None:
         unsent = self.transport.get_write_buffer_size()

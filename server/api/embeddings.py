@@ -1,6 +1,5 @@
 """POST /v1/embeddings"""
 
-import asyncio
 import base64
 from typing import Literal
 
@@ -29,13 +28,13 @@ class EmbeddingsBody(PoolingBody):
 async def create_embeddings(http: Request, service: Served) -> Response:
     """A vector for each input."""
     body = await read_body(http, EmbeddingsBody)
-    name, model = service.admit(body), service.runtime.model
+    name, model = service.accept(body), service.runtime.model
     if (body.dimensions or 0) > model.plan.hidden.width:
         raise RequestError(
             f"dimensions may be at most {model.plan.hidden.width} for this model.", "dimensions"
         )
-    request = await asyncio.to_thread(
-        service.runtime.intake.pooled, "embed", body.input, "input", body.cache_salt
+    request = await service.workers.run(
+        http, service.runtime.intake.pooled, "embed", body.input, "input", body.cache_salt
     )
 
     def entry(delta: Delta) -> Json:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import PlainValidator, model_validator
 
 from octavo.server.api.body import Shape
-from octavo.server.decoding.params import Integer, SamplingParams
+from octavo.server.decoding.params import Integer, Salt, SamplingParams
 from octavo.server.errors import RequestError
 
 Refusals: TypeAlias = dict[str, tuple[tuple[Any, ...], str]]
@@ -114,7 +114,7 @@ class ModelBody(Shape):
 
 
 class PoolingBody(ModelBody):
-    cache_salt: str = ""
+    cache_salt: Salt = ""
 
     @model_validator(mode="after")
     def _honour_or_refuse(self) -> Self:

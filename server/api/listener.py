@@ -40,11 +40,6 @@ class HttpServer(uvicorn.Server):
         config.ssl = tls
         super().__init__(config)
 
-    @property
-    def engine_busy(self) -> bool:
-        """After `run`."""
-        return self.started and bool(self._app.state.service.bridge.is_running)
-
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
             os._exit(128 + sig)

@@ -1,6 +1,5 @@
 """Sends a request's deltas to the client: as server-sent events, or collected into one reply."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, Protocol, TypeAlias
@@ -13,9 +12,10 @@ from starlette.background import BackgroundTask
 from octavo.server.api.errors import unexpected
 from octavo.server.api.service import Service
 from octavo.server.api.tracing import Trace, trace_of
+from octavo.server.api.workers import while_connected
 from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest
-from octavo.server.errors import CLIENT_LEFT, RequestError
+from octavo.server.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
 Deltas: TypeAlias = AsyncGenerator[list[Delta]]
@@ -53,25 +53,17 @@ async def reply(
 async def whole_reply(
     http: Request, service: Service, request: EngineRequest, word: Callable[[list[Delta]], Json]
 ) -> Response:
-    collecting = asyncio.create_task(_collect(service.bridge.generate(request), trace_of(http.scope)))
-    leaving = asyncio.create_task(_disconnect(http))
-    try:
-        await asyncio.wait([collecting, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not collecting.done():
-            return Response(status_code=CLIENT_LEFT)  # for the log alone
-        choices = collecting.result()
-        # Wording many numbers takes long enough to stall other streams.
-        is_long = choices[0].logprobs or choices[0].vector is not None
+    deltas, most = service.bridge.generate(request), service.settings.max_reply_logprobs
+    choices = await while_connected(http, _collect(deltas, trace_of(http.scope), most))
 
-        def encode() -> bytes:
-            return pydantic_core.to_json(word(choices))
+    def encode() -> bytes:
+        return pydantic_core.to_json(word(choices))
 
-        return Response(
-            await asyncio.to_thread(encode) if is_long else encode(), media_type="application/json"
-        )
-    finally:
-        collecting.cancel()
-        leaving.cancel()
+    # Wording many numbers takes long enough to stall other streams.
+    is_long = choices[0].logprobs or choices[0].vector is not None
+    return Response(
+        await service.workers.run(http, encode) if is_long else encode(), media_type="application/json"
+    )
 
 
 async def _events(deltas: Deltas, dialect: Dialect, trace: Trace) -> AsyncGenerator[bytes]:
@@ -89,14 +81,16 @@ async def _events(deltas: Deltas, dialect: Dialect, trace: Trace) -> AsyncGenera
             yield b"".join(dialect.failure(failure))
 
 
-async def _collect(deltas: Deltas, trace: Trace) -> list[Delta]:
-    collected = []
-    async for batch in deltas:
-        trace.saw(batch)
-        collected += batch
+async def _collect(deltas: Deltas, trace: Trace, most_logprobs: int) -> list[Delta]:
+    collected, logprobs = [], 0
+    async with aclosing(deltas):
+        async for batch in deltas:
+            trace.saw(batch)
+            collected += batch
+            scores = (each.score for delta in batch for each in delta.logprobs or ())
+            if (logprobs := logprobs + sum(1 + len(score.top) for score in scores if score)) > most_logprobs:
+                hint = "Stream it, ask for fewer, or raise --max-reply-logprobs."
+                raise RequestError(
+                    f"The reply has over {most_logprobs:,} log-probabilities. {hint}", "logprobs"
+                )
     return merge(collected)
-
-
-async def _disconnect(http: Request) -> None:
-    while (await http.receive())["type"] != "http.disconnect":
-        pass

@@ -1,6 +1,5 @@
 """POST /v1/rerank and /classify, as vLLM shapes them."""
 
-import asyncio
 import secrets
 import time
 from typing import Annotated, Any
@@ -43,17 +42,17 @@ class ClassifyBody(PoolingBody):
 async def rerank(http: Request, service: Served) -> Response:
     """The documents, most relevant first: by a cross-encoder's score, or else by the cosine of embeddings."""
     body = await read_body(http, RerankBody)
-    name, model, pooled = service.admit(body), service.runtime.model, service.runtime.intake.pooled
+    name, model, pooled = service.accept(body), service.runtime.model, service.runtime.intake.pooled
     if model.label_count > 1:
         raise RequestError(
             f"This model has {model.label_count} labels, not one score. Use /classify.", "model"
         )
     if model.label_count:
         pairs = [(body.query, document) for document in body.documents]
-        request = await asyncio.to_thread(pooled, "classify", pairs, "documents", body.cache_salt)
+        request = await service.workers.run(http, pooled, "classify", pairs, "documents", body.cache_salt)
     else:
-        request = await asyncio.to_thread(
-            pooled, "embed", [body.query, *body.documents], "documents", body.cache_salt
+        request = await service.workers.run(
+            http, pooled, "embed", [body.query, *body.documents], "documents", body.cache_salt
         )
 
     def word(deltas: list[Delta]) -> Json:
@@ -78,9 +77,9 @@ async def rerank(http: Request, service: Served) -> Response:
 async def classify(http: Request, service: Served) -> Response:
     """The likeliest label of each input, and the probability of every label."""
     body = await read_body(http, ClassifyBody)
-    name, model = service.admit(body), service.runtime.model
-    request = await asyncio.to_thread(
-        service.runtime.intake.pooled, "classify", body.input, "input", body.cache_salt
+    name, model = service.accept(body), service.runtime.model
+    request = await service.workers.run(
+        http, service.runtime.intake.pooled, "classify", body.input, "input", body.cache_salt
     )
 
     def entry(delta: Delta) -> Json:

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from octavo.server.api.fields import ModelBody
+from octavo.server.api.workers import Workers
 from octavo.server.engine.bridge import Bridge
 from octavo.server.engine.runtime import Runtime
 from octavo.server.errors import RequestError
@@ -26,12 +27,13 @@ def served_names(runtime: Runtime, settings: HttpSettings) -> list[str]:
 class Service:
     runtime: Runtime
     bridge: Bridge
+    workers: Workers
     settings: HttpSettings
     started: int = field(default_factory=lambda: int(time.time()))
     open_requests: int = 0  # POSTs, from their first header to their reply's end
     _ignored: set[str] = field(default_factory=set)
 
-    def admit(self, body: ModelBody) -> str:
+    def accept(self, body: ModelBody) -> str:
         """Logs each ignored field the first time that it comes. Returns the model's name for the reply."""
         for name in body.model_extra or ():
             if name[:80] not in self._ignored and len(self._ignored) < _MOST_LOGGED:

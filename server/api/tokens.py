@@ -1,7 +1,5 @@
 """POST /tokenize and /detokenize, as vLLM shapes them."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
@@ -36,16 +34,16 @@ class DetokenizeBody(ModelBody):
 async def tokenize(http: Request, service: Served) -> Response:
     """The tokens that the generating routes make of a prompt or of messages."""
     body = await read_body(http, TokenizeBody)
-    service.admit(body)
-    return await asyncio.to_thread(_tokenize, body, service.runtime)
+    service.accept(body)
+    return await service.workers.run(http, _tokenize, body, service.runtime)
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(http: Request, service: Served) -> Response:
     """The text of some tokens, with control tokens spelt out."""
     body = await read_body(http, DetokenizeBody)
-    service.admit(body)
-    return await asyncio.to_thread(_detokenize, body.tokens, service.runtime)
+    service.accept(body)
+    return await service.workers.run(http, _detokenize, body.tokens, service.runtime)
 
 
 def _detokenize(tokens: list[int], runtime: Runtime) -> Response:

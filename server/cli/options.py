@@ -1,6 +1,7 @@
 """Makes a flag and an OCTAVO_* variable of each field of the settings that a command takes."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from octavo.server.errors import SettingsError
 from octavo.server.settings import DEFAULT_MODEL, flag_name
 
 ModelArgument = Annotated[
@@ -30,6 +32,12 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     def gather(**values: Any) -> None:
         for name, group in groups.items():
             given = {setting.name: values.pop(setting.name) for setting in fields(group)}
+            for setting in fields(group):
+                # As happens when a secret is missing. Taking it for "no key" would let everybody in.
+                if not setting.repr and not given[setting.name] and _variable(setting) in os.environ:
+                    raise SettingsError(
+                        f"{_variable(setting)} is set but empty; give it a value, or unset it"
+                    )
             values[name] = group(
                 **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
             )
@@ -42,14 +50,21 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return gather
 
 
+def _variable(setting: Field[Any]) -> str:
+    return f"OCTAVO_{setting.name.upper()}"
+
+
 def _option(setting: Field[Any]) -> inspect.Parameter:
     kind, default, metavar = setting.type, setting.default, None
     if get_origin(kind) is tuple:
         kind, default, metavar = list[str] | None, None, "<str>"
     elif get_origin(kind) is Literal:  # the settings check the choice
         kind, metavar = str, "|".join(get_args(kind))
-    variable = f"OCTAVO_{setting.name.upper()}"
     option = typer.Option(
-        default, flag_name(setting.name), envvar=variable, metavar=metavar, help=setting.metadata["help"]
+        default,
+        flag_name(setting.name),
+        envvar=_variable(setting),
+        metavar=metavar,
+        help=setting.metadata["help"],
     )
     return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)

@@ -53,11 +53,11 @@ def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: E
         print(banner(runtime, served_names(runtime, http), url, keyed=bool(http.api_key)), flush=True)
         sys.setswitchinterval(_GIL_SECONDS)
         server.run([listener])
-        if server.engine_busy:  # with a step that nobody waits for, and that may never end
-            if runtime.disk is not None:
-                runtime.disk.close()
-            logging.shutdown()
-            os._exit(0)
+        # A step or a template may still be running. Nobody waits for it now, and it may never end.
+        if runtime.disk is not None:
+            runtime.disk.close()
+        logging.shutdown()
+        os._exit(0)
 
 
 def _start(model: str, settings: EngineSettings) -> "Runtime":

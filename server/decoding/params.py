@@ -18,6 +18,7 @@ def _listed(value: Any) -> Any:
 
 
 Integer = Annotated[int, BeforeValidator(_whole)]
+Salt = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 
@@ -45,10 +46,10 @@ class SamplingParams(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, description="By token id.")
     seed: Integer | None = Field(None, description="Makes the choices repeat.")
     stop: Stops = Field([], description="Texts that end the reply, and are left out of it.")
-    stop_token_ids: list[Integer] = Field([], description="Tokens that do the same.")
+    stop_token_ids: list[Integer] = Field([], max_length=1024, description="Tokens that do the same.")
     min_tokens: Integer = Field(0, ge=0, description="Nothing stops the reply before it has this many.")
     ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
-    cache_salt: str = Field("", description="Requests share cached prefixes only if their salts are equal.")
+    cache_salt: Salt = Field("", description="Requests share cached prefixes only if their salts are equal.")
 
     @cached_property
     def bias_arrays(self) -> tuple[NDArray[np.intp], NDArray[np.float32]]:

@@ -1,4 +1,7 @@
-"""Runs the engine on its own thread, for callers on an event loop. Nothing else crosses between the two."""
+"""Runs the engine on its own thread, for callers on an event loop.
+
+Nothing else crosses between the two, but for the counters that the metrics read.
+"""
 
 import asyncio
 import logging
@@ -25,7 +28,8 @@ class Bridge:
         self._engine, self._loop, self._stall_seconds = engine, asyncio.get_running_loop(), stall_seconds
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
         self._inboxes: dict[Request, asyncio.Queue[list[Delta | RequestError]]] = {}  # an item for each step
-        self._ending: RequestError | None = None
+        self._paused: set[Request] = set()
+        self._ending, self._has_ended = "", asyncio.Event()
         # The engine's thread writes these two.
         self._step_began: float | None = None
         self.load = engine.load()
@@ -34,17 +38,19 @@ class Bridge:
     @property
     def fault(self) -> RequestError | None:
         """Why no request can be taken now."""
-        began = self._step_began
-        if self._ending is None and began is not None and time.monotonic() - began > self._stall_seconds:
+        if self._ending:
+            return _unavailable(self._ending)
+        if (began := self._step_began) is not None and time.monotonic() - began > self._stall_seconds:
             return _unavailable(f"The engine has spent over {self._stall_seconds} s on one step.")
-        return self._ending and _unavailable(self._ending.message)  # a new one, with no traceback to grow
+        return None
 
-    @property
-    def is_running(self) -> bool:
-        return self._thread.is_alive()
+    async def ending(self) -> RequestError:
+        """Waits until the engine stops or dies, and says which."""
+        await self._has_ended.wait()
+        return _unavailable(self._ending)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
-        """Yields what has come since the last time. Closing or cancelling it aborts the request."""
+        """Yields the deltas of each step. Closing or cancelling it aborts the request."""
         if fault := self.fault:
             raise fault
         inbox = self._inboxes[request] = asyncio.Queue()
@@ -52,18 +58,20 @@ class Bridge:
         unfinished = request.choices
         try:
             while unfinished:
-                steps = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-                events = [event for step in steps for event in step]
-                if len(steps) >= _MOST_UNREAD_STEPS:
+                if not inbox.empty():
+                    await asyncio.sleep(0)  # so that a backlog does not keep the loop to itself
+                elif request in self._paused:
+                    self._paused.remove(request)
                     self._commands.put(partial(self._engine.resume, request))
+                events = await inbox.get()
                 if deltas := [event for event in events if isinstance(event, Delta)]:
                     unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                     yield deltas
-                for event in events if unfinished else ():
-                    if isinstance(event, RequestError):
-                        raise event
+                if isinstance(events[-1], RequestError):
+                    raise events[-1]
         finally:
             del self._inboxes[request]
+            self._paused.discard(request)
             if unfinished:
                 self._commands.put(partial(self._engine.abort, request))
 
@@ -73,7 +81,7 @@ class Bridge:
         self._end("The server has stopped. Send the request again.")
 
     async def close(self) -> None:
-        """Does not wait long for an engine that hangs: see `is_running`."""
+        """Does not wait long for an engine that hangs."""
         self.stop()
         await asyncio.to_thread(self._thread.join, _CLOSING_SECONDS)
 
@@ -108,12 +116,14 @@ class Bridge:
         for request, step in by_request.items():
             if inbox := self._inboxes.get(request):
                 inbox.put_nowait(step)
-                if inbox.qsize() == _MOST_UNREAD_STEPS:
+                if inbox.qsize() >= _MOST_UNREAD_STEPS and request not in self._paused:
+                    self._paused.add(request)
                     self._commands.put(partial(self._engine.pause, request))
 
     def _end(self, message: str) -> None:
-        if self._ending is None:
-            self._ending = _unavailable(message)
+        if not self._ending:
+            self._ending = message
+            self._has_ended.set()
             self._deliver([(request, _unavailable(message)) for request in self._inboxes])
 
 

@@ -83,6 +83,8 @@ class Intake:
     ) -> Request:
         self._check_generates()
         chat_format, tools = self._chat_format(), _callable(chat)
+        if len(chat.messages) > self.context:
+            raise self._far_too_long("messages")
         params, prompt = self._resolved(params), self._hopeful(chat_format.render(chat), "messages")
         ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
         form = ReplyForm(
@@ -156,11 +158,12 @@ class Intake:
     def _hopeful(self, text: str, param: str) -> str:
         """Refuses a text that cannot possibly fit, without tokenizing all of it."""
         if self._tokenizer.surely_exceeds(text, self.context):
-            message = (
-                f"This model's maximum context length is {self.context} tokens, but the input has far more."
-            )
-            raise RequestError(f"{message} Shorten it.", param, "context_length_exceeded")
+            raise self._far_too_long(param)
         return text
+
+    def _far_too_long(self, param: str) -> RequestError:
+        message = f"This model's maximum context length is {self.context} tokens, but the input has far more."
+        return RequestError(f"{message} Shorten it.", param, "context_length_exceeded")
 
     def _check_generates(self) -> None:
         if not self._model.plan.generates:
@@ -190,6 +193,8 @@ class Intake:
     def _resolved(self, params: SamplingParams) -> SamplingParams:
         _at_most(params.n, self._limits.max_n, "n", "choices", "--max-n")
         _at_most(len(params.stop), self._limits.max_stops, "stop", "strings", "--max-stops")
+        longest = max(map(len, params.stop), default=0)
+        _at_most(longest, self._limits.max_stop_chars, "stop", "characters in one", "--max-stop-chars")
         self.check_tokens(list(params.logit_bias), "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:

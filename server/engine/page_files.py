@@ -32,8 +32,7 @@ def private_folder(parent: Path) -> Path:
     """Pages give away the prompts that made them, and a forged one changes answers."""
     folder = parent / "pages"
     try:
-        parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
+        _make(folder)
         status = folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise SettingsError(f"--kv-cache-dir: {folder} must be a folder of your own, and not a link")
@@ -47,7 +46,9 @@ class PageFiles:
     def __init__(self, folder: Path) -> None:
         self._folder, self._warned_at = folder, -float("inf")
         self._unwritten: dict[str, bytes] = {}
-        self.failed: queue.SimpleQueue[str] = queue.SimpleQueue()  # names that could not be written
+        self.failed: queue.SimpleQueue[str] = (
+            queue.SimpleQueue()
+        )  # names whose files were not written, or have gone
         self._changes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="octavo-pages", daemon=True)
         self._thread.start()
@@ -82,8 +83,7 @@ class PageFiles:
         self._changes.put(partial(self._write, name, page))
 
     def touch(self, name: str) -> None:
-        now = time.time_ns()
-        self._changes.put(partial(os.utime, self._folder / name, ns=(now, now)))
+        self._changes.put(partial(self._touch, name, time.time_ns()))
 
     def remove(self, name: str) -> None:
         self._changes.put((self._folder / name).unlink)
@@ -97,9 +97,17 @@ class PageFiles:
             with contextlib.suppress(OSError):  # the file is gone already
                 change()
 
+    def _touch(self, name: str, now: int) -> None:
+        try:
+            os.utime(self._folder / name, ns=(now, now))
+        except FileNotFoundError:
+            self.failed.put(name)
+
     def _write(self, name: str, page: bytes) -> None:
         unfinished = self._folder / f"{name}.{os.getpid()}.tmp"
         try:
+            if not self._folder.exists():  # somebody has cleared the cache
+                _make(self._folder)
             with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.writelines((_header(name, page), page))
             unfinished.replace(self._folder / name)
@@ -111,6 +119,11 @@ class PageFiles:
             unfinished.unlink()
         finally:
             self._unwritten.pop(name, None)
+
+
+def _make(folder: Path) -> None:
+    for each in (folder.parent, folder):
+        each.mkdir(0o700, parents=True, exist_ok=True)
 
 
 def _header(name: str, page: bytes) -> bytes:

@@ -3,11 +3,13 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
 
 from octavo.model.tokenizer import Tokenizer
+from octavo.server.api import json_limits
 from octavo.server.decoding.grammar import GrammarCompiler
 from octavo.server.decoding.params import SamplingParams
 from tests.support.servers import HEAD, Turnstile, error_of, eventually, hosting, serving
@@ -29,6 +31,7 @@ def strict(tiny_llama):
         ({"n": 2}, {"n": 3}, "--max-n"),
         ({"prompt": ["a"] * 3}, {"prompt": ["a"] * 2, "n": 2}, "--max-prompts"),
         ({"stop": ["x"]}, {"stop": ["x", "y"]}, "--max-stops"),
+        ({"stop": "x" * 1024}, {"stop": "x" * 1025}, "--max-stop-chars"),
         (
             {"structured_outputs": {"regex": "a"}},
             {"structured_outputs": {"regex": "a" * 200}},
@@ -65,7 +68,7 @@ def test_a_body_is_counted_as_it_arrives(tiny_runtime):
                 assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-@pytest.mark.parametrize(("depth", "status"), [(128, 200), (129, 400), (100_000, 400)])
+@pytest.mark.parametrize(("depth", "status"), [(128, 200), (129, 400), (10_000, 400)])
 def test_nesting(server, depth, status):
     body = b'{"prompt": "[[[", "max_tokens": 1, "metadata": %s}' % (b"[" * (depth - 1) + b"]" * (depth - 1))
     assert server.http.post("/v1/completions", content=body).status_code == status
@@ -81,6 +84,63 @@ def test_a_hopeless_prompt_is_not_tokenized_whole(server, monkeypatch, route, fi
     monkeypatch.setattr(Tokenizer, "encode_whole", None)
     assert server.refusal(route, **{field: "word " * 2_000_000}).code == "context_length_exceeded"
     assert 0 < sum(seen) < 10_000
+
+
+def test_values_are_counted_but_not_within_strings(tiny_runtime):
+    with hosting(tiny_runtime, max_json_values=100) as server:
+        assert server.complete(metadata=['\\", [{' * 200 + "\\", *range(70)], max_tokens=1).choices
+        for many in ([0] * 100, [[]] * 10):
+            assert (
+                "--max-json-values"
+                in server.refusal("/v1/completions", 413, prompt="a", metadata=many).message
+            )
+
+
+def test_a_list_of_faults_is_refused_at_its_first(server):
+    assert server.refusal("/v1/completions", prompt="a", stop=[1] * 5000).param == "stop[0]"
+    assert server.refusal("/v1/chat/completions", messages=[{}] * 5000).param == "messages[0].role"
+    extras = dict.fromkeys(map(str, range(5000)), 1)
+    assert "5,000" in server.refusal("/v1/completions", prompt="a", structured_outputs=extras).message
+
+
+def test_a_collected_reply_has_a_limit_that_a_stream_has_not(tiny_runtime):
+    with hosting(tiny_runtime, max_reply_logprobs=30) as server:
+        fields = {"logprobs": 2, "ignore_eos": True}
+        assert server.complete(max_tokens=10, **fields).choices
+        assert (
+            "--max-reply-logprobs"
+            in server.refusal("/v1/completions", prompt="a", max_tokens=11, **fields).message
+        )
+        assert server.complete(max_tokens=11, stream=True, **fields)
+
+
+def test_large_requests_wait_apart_and_not_for_clients_that_left(tiny_runtime, monkeypatch):
+    over, begun, parse = threading.Event(), [], json_limits.parse
+
+    def slow(raw, *limits):
+        if len(raw) > 1000:
+            begun.append(raw)
+            over.wait(60)
+        return parse(raw, *limits)
+
+    monkeypatch.setattr("octavo.server.api.body.parse", slow)
+    with hosting(tiny_runtime) as server:
+        with ExitStack() as stack:
+            for _ in range(5):
+                stack.enter_context(server.posting({"prompt": "a" * 40_000}))
+            eventually(lambda: server.service.open_requests == 5 and len(begun) == 2)
+            assert server.complete().choices
+        eventually(lambda: server.service.open_requests == 0)
+        over.set()
+    assert len(begun) == 2
+
+
+def test_the_end_of_a_drain_tells_an_unfinished_upload_why(tiny_runtime):
+    with hosting(tiny_runtime, drain_seconds=0) as server:
+        connection = server.connect(HEAD + b"Content-Length: 9\r\n\r\n{")
+        eventually(lambda: server.service.open_requests == 1)
+    with connection:
+        assert connection.recv(12) == b"HTTP/1.1 503"
 
 
 def test_a_long_text_of_few_tokens_is_not_hopeless(smollm):

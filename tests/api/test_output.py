@@ -131,4 +131,4 @@ def test_a_silent_stream_gets_comments_unless_they_are_off(tmp_path, monkeypatch
         monkeypatch.setattr(server.backend, "forward", lambda chunks: time.sleep(2) or forward(chunks))
         text = server.http.post("/v1/completions", json={"prompt": "a", "stream": True, "max_tokens": 1}).text
     assert text.startswith(":") == commented
-    assert text.endswith("data: [DONE]\n\n")
+    assert [line for line in text.splitlines() if line.startswith("data:")][-1] == "data: [DONE]"

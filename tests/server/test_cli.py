@@ -98,6 +98,12 @@ def test_a_key_from_the_environment_and_a_json_log(tiny_llama):
     assert [line["status"] for line in lines if line["message"] == "request"] == [401, 200]
 
 
+def test_an_empty_key_in_the_environment_is_refused(tiny_llama):
+    with started(tiny_llama, OCTAVO_API_KEY=" ") as (process, _):
+        assert process.wait(60) == 1
+        assert "OCTAVO_API_KEY is set but empty" in process.stderr.read()
+
+
 def test_a_second_signal_exits_at_once(tiny_llama):
     body = {"prompt": "a", "max_tokens": 250, "n": 128, "ignore_eos": True, "stream": True}
     with started(tiny_llama, "--backend=numpy", "--max-num-seqs=1", "--drain-seconds=600") as (

@@ -1,6 +1,7 @@
 """The prefix cache that outlives a server."""
 
 import errno
+import shutil
 import stat
 from pathlib import Path
 
@@ -115,6 +116,15 @@ def test_a_full_disk_is_one_warning(tiny_llama, tmp_path, monkeypatch, caplog):
         assert not pages(tmp_path)
         assert caplog.text.count("No space left") == 1
         ask(runtime)
+    assert once(tiny_llama, tmp_path)[1] == 96
+
+
+def test_the_folder_may_be_removed_under_a_running_server(tiny_llama, tmp_path):
+    with running(tiny_llama, backend="numpy", kv_cache_dir=str(tmp_path)) as runtime:
+        ask(runtime)
+        eventually(lambda: not runtime.disk._files._unwritten)
+        shutil.rmtree(tmp_path / "pages")
+        eventually(lambda: ask(runtime) and len(list(tmp_path.glob("pages/" + "?" * 64))) == 6)
     assert once(tiny_llama, tmp_path)[1] == 96
 
 

@@ -1,7 +1,5 @@
 """POST /v1/responses. It stores nothing, so each request carries its whole history."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 
 from octavo.server.api.body import documented, read_body
@@ -17,7 +15,7 @@ router = APIRouter()
 async def create_response(http: Request, service: Served) -> Response:
     """Answers a list of input items."""
     body = await read_body(http, ResponsesBody)
-    model = service.admit(body)
-    request = await asyncio.to_thread(body.request, service.runtime.intake)
+    model = service.accept(body)
+    request = await service.workers.run(http, body.request, service.runtime.intake)
     dialect = ResponsesDialect({"model": model, **body.settings(request)}, service.runtime.model.tokenizer)
     return await reply(http, service, request, dialect, stream=body.stream)
