@@ -10,20 +10,37 @@ import numpy as np
 
 from octavo.model.backends.cpu import isa
 from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
+from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.batch import Capacity, Chunk, pages_for
 from octavo.model.loader import start_backend
 
 
 def _unsigned_dot(steps, largest):
-    sums = None
-    for weights, inputs, quad in steps:
-        sums = sums or [[panel.like(0) for _ in inputs] for panel in weights]
-        for t, source in enumerate(inputs):
-            for shift in range(0, 32, 8):
-                signed = ((source + quad).broadcast(16) << 24 - shift).signed_shift(24)
-                for p, panel in enumerate(weights):
-                    sums[p][t] += (panel >> shift & 255) * signed
-    return sums
+    """By the host's own dot product, a piece at a time. Bytes above 127 become signed, less 128."""
+    host, steps, pieces = isa.supported()[0], list(steps), []
+    flips = largest == 255 and host.signed_weights
+    for lanes in (range(at, at + host.lanes) for at in range(0, 16, host.lanes)):
+        narrow = [
+            s._replace(weights=[w.shuffle(lanes) ^ 0x80808080 * flips for w in s.weights]) for s in steps
+        ]
+        sums = host.dot(narrow, SIGNED if flips else largest)
+        if flips:
+            (ones,) = host.dot([s._replace(weights=[s.weights[0].like(0x01010101)]) for s in narrow], 1)
+            sums = [[total + (one << 7) for total, one in zip(row, ones, strict=True)] for row in sums]
+        pieces.append(sums)
+    return [[_joined(cell) for cell in zip(*rows, strict=True)] for rows in zip(*pieces, strict=True)]
+
+
+def _look_up(table, indices):
+    host = isa.supported()[0]
+    size = 4 * host.lanes
+    return _joined([host.look_up(table, indices.shuffle(range(at, at + size))) for at in range(0, 64, size)])
+
+
+def _joined(parts):
+    while len(parts) > 1:
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 # AVX-512's lanes and weight layout in this machine's own instructions, so that any machine tests those.
@@ -35,7 +52,7 @@ WIDE = replace(
     AVX512_VNNI,
     name="16 lanes",
     dot=_unsigned_dot,
-    look_up=isa.INSTRUCTION_SETS[-1].look_up,
+    look_up=_look_up,
     tiles={2: 2, 1: 2},
     **_HOST,
 )
