@@ -1,12 +1,13 @@
 """octavo serve"""
 
+import ctypes
 import gc
 import logging
 import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -72,3 +73,5 @@ def _start(model: str, settings: EngineSettings) -> "Runtime":
     finally:
         gc.freeze()
         gc.enable()
+        with suppress(AttributeError):  # only glibc has it. It hands back what compiling and packing freed.
+            ctypes.CDLL(None).malloc_trim(0)
