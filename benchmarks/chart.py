@@ -41,7 +41,7 @@ def main() -> None:
         for model, ratio in ratios.items():
             parts += [
                 box(LEFT, y, ratio * UNIT, colours[model]),
-                label(LEFT + ratio * UNIT + 5, y + 11, f"{ratio:.1f}"),
+                label(LEFT + ratio * UNIT + 5, y + 11, f"{ratio:.2f}"),
             ]
             y += BAR
         y += BAR

@@ -196,3 +196,10 @@ def test_a_client_that_never_reads_is_dropped(tiny_runtime):
     with hosting(tiny_runtime, client_timeout_seconds=1) as server, server.posting(FLOOD | {"stream": True}):
         eventually(lambda: 'status="499"' in server.http.get("/metrics").text)
         eventually(lambda: server.service.bridge.load[:2] == (0, 0))
+
+
+def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):
+    monkeypatch.setattr("octavo.server.api.admission._LARGEST_BODIES_AT_ONCE", 0)  # so it is always full
+    with hosting(tiny_runtime) as server:
+        assert server.refusal("/v1/completions", 429, prompt="a" * 300_000).code == "server_overloaded"
+        assert server.complete().choices
