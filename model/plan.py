@@ -180,7 +180,7 @@ class Plan:
 
     @property
     def causal(self) -> bool:
-        return all(op.causal for op in self.ops if isinstance(op, Attention))
+        return all(op.causal for op in self.attentions())
 
     @property
     def generates(self) -> bool:

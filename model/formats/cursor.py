@@ -32,9 +32,9 @@ class Cursor:
         raw = self.take(count * struct.calcsize(code))
         return list(struct.unpack(f"<{count}{code}", raw))
 
-    def sized(self, width: int) -> bytes:
-        """Bytes that follow their own length, which is an integer this wide."""
-        return self.take(int.from_bytes(self.take(width), "little"))
+    def sized(self) -> bytes:
+        """Bytes that follow their own 32-bit length."""
+        return self.take(int.from_bytes(self.take(4), "little"))
 
     def strings(self, count: int) -> list[str]:
         """Each follows its 64-bit length. One loop reads them all, since a vocabulary has so many."""

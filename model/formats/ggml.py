@@ -35,7 +35,7 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         if not 0 < heads * head_size == width:
             raise ModelError(path, "damaged, or a GGML file of another model than Llama; use a GGUF file")
         header.expect(4 * vocab_size)
-        pieces = [(header.sized(4), header.numbers("f")[0] if version else None) for _ in range(vocab_size)]
+        pieces = [(header.sized(), header.numbers("f")[0] if version else None) for _ in range(vocab_size)]
         tensors = {}
         while header.position < header.size:
             tensor = _tensor(header, version, aligned=magic == b"tjgg")

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.model.checkpoint import Checkpoint
 from octavo.model.formats import gguf_keys, rope_order
-from octavo.model.plan import Activation, Attention, Experts, Norm, Plan
+from octavo.model.plan import Activation, Experts, Norm, Plan
 from octavo.model.tensor import Tensor
 from octavo.model.vocabulary import PieceTable, Vocabulary
 
@@ -75,7 +75,7 @@ def _settings(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     """What a configuration may leave out is taken from the plan, since llama.cpp's defaults differ."""
     config, rope = checkpoint.config, checkpoint.config.section("rope_parameters")
     attentions, norm = (
-        [op for op in plan.ops if isinstance(op, Attention)],
+        plan.attentions(),
         next(op for op in plan.ops if isinstance(op, Norm)),
     )
     first, windows = attentions[0], [op.window for op in attentions]

@@ -75,7 +75,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
         cursor.position, records = 4 * has_scores, []
         while cursor.position < cursor.size:
             score = cursor.numbers("f")[0] if has_scores else None
-            records.append((cursor.sized(4), score))
+            records.append((cursor.sized(), score))
     return llama_vocabulary(path, records)
 
 

@@ -25,7 +25,10 @@ def error_response(error: RequestError) -> JSONResponse:
     return JSONResponse(error_object(error), error.status, _HEADERS.get(error.status))
 
 
-def unexpected(error: Exception) -> RequestError:
+def for_client(error: Exception) -> RequestError:
+    """The cause of an unforeseen error goes only to the log."""
+    if isinstance(error, RequestError):
+        return error
     log.error("A request failed", exc_info=error)
     return RequestError("The server failed on this request. Its log has the cause.", status=500)
 
@@ -53,9 +56,7 @@ class _Errors:
         except Exception as error:
             if has_begun:
                 raise
-            await error_response(error if isinstance(error, RequestError) else unexpected(error))(
-                scope, receive, send
-            )
+            await error_response(for_client(error))(scope, receive, send)
 
 
 async def _respond_to_routing(http: Request, error: Exception) -> JSONResponse:

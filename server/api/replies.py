@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
-from octavo.server.api.errors import unexpected
+from octavo.server.api.errors import for_client
 from octavo.server.api.service import Service
 from octavo.server.api.tracing import Trace, trace_of
 from octavo.server.api.workers import while_connected
@@ -76,7 +76,7 @@ async def _events(deltas: Deltas, dialect: Dialect, trace: Trace) -> AsyncGenera
                 yield b"".join(data for delta in batch for data in dialect.events(delta))
             yield b"".join(dialect.closing())
         except Exception as error:
-            failure = error if isinstance(error, RequestError) else unexpected(error)
+            failure = for_client(error)
             trace.status = failure.status
             yield b"".join(dialect.failure(failure))
 

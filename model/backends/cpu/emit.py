@@ -87,6 +87,10 @@ class Value:
     def _cast(self, how: str, kind: Type) -> "Value":
         return self if kind is self.type else self.f.pure(kind, f"{how} {self} to {kind}")
 
+    def magnitude(self) -> "Value":
+        """Of floats, as integers. They compare alike, and a NaN is the largest, so a maximum keeps it."""
+        return self.view(I32) & 0x7FFFFFFF
+
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
         return self.f.pure(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 

@@ -92,8 +92,7 @@ class Sheet:
     def _narrow(self, group: list[Value], scale: Pointer) -> list[Value]:
         if self._heads.kv_type != "q8":
             return [self._k.isa.to_half(each) for each in group] if self._heads.kv_type == "f16" else group
-        # Compared as integers, a NaN is the largest magnitude. So it becomes the scale, and is not lost.
-        peak = reduce(Value.max, (each.view(I32) & 0x7FFFFFFF for each in group)).fold(Value.max).view(F32)
+        peak = reduce(Value.max, map(Value.magnitude, group)).fold(Value.max).view(F32)
         scale.store((peak / 127.0).lane())
         inverse = self._k.floats(127) / peak.max(1e-30)
         return [(each * inverse + ROUNDER).view(I32).to(I8) for each in group]
@@ -108,7 +107,7 @@ def store_kv(k: Kernel, heads: Heads) -> None:
         key, value = (x.row(k.job) + head * heads.size for x in (keys, values))
         faults = Variable(k.floats(0))
         for at, n in k.vectors(heads.size):
-            size = (k.load(value + at, n).view(I32) & 0x7FFFFFFF).view(F32)
+            size = k.load(value + at, n).magnitude().view(F32)
             faults.set(faults.get().where(size < VALUE_LIMITS[heads.kv_type], 1))
         sheet, is_faulty = Sheet.of_keys(k, heads, cache, page, head), faults.get().sum().lane() > 0
         sheet.store(slot, key, is_faulty, as_key=True)

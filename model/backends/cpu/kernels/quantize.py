@@ -32,7 +32,7 @@ def quantize(k: Kernel, width: int) -> None:
 
 def _peak(block: Pointer, lanes: int) -> Value:
     """The magnitude that becomes 127: the largest, unless four inputs would then sum past FOUR_INPUTS."""
-    sizes = [(block + at).load(lanes).view(I32) & 0x7FFFFFFF for at in range(0, BLOCK, lanes)]
+    sizes = [(block + at).load(lanes).magnitude() for at in range(0, BLOCK, lanes)]
     fours = [size.view(F32) for size in sizes]
     for distance in (1, 4):
         fours = [each + each.shuffle([i ^ distance for i in range(lanes)]) for each in fours]
