@@ -8,11 +8,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.server.api.errors import error_response
+from octavo.server.api.page import PAGE_PATHS
 from octavo.server.api.sockets import is_loopback
 from octavo.server.errors import RequestError
 from octavo.server.settings import HttpSettings
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = PAGE_PATHS | {"/health"}
 
 
 class BrowserGuard:

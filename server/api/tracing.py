@@ -16,7 +16,7 @@ from octavo.server.errors import CLIENT_LEFT
 log = logging.getLogger("octavo.requests")
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:=/+-]{1,128}")
-_POLLED = ("/health", "/metrics")  # logged only when they fail
+_QUIET = ("/health", "/metrics", "/stats", "/", "/web/{name}")  # logged only when they fail
 
 
 class Trace:
@@ -60,7 +60,7 @@ class Trace:
             fields |= {
                 f"{n}_tokens": getattr(self._usage, f"{n}_tokens") for n in ("prompt", "cached", "completion")
             }
-        level = logging.DEBUG if route in _POLLED and self.status == 200 else logging.INFO
+        level = logging.DEBUG if route in _QUIET and self.status in (200, 304) else logging.INFO
         log.log(level, "request", extra={"fields": fields})
 
 

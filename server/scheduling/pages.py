@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from octavo.model.batch import PAGE_SIZE, pages_for
 from octavo.server.scheduling.sequence import Sequence
@@ -22,6 +22,14 @@ class PageStore(Protocol):
         """The page has these contents, and is in use."""
 
     def release(self, key: bytes) -> None: ...
+
+
+class Snapshot(NamedTuple):
+    """Pages from `touched` on are blank. One below it that is neither held nor blank is cached."""
+
+    touched: int
+    holders: dict[int, int]
+    blank: list[int]
 
 
 class PageManager:
@@ -46,6 +54,14 @@ class PageManager:
     @property
     def cached(self) -> int:
         return len(self._cached)
+
+    def snapshot(self) -> Snapshot:
+        """Safe from another thread, though a page that changes hands meanwhile may be taken for cached.
+
+        Each copy is atomic. The count only grows and is read last, so it covers every page in them.
+        """
+        holders, blank = self._holders.copy(), self._blank.copy()
+        return Snapshot(self._untouched, holders, blank)
 
     def cost(self, sequence: Sequence) -> int:
         """The available pages that the sequence takes to compute all its tokens."""

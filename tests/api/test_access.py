@@ -15,7 +15,7 @@ from tests.support.servers import error_of, hosting
 BODY = {"prompt": "a", "max_tokens": 1}
 
 
-def test_a_key_guards_everything_but_health(tiny_runtime):
+def test_a_key_guards_everything_but_health_and_the_page(tiny_runtime):
     with hosting(tiny_runtime, api_key=("first", "second")) as server:
         for path in {*server.app.openapi()["paths"], "/openapi.json", "/absent", "/health/"} - {"/health"}:
             for method in ("GET", "POST", "OPTIONS"):

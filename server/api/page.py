@@ -1,0 +1,48 @@
+"""GET / and /web/{name}: the browser page. Its files are the same for everyone, so they need no key."""
+
+from hashlib import sha256
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+router = APIRouter(include_in_schema=False)
+
+# Not from `mimetypes`, which asks the host: a browser refuses a module that comes with the wrong type.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FOLDER = Path(__file__).parent.parent / "web"
+_ASSETS = {file.name: file for kind in ("css", "js", "svg") for file in _FOLDER.glob(f"*.{kind}")}
+_POLICY = (
+    "default-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "object-src 'none'",
+    "require-trusted-types-for 'script'",  # the browser then refuses to parse any string as HTML
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # or an upgrade could leave a browser with a mixture of old and new modules
+}
+
+PAGE_PATHS = frozenset({"/", *(f"/web/{name}" for name in _ASSETS)})
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+def page(http: Request) -> Response:
+    return _file(http, _FOLDER / "index.html")
+
+
+@router.api_route("/web/{name}", methods=["GET", "HEAD"])
+def asset(name: str, http: Request) -> Response:
+    if name not in _ASSETS:
+        raise HTTPException(404)
+    return _file(http, _ASSETS[name])
+
+
+def _file(http: Request, file: Path) -> Response:
+    content = file.read_bytes()
+    headers = _HEADERS | {"ETag": f'"{sha256(content).hexdigest()[:32]}"'}
+    if headers["ETag"] in http.headers.get("if-none-match", ""):  # in a list, or made weak by a proxy
+        return Response(status_code=304, headers=headers)
+    return Response(content, media_type=_MEDIA_TYPES[file.suffix], headers=headers)

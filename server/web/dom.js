@@ -1,0 +1,29 @@
+// Making elements. A string given as a child becomes a text node, so nothing here parses HTML.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export const quietButton = (label, onclick) =>
+  element("button", { type: "button", className: "quiet", onclick }, label);
+
+// Changes as little as it can, so that a selection survives and a screen reader does not repeat itself.
+export function setText(parent, text) {
+  const node = parent.firstChild ?? parent.appendChild(new Text());
+  if (!text.startsWith(node.data)) node.data = text;
+  else if (text !== node.data) node.appendData(text.slice(node.length));
+}
+
+// For a message that takes no room while there is nothing to say.
+export function setNotice(notice, text) {
+  notice.hidden = !text;
+  setText(notice, text);
+}
+
+export function announce(text) {
+  byId("announcer").textContent = text;
+}

@@ -1,0 +1,121 @@
+// Starts the page, polls the server, and shows what fits its answer: the key form, the workspace or neither.
+
+import { getStats, hasKey, setKey } from "./api.js";
+import { runCrowd } from "./crowd.js";
+import { byId, element, setNotice } from "./dom.js";
+import { count } from "./format.js";
+import { drawLive } from "./live.js";
+import { startSettings } from "./settings.js";
+import { curl } from "./snippets.js";
+import { codeBlock } from "./text-view.js";
+import { focusDraft, setModel, startWorkspace } from "./workspace.js";
+
+const POLL_MS = 500;
+const RETRY_MS = 2000;
+const ENCODERS = {
+  embed: {
+    purpose: "It turns texts into vectors, for search and clustering.",
+    route: "v1/embeddings",
+    body: { input: ["one text", "another"] },
+  },
+  rerank: {
+    purpose: "It ranks documents by how well they answer a query.",
+    route: "v1/rerank",
+    body: { query: "What is a quarto?", documents: ["A size of book.", "A fruit."] },
+  },
+  classify: { purpose: "It gives a text a label.", route: "classify", body: { input: "I loved it." } },
+};
+
+let shownModel = "";
+let timer = 0;
+let isPolling = false;
+
+async function poll() {
+  clearTimeout(timer);
+  if (isPolling || (document.hidden && shownModel)) return;
+  isPolling = true;
+  try {
+    const stats = await getStats();
+    showModel(stats.model);
+    drawLive(stats);
+    showFault(stats.fault ?? "");
+    timer = setTimeout(poll, POLL_MS);
+  } catch (error) {
+    if (error.status === 401) return askForKey(error);
+    showFault(`${error.message} Trying again…`);
+    if (!document.hidden) timer = setTimeout(poll, RETRY_MS);
+  } finally {
+    isPolling = false;
+  }
+}
+
+function showFault(message) {
+  setNotice(byId("connection"), message);
+  byId("live").classList.toggle("stale", Boolean(message));
+}
+
+function showView(view) {
+  for (const id of ["key-form", "encoder", "workspace"]) byId(id).hidden = id !== view;
+  byId("settings").hidden = byId("crowd-section").hidden = view !== "workspace";
+  byId("live").hidden = view === "key-form";
+  for (const button of panelButtons()) button.hidden = byId(panelOf(button)).hidden;
+  if (byId(document.body.dataset.panel)?.hidden) openPanel("");
+}
+
+function showModel(model) {
+  if (shownModel === JSON.stringify(model)) return;
+  shownModel = JSON.stringify(model);
+  document.title = `${model.id} · Octavo`;
+  Object.assign(byId("model-name"), { textContent: model.id.split("/").at(-1), title: model.id });
+  const facts = [model.weight_type, `${count(model.context)}-token context`, model.backend];
+  byId("model-facts").textContent = facts.join(" · ");
+  byId("crowd").onclick = () => runCrowd(model);
+
+  const encoder = ENCODERS[model.tasks[0]];
+  showView(encoder ? "encoder" : "workspace");
+  if (encoder) {
+    byId("encoder-purpose").textContent = `${encoder.purpose} Try it from a terminal:`;
+    byId("encoder-example").replaceChildren(codeBlock("sh", element("code", {}, curl(encoder))));
+  } else {
+    setModel(model);
+    focusDraft();
+  }
+}
+
+// Polling rests until there is a key to try, so that the server's log does not fill with refusals.
+function askForKey(error) {
+  if (hasKey()) setNotice(byId("key-error"), error.message);
+  setKey(null);
+  shownModel = "";
+  showFault("");
+  showView("key-form");
+  byId("key").focus();
+}
+
+const panelButtons = () => document.querySelectorAll("nav button");
+
+const panelOf = (button) => button.getAttribute("aria-controls");
+
+// A wide window shows both panels whatever this says.
+function openPanel(panel) {
+  document.body.dataset.panel = panel;
+  for (const button of panelButtons()) button.ariaExpanded = String(panelOf(button) === panel);
+}
+
+for (const button of panelButtons()) {
+  button.onclick = () => openPanel(button.ariaExpanded === "true" ? "" : panelOf(button));
+}
+byId("key-form").onsubmit = (event) => {
+  event.preventDefault();
+  setKey(byId("key").value.trim());
+  byId("key").value = "";
+  setNotice(byId("key-error"), "");
+  poll();
+};
+document.addEventListener("visibilitychange", () => byId("key-form").hidden && poll());
+const roomForPanel = matchMedia("(min-width: 48rem)");
+roomForPanel.onchange = () => openPanel(roomForPanel.matches ? "live" : "");
+roomForPanel.onchange();
+startSettings();
+startWorkspace();
+poll();

@@ -1,0 +1,99 @@
+// The settings panel, and the request fields that it stands for. The server checks their ranges.
+
+import { byId, element } from "./dom.js";
+
+const ALTERNATIVES = 5;
+const NUMBERS = [
+  { name: "temperature", label: "Temperature", usual: 1 },
+  { name: "max_tokens", label: "Max tokens", usual: "no limit", isWhole: true },
+  { name: "top_p", label: "Top p", usual: 1 },
+  { name: "top_k", label: "Top k", usual: "off", isWhole: true },
+  { name: "min_p", label: "Min p", usual: 0 },
+  { name: "repetition_penalty", label: "Repetition penalty", usual: 1 },
+  { name: "presence_penalty", label: "Presence penalty", usual: 0, isSigned: true },
+  { name: "frequency_penalty", label: "Frequency penalty", usual: 0, isSigned: true },
+  { name: "seed", label: "Seed", usual: "random", isWhole: true },
+];
+const EXAMPLE_SCHEMA = `{
+  "type": "object",
+  "properties": {
+    "answer": {"type": "string"},
+    "sure": {"type": "boolean"}
+  },
+  "required": ["answer", "sure"]
+}`;
+
+// Each mode has its own, because a completion's default of 16 is too few to read.
+const maxTokens = { chat: "", completion: "128" };
+let shownMode = null;
+
+export function startSettings() {
+  for (const { name, label, isSigned } of NUMBERS) {
+    // Not type="number", which reports a typing error as a blank. A phone's number pad has no minus.
+    const inputMode = isSigned ? "text" : "decimal";
+    const input = element("input", { id: name, inputMode, autocomplete: "off" });
+    byId("numbers").append(element("label", {}, label, input));
+  }
+  const [schema, example] = [byId("schema"), byId("schema-example")];
+  schema.oninput = () => (example.hidden = Boolean(schema.value)); // so that it overwrites nothing
+  example.onclick = () => {
+    Object.assign(schema, { value: EXAMPLE_SCHEMA, rows: 9 }).focus();
+    example.hidden = true;
+  };
+  byId("settings").oninput = (event) => event.target.removeAttribute("aria-invalid");
+}
+
+export function showSettings(mode, defaults) {
+  if (shownMode) maxTokens[shownMode] = byId("max_tokens").value;
+  shownMode = mode;
+  byId("max_tokens").value = maxTokens[mode];
+  byId("system-section").hidden = mode !== "chat";
+  for (const { name, usual } of NUMBERS) {
+    // A default from a GGUF file is a 32-bit float, such as 0.699999988.
+    byId(name).placeholder = name in defaults ? Number(Number(defaults[name]).toPrecision(6)) : usual;
+  }
+  if (mode === "completion") byId("max_tokens").placeholder = 16;
+}
+
+export const systemPrompt = () => byId("system").value.trim();
+
+// Throws an error whose `param` is the field at fault, as the server's do.
+export function readSettings(mode) {
+  const fields = {};
+  for (const number of NUMBERS) {
+    const text = byId(number.name).value.trim();
+    if (text) fields[number.name] = parseNumber(text, number);
+  }
+  const stops = byId("stop").value.split("\n").filter(Boolean);
+  if (stops.length) fields.stop = stops.map((stop) => stop.replaceAll("\\n", "\n"));
+  if (byId("schema").value.trim()) {
+    const schema = parseSchema(byId("schema").value);
+    fields.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
+  }
+  if (!byId("shade").checked) return fields;
+  if (mode === "chat") return { ...fields, logprobs: true, top_logprobs: ALTERNATIVES };
+  return { ...fields, logprobs: ALTERNATIVES };
+}
+
+export function markInvalid(param) {
+  const id = param?.startsWith("response_format") ? "schema" : param;
+  for (const field of byId("settings").querySelectorAll("input, textarea")) {
+    field.setAttribute("aria-invalid", field.id === id);
+  }
+}
+
+const invalid = (message, param) => Object.assign(new Error(message), { param });
+
+function parseNumber(text, { name, label, isWhole }) {
+  const number = Number(isWhole ? text : text.replace(",", ".")); // some number pads have only a comma
+  if (isWhole ? Number.isSafeInteger(number) : Number.isFinite(number)) return number;
+  throw invalid(`${label} must be ${isWhole ? "a whole number below 2^53" : "a number"}, or blank.`, name);
+}
+
+function parseSchema(text) {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    throw invalid(`The schema is not valid JSON. ${error.message}`, "response_format");
+  }
+}
