@@ -1,6 +1,7 @@
 """Turns a module of emitted functions into machine code in this process."""
 
 import ctypes
+import weakref
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
@@ -19,6 +20,8 @@ class MachineCode:
         machine = target_machine(isa, llvm.get_process_triple(), jit=True)
         self._engine = llvm.create_mcjit_compiler(optimized(module, machine), machine)
         self._engine.finalize_object()
+        # As part of a garbage cycle, the engine could be freed after the LLVM context that it needs.
+        weakref.finalize(self, self._engine.close).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))
