@@ -26,24 +26,29 @@ Get = Callable[[str], Path]  # a file's name in the repository -> where it is on
 
 def fetch(name: str) -> Path:
     """The folder or the GGUF file of `owner/repository`, which may end in `:TYPE` to pick one GGUF."""
+    try:
+        return download(name)
+    except ModelError:
+        if (path := cached(name)) is None:
+            raise
+        return path
+
+
+def download(name: str) -> Path:
+    """Of the newest revision, whatever the cache lacks."""
     repository, _, tag = name.partition(":")
     with _explained(name):
         validate_repo_id(repository)
-    try:
-        with _explained(name):
-            listing = HfApi().model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            files = {file.rfilename for file in listing.siblings or ()}
-            return _gather(
-                name, tag, files, lambda file: Path(hf_hub_download(repository, file, revision=listing.sha))
-            )
-    except ModelError:
-        if (cached := _cached(repository, tag)) is None:
-            raise
-        return cached
+        listing = HfApi().model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = {file.rfilename for file in listing.siblings or ()}
+        return _gather(
+            name, tag, files, lambda file: Path(hf_hub_download(repository, file, revision=listing.sha))
+        )
 
 
-def _cached(repository: str, tag: str) -> Path | None:
+def cached(name: str) -> Path | None:
     """The latest download that came to its end. An update that failed leaves a later one that did not."""
+    repository, _, tag = name.partition(":")
     snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]), "snapshots")
     for folder in sorted(snapshots.glob("*"), key=lambda folder: -folder.stat().st_mtime):
         files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
@@ -60,7 +65,7 @@ def _gather(name: str, tag: str, files: set[str], get: Get) -> Path:
 
     has_safetensors = _WEIGHTS in files or _INDEX in files
     if tag or (not has_safetensors and any(file.endswith(".gguf") for file in files)):
-        first, *_ = [need(part) for part in _gguf_parts(name, tag, files)]
+        first, *_ = [need(part) for part in gguf_parts(name, tag, files)]
         return first
     if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
         raise huggingface.pickled(name)
@@ -76,7 +81,7 @@ def _gather(name: str, tag: str, files: set[str], get: Get) -> Path:
     return folder
 
 
-def _gguf_parts(name: str, tag: str, files: set[str]) -> list[str]:
+def gguf_parts(name: str, tag: str, files: set[str]) -> list[str]:
     models = sorted(
         f for f in files if f.endswith(".gguf") and "mmproj" not in f and gguf_file.is_first_part(f)
     )

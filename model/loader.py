@@ -44,14 +44,19 @@ class Model:
 
 
 def load_model(
-    name: str, quantization: str = "auto", tokenizer: str | None = None, kv_type: KvType = "f16"
+    name: str,
+    quantization: str = "auto",
+    tokenizer: str | None = None,
+    kv_type: KvType = "f16",
+    *,
+    downloads: bool = True,
 ) -> Model:
     """`quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder."""
     path = expanded(name)
     if name and os.path.lexists(path):
         name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
     else:
-        path = _from_hub(name)
+        path = _from_hub(name, downloads)
     checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
     plan = _plan(checkpoint, quantization, kv_type)
     return Model(
@@ -84,11 +89,15 @@ def start_backend(
     return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set))
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, downloads: bool) -> Path:
     # What can only be a path is never sent to the hub.
     repository = name.partition(":")[0]
     if not name or name.startswith((".", "/", "~")) or repository.endswith((".gguf", ".safetensors", ".bin")):
         raise ModelError(name or '""', "missing: no such file or folder")
     from octavo.model import hub  # slow to import, and a local model has no need of it
 
-    return hub.fetch(name)
+    if (path := hub.fetch(name) if downloads else hub.cached(name)) is None:
+        raise ModelError(
+            name, "missing: no such file or folder, and not cached whole; `octavo pull` fetches it"
+        )
+    return path

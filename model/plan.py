@@ -4,7 +4,7 @@ Each op writes a new buffer and changes none, which leaves a back end free to fu
 `backends/reference.py` defines what each op computes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal, TypeAlias
@@ -200,6 +200,15 @@ class Plan:
     def with_kv_type(self, kind: KvType) -> "Plan":
         ops = tuple(replace(op, kv_type=kind) if isinstance(op, Attention) else op for op in self.ops)
         return replace(self, ops=ops)
+
+    def with_tensors(self, changes: Mapping[Tensor, Tensor]) -> "Plan":
+        def changed(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(changed, value))
+            return changes.get(value, value) if isinstance(value, Tensor) else value
+
+        ops = (replace(op, **{name: changed(value) for name, value in vars(op).items()}) for op in self.ops)
+        return replace(self, ops=tuple(ops))
 
     def tensors(self) -> Iterator[Tensor]:
         """Each weight, once."""

@@ -1,12 +1,9 @@
 """Chooses each weight's type. The conversion itself happens as a back end reads the weight."""
 
 from collections import Counter
-from dataclasses import replace
-from typing import Any
 
 from octavo.model.plan import Embed, Experts, Linear, Plan
 from octavo.model.quant import F16, Q8_0, WeightType
-from octavo.model.tensor import Tensor
 
 
 def quantize(plan: Plan, kind: WeightType) -> Plan:
@@ -25,14 +22,7 @@ def quantize(plan: Plan, kind: WeightType) -> Plan:
         for tensor, target in targets.items()
         if tensor.columns % target.block_size == 0 and target.bits_per_weight < tensor.type.bits_per_weight
     }
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(convert, value))
-        return converted.get(value, value) if isinstance(value, Tensor) else value
-
-    ops = (replace(op, **{name: convert(value) for name, value in vars(op).items()}) for op in plan.ops)
-    return replace(plan, ops=tuple(ops))
+    return plan.with_tensors(converted)
 
 
 def weight_types(plan: Plan) -> list[str]:

@@ -16,7 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _setting(
-    default: T, description: str, *, within: tuple[int, int] | None = None, secret: bool = False
+    default: T, description: str, *, within: tuple[float, float] | None = None, secret: bool = False
 ) -> T:
     return field(default=default, repr=not secret, metadata={"help": description, "within": within})
 
@@ -35,8 +35,10 @@ def _check(settings: Any) -> None:
             raise SettingsError(f"{flag} must be one of {', '.join(get_args(setting.type))}, not {value!r}")
 
 
-@dataclass(frozen=True)
-class EngineSettings:
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """How a model runs."""
+
     backend: Literal["cpu", "numpy"] = _setting(
         "cpu", "cpu compiles the model for this machine; numpy is the slow reference."
     )
@@ -57,7 +59,6 @@ class EngineSettings:
         "The most tokens in a prompt and its reply. Default: the model's context, if the KV cache holds it.",
         within=(2, 2**24),
     )
-    max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
     kv_cache_tokens: int | None = _setting(
         None,
         "Tokens that the KV cache holds. Default: up to a quarter of the free memory.",
@@ -74,14 +75,6 @@ class EngineSettings:
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )
     chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
-    max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
-    max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
-    max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
-    max_stop_chars: int = _setting(1024, "The longest stop string.", within=(1, 10**6))
-    max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, LONGEST_GRAMMAR))
-    max_grammar_seconds: int = _setting(
-        10, "How long a request's grammar may take to compile.", within=(1, 3600)
-    )
 
     def __post_init__(self) -> None:
         _check(self)
@@ -91,17 +84,27 @@ class EngineSettings:
             raise SettingsError("--kv-cache-dir keeps the prefix cache, which --no-prefix-cache turns off")
 
 
-@dataclass(frozen=True)
-class HttpSettings:
-    host: str = _setting("127.0.0.1", "The address to listen on.")
-    port: int = _setting(8000, "The port to listen on. 0 picks a free one.", within=(0, 65535))
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ModelSettings):
+    """And how it is shared among requests."""
+
+    max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
+    max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
+    max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
+    max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
+    max_stop_chars: int = _setting(1024, "The longest stop string.", within=(1, 10**6))
+    max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, LONGEST_GRAMMAR))
+    max_grammar_seconds: int = _setting(
+        10, "How long a request's grammar may take to compile.", within=(1, 3600)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppSettings:
+    """Of the routes, whoever listens for them."""
+
     served_model_name: tuple[str, ...] = _setting(
         (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
-    )
-    drain_seconds: int = _setting(
-        25,
-        "How long running requests may go on after SIGTERM or Ctrl-C. Then they get an error.",
-        within=(0, 86400),
     )
     keepalive_seconds: int = _setting(
         15,
@@ -117,8 +120,6 @@ class HttpSettings:
     allowed_host: tuple[str, ...] = _setting(
         (), "A name that a reverse proxy passes on as the Host; '*' for any. Repeatable."
     )
-    ssl_certfile: str | None = _setting(None, "A PEM certificate chain, to serve HTTPS.")
-    ssl_keyfile: str | None = _setting(None, "Its private key, unless that is in the same file.")
     max_body_bytes: int = _setting(16 << 20, "The largest request body.", within=(1, 2**32))
     max_json_depth: int = _setting(128, "How deep a body's arrays and objects may nest.", within=(4, 200))
     max_json_values: int = _setting(
@@ -130,15 +131,8 @@ class HttpSettings:
     max_waiting_requests: int = _setting(
         1024, "The most requests that wait. Others get a 429.", within=(0, 10**6)
     )
-    client_timeout_seconds: int = _setting(
-        60, "How long a client may stall, in sending or in reading, before it is dropped.", within=(1, 86400)
-    )
     stall_seconds: int = _setting(
         60, "How long one step may take before /health says 503.", within=(1, 86400)
-    )
-    log_format: Literal["text", "json"] = _setting("text", "Of the log, on standard error.")
-    log_level: Literal["debug", "info", "warning", "error"] = _setting(
-        "info", "info has a line for each request, and debug also for health checks and metrics."
     )
 
     def __post_init__(self) -> None:
@@ -153,11 +147,65 @@ class HttpSettings:
         for host in self.allowed_host:
             if not re.fullmatch(r"\*|[^\s/*,?#@]+", host):
                 raise SettingsError(f"--allowed-host must be like example.com, or '*', not {host!r}")
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise SettingsError("--ssl-keyfile needs --ssl-certfile")
 
     @property
     def origins(self) -> list[str]:
         """As browsers spell them."""
         spelt = (origin.lower().removesuffix("/") for origin in self.allowed_origin)
         return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in spelt]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenerSettings:
+    """Of the socket and the log, which only `octavo serve` owns."""
+
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8000, "The port to listen on. 0 picks a free one.", within=(0, 65535))
+    drain_seconds: int = _setting(
+        25,
+        "How long running requests may go on after SIGTERM or Ctrl-C. Then they get an error.",
+        within=(0, 86400),
+    )
+    ssl_certfile: str | None = _setting(None, "A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: str | None = _setting(None, "Its private key, unless that is in the same file.")
+    client_timeout_seconds: int = _setting(
+        60, "How long a client may stall, in sending or in reading, before it is dropped.", within=(1, 86400)
+    )
+    log_format: Literal["text", "json"] = _setting("text", "Of the log, on standard error.")
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "info", "info has a line for each request, and debug also for health checks and metrics."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpSettings(AppSettings, ListenerSettings):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise SettingsError("--ssl-keyfile needs --ssl-certfile")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplySettings:
+    """Of `chat` and `complete`. What is not given takes the model's own default."""
+
+    max_tokens: int | None = _setting(
+        None,
+        "The longest reply. Default: 256 for complete, and the rest of the context for chat.",
+        within=(1, 2**24),
+    )
+    temperature: float | None = _setting(
+        None, "0 always takes the likeliest token. Default for chat: 0.7.", within=(0, 100)
+    )
+    top_p: float | None = _setting(None, "Keep the likeliest tokens that add up to this.", within=(0, 1))
+    top_k: int | None = _setting(None, "Keep this many of the likeliest tokens.", within=(0, 2**24))
+    min_p: float | None = _setting(
+        None, "Keep tokens at least this share as likely as the best.", within=(0, 1)
+    )
+    repetition_penalty: float | None = _setting(None, "Above 1 discourages repeats.", within=(0.01, 100))
+    seed: int | None = _setting(None, "Makes the reply repeat.")
+    stop: tuple[str, ...] = _setting((), "A text that ends the reply. Repeatable.")
+    json_schema: str | None = _setting(None, "A JSON schema that the reply must match, or a file of one.")
+
+    def __post_init__(self) -> None:
+        _check(self)

@@ -59,8 +59,12 @@ async def read_body(http: Request, shape: type[S]) -> S:
 
 
 def _checked(raw: bytes, shape: type[S], limits: HttpSettings) -> S:
+    return validated(shape, parse(raw, limits.max_json_depth, limits.max_json_values))
+
+
+def validated(shape: type[S], value: Any) -> S:
     try:
-        return shape.model_validate(parse(raw, limits.max_json_depth, limits.max_json_values))
+        return shape.model_validate(value)
     except ValidationError as error:
         if error.error_count() > _MOST_FAULTS:
             raise RequestError(f"The body has {error.error_count():,} invalid fields.") from None

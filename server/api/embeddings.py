@@ -3,7 +3,6 @@
 import base64
 from typing import Literal
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
@@ -12,8 +11,8 @@ from octavo.server.api.fields import PoolingBody, Prompts
 from octavo.server.api.replies import Json, whole_reply
 from octavo.server.api.service import Served
 from octavo.server.decoding.params import Integer
+from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, total_usage
-from octavo.server.errors import RequestError
 
 router = APIRouter()
 
@@ -29,18 +28,13 @@ async def create_embeddings(http: Request, service: Served) -> Response:
     """A vector for each input."""
     body = await read_body(http, EmbeddingsBody)
     name, model = service.accept(body), service.runtime.model
-    if (body.dimensions or 0) > model.plan.hidden.width:
-        raise RequestError(
-            f"dimensions may be at most {model.plan.hidden.width} for this model.", "dimensions"
-        )
+    check_dimensions(model, body.dimensions)
     request = await service.workers.run(
         http, service.runtime.intake.pooled, "embed", body.input, "input", body.cache_salt
     )
 
     def entry(delta: Delta) -> Json:
-        vector = np.asarray(delta.vector, "<f4")[: body.dimensions]
-        if model.checkpoint.readout.normalized:
-            vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+        vector = embedding(model, delta, body.dimensions)
         worded = (
             base64.b64encode(vector.tobytes()).decode()
             if body.encoding_format == "base64"

@@ -39,7 +39,7 @@ def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
         f"Octavo {__version__} is ready at {url}",
         *(f"  {label:<9} {fact}" for label, fact in facts.items()),
         *(f"  {'Note':<9} {note}" for note in runtime.model.checkpoint.notes),
-        "Try it:",
+        f"Open {url} in a browser, or try:",
         f"  curl {shlex.quote(f'{url}/{route}')}{key} -d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(lines)

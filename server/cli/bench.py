@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from octavo.server.cli.options import ClientKeyOption, JsonOption
+
 
 def bench(
     url: Annotated[
@@ -18,17 +20,24 @@ def bench(
     ] = 0,
     rounds: Annotated[int, typer.Option(min=1, help="Requests from each user.")] = 3,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="OCTAVO_BENCH_API_KEY", help="Sent as a bearer token.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    api_key: ClientKeyOption = None,
+    as_json: JsonOption = False,
 ) -> None:
-    """Measure a server's latency and throughput."""
-    from octavo.server.cli.load import Target, Workload
+    """Measure a server's latency and throughput.
 
-    figures = Target(url, model, api_key).measure(
-        Workload(users, input_tokens, output_tokens, shared_tokens), rounds
+    \b
+    Example:
+      octavo bench http://127.0.0.1:8000 --users 8 --output-tokens 64
+    """
+    from octavo.server.cli.load import Target, Workload
+    from octavo.server.progress import progress_bar
+
+    target, workload = (
+        Target(url, model, api_key),
+        Workload(users, input_tokens, output_tokens, shared_tokens),
     )
+    with progress_bar("Measuring") as report:
+        figures = target.measure(workload, rounds, report)
     if as_json:
         print(json.dumps(figures, indent=2))
         return

@@ -12,15 +12,23 @@ import typer
 from octavo.server.errors import SettingsError
 from octavo.server.settings import DEFAULT_MODEL, flag_name
 
+MODEL_HELP = f"A Hugging Face name, a folder or a model file. Default: {DEFAULT_MODEL}."
 ModelArgument = Annotated[
     str,
-    typer.Argument(
-        metavar="MODEL",
-        envvar="OCTAVO_MODEL",
-        show_default=False,
-        help=f"A Hugging Face name, a folder or a model file. Default: {DEFAULT_MODEL}.",
+    typer.Argument(metavar="[MODEL]", envvar="OCTAVO_MODEL", show_default=False, help=MODEL_HELP),
+]
+ModelOption = Annotated[str | None, typer.Option("--model", "-m", envvar="OCTAVO_MODEL", help=MODEL_HELP)]
+UrlOption = Annotated[
+    str | None,
+    typer.Option(
+        envvar="OCTAVO_URL", help="Use this OpenAI-compatible server, and by default its first model."
     ),
 ]
+# Not OCTAVO_API_KEY, which is the secret of one's own server and must not go to just any URL.
+ClientKeyOption = Annotated[
+    str | None, typer.Option(envvar="OCTAVO_CLIENT_API_KEY", help="The key for that server.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -34,9 +42,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             given = {setting.name: values.pop(setting.name) for setting in fields(group)}
             for setting in fields(group):
                 # As happens when a secret is missing. Taking it for "no key" would let everybody in.
-                if not setting.repr and not given[setting.name] and _variable(setting) in os.environ:
+                if not setting.repr and not given[setting.name] and variable_name(setting) in os.environ:
                     raise SettingsError(
-                        f"{_variable(setting)} is set but empty; give it a value, or unset it"
+                        f"{variable_name(setting)} is set but empty; give it a value, or unset it"
                     )
             values[name] = group(
                 **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
@@ -50,7 +58,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return gather
 
 
-def _variable(setting: Field[Any]) -> str:
+def variable_name(setting: Field[Any]) -> str:
     return f"OCTAVO_{setting.name.upper()}"
 
 
@@ -63,7 +71,7 @@ def _option(setting: Field[Any]) -> inspect.Parameter:
     option = typer.Option(
         default,
         flag_name(setting.name),
-        envvar=_variable(setting),
+        envvar=variable_name(setting),
         metavar=metavar,
         help=setting.metadata["help"],
     )

@@ -20,18 +20,20 @@ def quantize(
     ] = "q8_0",
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
 ) -> None:
-    """Write a model as one GGUF file, which llama.cpp reads too."""
-    from rich.console import Console
-    from rich.progress import Progress
+    """Write a model as one GGUF file, which llama.cpp reads too.
 
+    \b
+    Example:
+      octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type q4_0
+    """
     from octavo.model.export import export
     from octavo.model.loader import load_model
     from octavo.server.engine.sizing import in_units
+    from octavo.server.progress import progress_bar
 
     if kind.lower() not in _TYPES:
         raise SettingsError(f"--type must be one of {', '.join(_TYPES)}, not {kind!r}")
     loaded = load_model(model, kind.lower(), tokenizer)
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("Quantizing")
-        export(loaded, out, lambda done, total: progress.update(task, completed=done, total=total))
+    with progress_bar("Quantizing") as report:
+        export(loaded, out, report)
     print(f"Wrote {out}, {in_units(out.stat().st_size)}")

@@ -25,7 +25,14 @@ _GIL_SECONDS = 0.001  # how long a thread that is busy with a large request can 
 
 @with_settings
 def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: EngineSettings) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve a model through the OpenAI API, and to browsers.
+
+    \b
+    Examples:
+      octavo serve
+      octavo serve HuggingFaceTB/SmolLM2-135M-Instruct --port 9000
+      OCTAVO_API_KEY=secret octavo serve model.gguf --host 0.0.0.0
+    """
     from octavo.server.api import sockets
 
     tls = sockets.tls_context(http)
@@ -69,7 +76,7 @@ def _start(model: str, settings: EngineSettings) -> "Runtime":
         blueprint = prepare_runtime(model, settings)
         with ThreadPoolExecutor(1) as pool:  # compiling and reading weights leave the GIL free for this
             pool.submit(import_module, "octavo.server.api.app")
-            return blueprint.start()
+            return blueprint.start(progress=True)
     finally:
         gc.freeze()
         gc.enable()

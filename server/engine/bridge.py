@@ -8,6 +8,7 @@ import logging
 import queue
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from functools import partial
 
 from octavo.server.engine.core import Engine
@@ -77,8 +78,17 @@ class Bridge:
 
     def stop(self) -> None:
         """Unfinished requests get an error now, and the engine stops after its current step."""
+        for request in self._inboxes:  # the engine may get another bridge
+            self._commands.put(partial(self._engine.abort, request))
         self._commands.put(None)
         self._end("The server has stopped. Send the request again.")
+
+    def halt(self) -> None:
+        """`stop` for any other thread, or after the loop's end. It returns when the engine has stopped."""
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self.stop)
+        self._commands.put(None)
+        self._thread.join()
 
     async def close(self) -> None:
         """Does not wait long for an engine that hangs."""

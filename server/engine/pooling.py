@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from octavo.model.loader import Model
 from octavo.model.quant import Floats
 from octavo.server.decoding.logprobs import faulty_logits
 from octavo.server.engine.request import Delta, Request, Usage
+from octavo.server.errors import RequestError
 from octavo.server.scheduling.sequence import Sequence
 
 
@@ -38,3 +40,15 @@ class Pooling:
             usage=usage,
             vector=(self._total / self._count).astype(np.float32),
         )
+
+
+def check_dimensions(model: Model, dimensions: int | None) -> None:
+    if dimensions is not None and not 1 <= dimensions <= model.plan.hidden.width:
+        raise RequestError(f"dimensions may be 1 to {model.plan.hidden.width} for this model.", "dimensions")
+
+
+def embedding(model: Model, delta: Delta, dimensions: int | None) -> Floats:
+    vector: Floats = np.asarray(delta.vector, "<f4")[:dimensions]
+    if model.checkpoint.readout.normalized:
+        vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+    return vector

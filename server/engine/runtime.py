@@ -1,7 +1,9 @@
 """Puts the parts together: a model's name and the settings in, an engine that is ready to step out."""
 
 import logging
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -9,6 +11,9 @@ from jinja2 import TemplateSyntaxError
 from octavo.model.batch import Capacity
 from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expanded, load_model, start_backend
+from octavo.model.plan import Plan
+from octavo.model.quant import Bytes
+from octavo.model.tensor import Tensor
 from octavo.server.engine import machine
 from octavo.server.engine.core import Engine
 from octavo.server.engine.disk_cache import DiskCache
@@ -16,6 +21,7 @@ from octavo.server.engine.intake import Intake
 from octavo.server.engine.page_files import private_folder
 from octavo.server.engine.sizing import plan_capacity
 from octavo.server.errors import SettingsError
+from octavo.server.progress import Report, progress_bar
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import ChatFormat
 from octavo.server.text.template import ChatTemplate
@@ -48,12 +54,12 @@ class Blueprint:
     settings: EngineSettings
     page_folder: Path | None
 
-    def start(self) -> Runtime:
+    def start(self, *, progress: bool = False) -> Runtime:
         model, settings = self.model, self.settings
         threads = settings.threads or machine.usable_cores()
-        backend = start_backend(
-            settings.backend, model.plan, self.capacity, threads, settings.instruction_set
-        )
+        with progress_bar("Loading", shown=progress) as report:
+            plan = _reporting(model.plan, report)
+            backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
         cap = settings.kv_cache_dir_mb * 10**6
         disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
         engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)
@@ -73,8 +79,23 @@ def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
     return Blueprint(model, intake, capacity, settings, page_folder)
 
 
-def start_runtime(name: str, settings: EngineSettings) -> Runtime:
-    return prepare_runtime(name, settings).start()
+def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False) -> Runtime:
+    return prepare_runtime(name, settings).start(progress=progress)
+
+
+def _reporting(plan: Plan, report: Report) -> Plan:
+    """The same plan, whose weights tell how many of their bytes have been read."""
+    total, done, lock = sum(tensor.nbytes for tensor in plan.tensors()), 0, threading.Lock()
+
+    def read(tensor: Tensor, start: int, stop: int) -> Bytes:
+        nonlocal done
+        rows = tensor.read(start, stop)
+        with lock:
+            done += rows.nbytes
+            report(done, total)
+        return rows
+
+    return plan.with_tensors({each: replace(each, read=partial(read, each)) for each in plan.tensors()})
 
 
 def _template_source(setting: str | None) -> str | None:

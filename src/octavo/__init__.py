@@ -1,6 +1,60 @@
-"""Octavo: an OpenAI-compatible LLM server that compiles the model for your CPU."""
+"""Octavo: an OpenAI-compatible LLM server that compiles the model for your CPU.
 
-from importlib.metadata import version
+The names in `__all__` are the public Python API. Everything under `octavo.server` and `octavo.model` is
+private, and may change in any release.
+"""
 
-__version__ = version("octavo")
-__all__ = ["__version__"]
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from octavo.model.errors import ModelError
+    from octavo.server.decoding.params import SamplingParams
+    from octavo.server.engine.request import Usage
+    from octavo.server.errors import RequestError, SettingsError
+    from octavo.server.library.application import Application, create_app
+    from octavo.server.library.llm import LLM
+    from octavo.server.library.results import Logprob, Output, Result, ToolCall
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "Application",
+    "Logprob",
+    "ModelError",
+    "Output",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+    "SettingsError",
+    "ToolCall",
+    "Usage",
+    "__version__",
+    "create_app",
+]
+
+# Each is imported at its first use, because the command line comes through here too and must start quickly.
+_HOMES = {
+    "model.errors": ("ModelError",),
+    "server.decoding.params": ("SamplingParams",),
+    "server.engine.request": ("Usage",),
+    "server.errors": ("RequestError", "SettingsError"),
+    "server.library.application": ("Application", "create_app"),
+    "server.library.llm": ("LLM",),
+    "server.library.results": ("Logprob", "Output", "Result", "ToolCall"),
+}
+
+if not TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name == "__version__":
+            return import_module("importlib.metadata").version("octavo")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"octavo.{home}"), name)
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

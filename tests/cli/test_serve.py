@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-OCTAVO = [sys.executable, "-m", "octavo"]
+from tests.support.terminal import OCTAVO
 
 
 @contextmanager

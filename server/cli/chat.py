@@ -1,0 +1,57 @@
+"""octavo chat"""
+
+import sys
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from octavo.server.cli.options import MODEL_HELP, ClientKeyOption, UrlOption, with_settings
+from octavo.server.settings import ModelSettings, ReplySettings
+
+_USUAL_TEMPERATURE = 0.7  # at the API's default of 1, small models ramble
+
+
+@with_settings
+def chat(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", envvar="OCTAVO_MODEL", show_default=False, help=MODEL_HELP),
+    ] = None,
+    model_flag: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
+    system: Annotated[str | None, typer.Option("--system", "-s", help="A system prompt.")] = None,
+    url: UrlOption = None,
+    api_key: ClientKeyOption = None,
+    no_history: Annotated[
+        bool, typer.Option("--no-history", envvar="OCTAVO_NO_HISTORY", help="Do not save what you type.")
+    ] = False,
+    *,
+    reply: ReplySettings,
+    engine: ModelSettings,
+) -> None:
+    """Talk to a model. If input is piped in, it is one message.
+
+    \b
+    Examples:
+      octavo chat
+      octavo chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer in French."
+      octavo chat --url http://127.0.0.1:8000
+      echo "Name three rivers." | octavo chat
+    """
+    from octavo.server.cli.conversation import Conversation
+    from octavo.server.cli.printing import decoded
+    from octavo.server.cli.speaker import read_schema, speaker_for
+
+    piped = None if sys.stdin.isatty() else decoded(sys.stdin.buffer.read(), "the message")
+    system = system and decoded(system, "--system")
+    if reply.temperature is None:
+        reply = replace(reply, temperature=_USUAL_TEMPERATURE)
+    read_schema(reply.json_schema)  # so that a fault shows before the model loads
+    with speaker_for(model_flag or model, url, api_key, engine, chats=True) as speaker:
+        conversation = Conversation(speaker, reply, system)
+        if piped is not None:
+            conversation.say(piped.removesuffix("\n"))
+            return
+        from octavo.server.cli.prompt import converse
+
+        converse(conversation, keeps_history=not no_history)

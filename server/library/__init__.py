@@ -1,0 +1,1 @@
+"""The way in for Python programs. `octavo` exports what is public here."""

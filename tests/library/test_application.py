@@ -1,0 +1,65 @@
+"""`create_app`, inside a user's own program."""
+
+import socket
+import threading
+from contextlib import closing
+
+import httpx
+import openai
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from octavo import create_app
+from tests.support.servers import eventually
+
+BODY = {"prompt": "Once", "temperature": 0}
+
+
+def test_mounted_under_a_prefix(tiny_llama, server):
+    before, program = set(threading.enumerate()), FastAPI()
+    program.get("/mine")(lambda: "mine")
+    with (
+        closing(create_app(tiny_llama, api_key="secret")) as app,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        program.mount("/llm", app)
+        host = uvicorn.Server(uvicorn.Config(program, log_config=None))
+        thread = threading.Thread(target=host.run, args=([listener],))
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx.Client(
+                base_url=url, trust_env=False, timeout=60, headers={"Host": "example.com"}
+            ) as http:
+                paths = ["/mine", "/llm/health", "/llm/", "/llm/v1/models"]
+                assert [http.get(path).status_code for path in paths] == [200, 200, 200, 401]
+                assert http.get("/llm/v1/models", headers={"Authorization": "Bearer s"}).status_code == 401
+                client = openai.OpenAI(base_url=f"{url}/llm/v1", api_key="secret", http_client=http)
+                chunks = client.completions.create(model="tiny", stream=True, **BODY)
+                assert (
+                    "".join(chunk.choices[0].text for chunk in chunks)
+                    == server.complete("Once").choices[0].text
+                )
+        finally:
+            host.should_exit = True
+            thread.join()
+        assert not [each for each in set(threading.enumerate()) - before if each.name == "octavo-engine"]
+    eventually(lambda: not [each for each in set(threading.enumerate()) - before if "octavo" in each.name])
+
+
+def test_it_outlives_event_loops_and_lifespans(tiny_llama):
+    with closing(create_app(tiny_llama, backend="numpy")) as app:
+        replies = [TestClient(app).post("/v1/completions", json=BODY) for _ in range(2)]
+        for _ in range(2):
+            with TestClient(app) as client:
+                replies.append(client.post("/v1/completions", json=BODY))
+    assert len({reply.json()["choices"][0]["text"] for reply in replies}) == 1
+    with pytest.raises(RuntimeError, match="closed"):
+        TestClient(app).get("/health")
+
+
+def test_the_listeners_settings_are_refused():
+    with pytest.raises(TypeError, match="'port'"):
+        create_app(port=9000)

@@ -1,0 +1,151 @@
+"""`LLM` gives what the server gives, and cleans up after itself."""
+
+import gc
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+import pytest
+from pydantic import BaseModel
+
+import octavo
+from octavo import LLM, RequestError, SamplingParams, SettingsError
+from tests.support import tiny
+from tests.support.servers import eventually
+
+GREEDY, ENDLESS = SamplingParams(temperature=0, max_tokens=12), SamplingParams(ignore_eos=True, n=64)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    with LLM(tiny_llama, max_num_seqs=4) as llm:
+        yield llm
+
+
+def test_a_batch_equals_the_servers_replies(llm, server):
+    prompts = [f"Prompt {'x' * n}" for n in range(11)] + [[5, 6, 7]]
+    params = [SamplingParams(seed=seed, n=2, max_tokens=8) for seed in range(12)]
+    for seed, result in enumerate(llm.generate(iter(prompts), params, logprobs=2)):
+        reply = server.complete(prompts[seed], temperature=1, seed=seed, n=2, max_tokens=8, logprobs=2)
+        for ours, theirs in zip(result.outputs, reply.choices, strict=True):
+            assert (ours.index, ours.text, ours.finish_reason) == (
+                theirs.index,
+                theirs.text,
+                theirs.finish_reason,
+            )
+            assert [each.logprob for each in ours.logprobs] == theirs.logprobs.token_logprobs
+        assert result.usage.completion_tokens == reply.usage.completion_tokens
+    together = llm.generate(prompts, params[3])
+    assert [each.outputs[1].text for each in together] == [
+        llm.generate(p, params[3])[0].outputs[1].text for p in prompts
+    ]
+    assert llm.generate([]) == llm.chat([]) == []
+
+
+def test_chat_stream_and_embed_equal_the_servers(llm, server):
+    message = server.chat("Hello").choices[0].message
+    assert llm.chat(HELLO, GREEDY)[0].text == message.content
+    longer = [*HELLO, message, {"role": "user", "content": "And?"}]  # with the openai client's own object
+    assert [r.text for r in llm.chat([longer, HELLO], GREEDY)] == [
+        server.chat(longer).choices[0].message.content,
+        message.content,
+    ]
+    *pieces, last = llm.stream(HELLO, GREEDY)
+    assert pieces and "".join(piece.text for piece in [*pieces, last]) == message.content
+    assert last.finish_reason and last.usage.prompt_tokens
+    assert (
+        "".join(p.text for p in llm.stream("Once", GREEDY))
+        == server.complete("Once", max_tokens=12).choices[0].text
+    )
+    vectors = server.client.embeddings.create(model=server.model, input=["a", "the"], dimensions=8).data
+    assert llm.embed(np.array(["a", "the"]), dimensions=8).tolist() == [each.embedding for each in vectors]
+    assert llm.embed([]).shape == (0, llm.embed("a").shape[1])
+
+
+def test_schemas_and_tools(llm, tmp_path):
+    class Verdict(BaseModel):
+        mood: Literal["glad", "sad"]
+
+    assert Verdict.model_validate_json(llm.generate("a", json_schema=Verdict)[0].text).mood
+    assert llm.chat(HELLO, structured_outputs={"choice": ("yes", "no")})[0].text in ("yes", "no")
+    tiny.edit_json(tiny.write_model(tmp_path) / "config.json", max_position_embeddings=2048)
+    with LLM(tmp_path, backend="numpy") as roomy:
+        tool = {"type": "function", "function": {"name": "judge", "parameters": Verdict.model_json_schema()}}
+        (call,) = roomy.chat(HELLO, tools=[tool], tool_choice=tool)[0].outputs[0].tool_calls
+    assert (call.name, list(json.loads(call.arguments))) == ("judge", ["mood"])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "cause"),
+    [
+        (lambda llm: llm.generate("a", max_tokens=3), TypeError, "belongs in SamplingParams"),
+        (lambda llm: llm.generate("a", tools=[]), TypeError, "'tools'"),
+        (lambda llm: llm.generate("a", {"n": 1}), TypeError, "not a dict"),
+        (lambda llm: llm.generate(["a", "b"], [GREEDY]), RequestError, "2 prompts but 1"),
+        (lambda llm: llm.generate(["a", None]), RequestError, "prompts must be a string"),
+        (lambda llm: llm.generate("\ud800"), RequestError, "surrogates"),
+        (lambda llm: llm.generate("a", SamplingParams(n=999)), RequestError, "max_n"),
+        (lambda llm: llm.stream("x" * 999), RequestError, "maximum context length"),
+        (lambda llm: llm.chat("Hello"), RequestError, "must be a list"),
+        (
+            lambda llm: llm.chat([HELLO, [{"role": "user"}]]),
+            RequestError,
+            r"Conversation 1: messages\[0\].content",
+        ),
+        (lambda llm: llm.embed("a", dimensions=0), RequestError, "dimensions may be 1 to"),
+        (lambda _: LLM(thread=2), TypeError, "Did you mean threads"),
+        (lambda _: LLM(max_model_len=1), SettingsError, "^max_model_len must be from 2"),
+        (lambda _: LLM(threads="many"), SettingsError, "^threads must be a valid integer"),
+        (lambda _: LLM("./absent--model"), octavo.ModelError, "absent--model: missing"),
+    ],
+)
+def test_bad_input_names_its_cause(llm, call, error, cause):
+    with pytest.raises(error, match=cause):
+        call(llm)
+
+
+def test_threads_share_it_and_a_stream_that_is_left_stops(llm):
+    engine, prompts = llm._runtime.engine, [f"Thread {n}" for n in range(8)]
+    before = engine.generated
+    for _ in llm.stream("a", SamplingParams(ignore_eos=True, n=128)):
+        break
+    eventually(lambda: not engine.busy)
+    assert engine.generated - before < 128 * 200
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0].text, prompts))
+    assert texts == [result.text for result in llm.generate(prompts, GREEDY)]
+
+
+def test_closing_leaves_no_thread_and_no_weights(tiny_llama, tmp_path):
+    before = set(threading.enumerate())
+    with LLM(tiny_llama, threads=3, max_num_seqs=1, kv_cache_dir=tmp_path) as llm:
+        backend = weakref.ref(llm._runtime.engine.backend)
+        llm.generate("a", json_schema={"type": "boolean"})
+        stream = llm.stream("a", ENDLESS)
+        next(stream)
+    assert set(threading.enumerate()) <= before
+    with pytest.raises(RequestError, match="stopped"):
+        list(stream)
+    with pytest.raises(RequestError, match="closed"):
+        llm.generate("a")
+    gc.collect()
+    assert backend() is None
+    LLM(tiny_llama, backend="numpy").generate("a", GREEDY)  # and never closed
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_program_may_end_in_mid_reply(tiny_llama):
+    program = "from octavo import *; import sys; next(s:= LLM(sys.argv[1]).stream('a', SamplingParams(n=99)))"
+    done = subprocess.run([sys.executable, "-c", program, tiny_llama], capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_every_public_name_exists():
+    assert all(getattr(octavo, name) for name in octavo.__all__)
+    assert not hasattr(octavo, "Engine")

@@ -1,0 +1,64 @@
+"""The command in a pseudo-terminal, and the screen that a user would see."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pexpect
+import pyte
+
+from tests.support.servers import eventually
+
+OCTAVO = [sys.executable, "-m", "octavo"]
+
+
+def run(*arguments, sent=b"", **variables):
+    """With pipes for all three streams."""
+    command, environment = [*OCTAVO, *map(str, arguments)], os.environ | variables
+    done = subprocess.run(command, input=sent, capture_output=True, env=environment, timeout=120)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+class Terminal:
+    def __init__(self, process):
+        self.process, self.raw, self._screen = process, "", pyte.Screen(150, 200)
+        self._screen.write_process_input = process.send  # answers when asked where the cursor is
+        self._stream = pyte.Stream(self._screen)
+
+    @property
+    def text(self):
+        try:
+            new = self.process.read_nonblocking(1 << 16, timeout=0.02)
+            self.raw += new
+            self._stream.feed(new)
+        except (pexpect.TIMEOUT, pexpect.EOF):
+            pass
+        return "\n".join(line.rstrip() for line in self._screen.display).strip()
+
+    def wait_for(self, wanted, times=1):
+        eventually(lambda: self.text.count(wanted) >= times)
+
+    def type(self, keys, until=None):
+        """At an empty prompt. Returns once `until` is on the screen one more time."""
+        eventually(lambda: self.text.endswith("\n>"))
+        before = until and self.text.count(until)
+        self.process.send(keys)
+        if until:
+            self.wait_for(until, before + 1)
+
+    def exit_status(self):
+        eventually(lambda: self.text is not None and not self.process.isalive())
+        return self.process.exitstatus
+
+
+@contextmanager
+def in_terminal(*arguments, **variables):
+    environment = os.environ | {"TERM": "xterm-256color", **variables}
+    program, *rest = [*OCTAVO, *map(str, arguments)]
+    process = pexpect.spawn(program, rest, env=environment, encoding="utf-8", dimensions=(200, 150))
+    process.delaybeforesend = None
+    try:
+        yield Terminal(process)
+    finally:
+        process.close(force=True)
