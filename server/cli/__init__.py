@@ -1,5 +1,6 @@
 """The `octavo` command. A command imports what is heavy only when it runs, so that `--help` is quick."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -20,7 +21,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+    context_settings={
+        "help_option_names": ["--help", "-h"],
+        "max_content_width": 110,
+        # Or Typer imports pydantic to check the absent flag, and a command's --help takes twice as long.
+        "default_map": {"help": False},
+    },
 )
 for command in (chat, serve, complete, pull, list_models, show, rm, quantize, bench):
     app.command("list" if command is list_models else None)(command)
@@ -54,9 +60,14 @@ def _octavo(
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("octavo").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe gets UTF-8 in any locale, as it must give
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(prog_name="octavo")
     except (ModelError, SettingsError, RequestError) as error:
+        sys.exit(f"octavo: {error}")
+    except OSError as error:  # such as a full disk behind standard output
+        sys.stdout = io.StringIO()  # or Python would try the write again as it exits
         sys.exit(f"octavo: {error}")
     except MemoryError as error:
         sys.exit(f"octavo: out of memory: {error}")

@@ -1,15 +1,17 @@
 """octavo chat"""
 
-import sys
+import os
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from octavo.server.cli.options import MODEL_HELP, ClientKeyOption, UrlOption, with_settings
+from octavo.server.errors import SettingsError
 from octavo.server.settings import ModelSettings, ReplySettings
 
 _USUAL_TEMPERATURE = 0.7  # at the API's default of 1, small models ramble
+_PIPING = 'For one reply, try: echo "Hello" | octavo chat'
 
 
 @with_settings
@@ -39,18 +41,24 @@ def chat(
       echo "Name three rivers." | octavo chat
     """
     from octavo.server.cli.conversation import Conversation
-    from octavo.server.cli.printing import decoded
+    from octavo.server.cli.printing import decoded, piped
     from octavo.server.cli.speaker import read_schema, speaker_for
 
-    piped = None if sys.stdin.isatty() else decoded(sys.stdin.buffer.read(), "the message")
+    if model and model != os.environ.get("OCTAVO_MODEL"):
+        is_message = " " in model and not (url or "/" in model or os.path.lexists(model))
+        if is_message or model_flag not in (None, model):
+            raise SettingsError(f"give one model, and no message, as an argument. {_PIPING}")
+    message = piped("the message")
+    if message is not None and not message.strip():
+        raise SettingsError(f"standard input is not a terminal, and holds no message. {_PIPING}")
     system = system and decoded(system, "--system")
     if reply.temperature is None:
         reply = replace(reply, temperature=_USUAL_TEMPERATURE)
     read_schema(reply.json_schema)  # so that a fault shows before the model loads
     with speaker_for(model_flag or model, url, api_key, engine, chats=True) as speaker:
         conversation = Conversation(speaker, reply, system)
-        if piped is not None:
-            conversation.say(piped.removesuffix("\n"))
+        if message is not None:
+            conversation.say(message.removesuffix("\n"))
             return
         from octavo.server.cli.prompt import converse
 

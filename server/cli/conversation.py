@@ -14,7 +14,7 @@ COMMANDS = {
     "/undo": "Forget the last message and its reply.",
     "/clear": "Start a new conversation.",
     "/system": "Show the system prompt. /system TEXT sets it, and /system - removes it.",
-    "/set": "Show the settings. /set temperature 0.2 sets one, and /set temperature resets it.",
+    "/set": "Show the settings. /set top_p 0.9 sets one, and /set top_p leaves it to the model.",
     "/help": "Show this.",
     "/exit": "Leave, as Ctrl-D does.",
 }

@@ -29,6 +29,13 @@ def decoded(given: str | bytes, what: str) -> str:
         raise SettingsError(f"{what} is not UTF-8: byte {error.start:,} is invalid") from None
 
 
+def piped(what: str) -> str | None:
+    """All of standard input, unless that is a terminal."""
+    if sys.stdin is None:
+        return ""
+    return None if sys.stdin.isatty() else decoded(sys.stdin.buffer.read(), what)
+
+
 def aside(text: str, end: str = "\n") -> None:
     """What is not the reply: dim, on standard error."""
     typer.secho(harmless(text) + end, dim=True, nl=False, err=True)

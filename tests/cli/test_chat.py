@@ -1,14 +1,16 @@
 """`octavo chat` and `octavo complete`, in a terminal and in pipes."""
 
 import json
+import os
 import socket
+import subprocess
 
 import pytest
 
 from tests.support import tiny
 from tests.support.scripted import scripted
 from tests.support.servers import Turnstile, eventually
-from tests.support.terminal import in_terminal, run
+from tests.support.terminal import OCTAVO, in_terminal, run
 
 SPEED = "of them cached"
 GREEDY = ["--temperature=0", "--max-tokens=12"]
@@ -114,6 +116,7 @@ def test_pipes_get_the_text_and_nothing_else(server, tiny_llama):
         (["--url=URL", "--threads=1"], b"a", "--threads is the server's to set"),
         (["--url=URL", "--model=other"], b"a", "answered 404: The model 'other' is not served here"),
         (["--url=URL"], b"x" * 300, "maximum context length"),
+        (["--url=URL"], b"", "give a prompt"),
         (["--url=CLOSED"], b"a", "cannot reach"),
         (["--json-schema=absent.json"], b"a", "--json-schema must be a JSON object"),
     ],
@@ -138,3 +141,29 @@ def test_only_the_clients_key_is_sent(tmp_path):
             "Yes",
             "",
         )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sent", "cause"),
+    [
+        (["Why is the sky blue?"], b"a", "and no message"),
+        (["./one", "--model=./other"], b"a", "give one model"),
+        (["./absent"], b"\n", "holds no message"),
+    ],
+)
+def test_chat_refuses_before_it_loads(arguments, sent, cause):
+    status, out, error = run("chat", *arguments, sent=sent)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert cause in error
+
+
+def test_awkward_standard_streams(actor):
+    actor.backend.say("é🙂")
+    arguments = ["complete", "--url", actor.url, *GREEDY]
+    assert run(*arguments, "a", PYTHONIOENCODING="ascii") == (0, "é🙂", "")
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    for ending, cause in [("<&-", b"give a prompt"), ("a 1</dev/null", b"Bad file descriptor")]:
+        command = ["sh", "-c", f'"$@" {ending}', "sh", *OCTAVO, *arguments]
+        done = subprocess.run(command, capture_output=True, env=buffered, timeout=120)
+        assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+        assert cause in done.stderr

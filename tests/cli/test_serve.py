@@ -135,4 +135,6 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "octavo", "serve", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "OCTAVO_PORT" in result.stdout
-    assert not [name for name in ("numpy", "fastapi", "llvmlite", "tokenizers") if name in result.stderr]
+    assert not [
+        name for name in ("numpy", "fastapi", "llvmlite", "tokenizers", "pydantic") if name in result.stderr
+    ]
