@@ -1,5 +1,6 @@
 """What Hugging Face's cache holds, whichever program put it there, and how to remove it."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,8 +32,12 @@ class Removal:
 
 def entries() -> list[Entry]:
     """One for each GGUF, and one for the rest of a repository."""
-    found = []
-    for repository in sorted(_scan().repos, key=lambda each: each.repo_id.lower()):
+    cache = _scan()
+    found = [
+        Entry(name, _size(folder), folder.stat().st_mtime, _kind(name))
+        for name, folder in _damaged(cache).items()
+    ]
+    for repository in cache.repos:
         if repository.repo_type != "model":
             continue
         name, rest = repository.repo_id, repository.size_on_disk
@@ -44,7 +49,7 @@ def entries() -> list[Entry]:
                 rest -= size
         if rest > 0 or not files:
             found.append(Entry(name, rest, repository.last_modified, _kind(name)))
-    return found
+    return sorted(found, key=lambda entry: entry.name.lower().partition(":"))
 
 
 def removal(name: str) -> Removal:
@@ -58,11 +63,13 @@ def removal(name: str) -> Removal:
             revisions = (revision.commit_hash for revision in repository.revisions)
             strategy = replace(cache, repos=frozenset([repository])).delete_revisions(*revisions)
             whole = replace(strategy, repos=frozenset([repository.repo_path]))  # even with no revision
-            return Removal(repository.size_on_disk, whole.execute)
+            return Removal(repository.size_on_disk, partial(_remove, repository.repo_path, whole.execute))
         links = _gguf(repository, tag)
         everything = (file for each in cache.repos for revision in each.revisions for file in revision.files)
         blobs = set(links.values()) - {file.blob_path for file in everything if file.file_path not in links}
         return Removal(sum(blob.stat().st_size for blob in blobs), partial(_unlink, {*links, *blobs}))
+    if folder := _damaged(cache).get(name):
+        return Removal(_size(folder), partial(shutil.rmtree, folder))
     raise ModelError(name, "missing: not in Hugging Face's cache; `octavo list` shows what is")
 
 
@@ -72,6 +79,20 @@ def _scan() -> HFCacheInfo:
         return scan_cache_dir(constants.HF_HUB_CACHE)
     except OSError as error:
         raise ModelError(constants.HF_HUB_CACHE, f"cannot be read: {error}") from None
+
+
+def _damaged(cache: HFCacheInfo) -> dict[str, Path]:
+    """The models that the scan passes over, as it does for one broken link. They still take up the disk."""
+    sound = {repository.repo_path.name for repository in cache.repos}
+    return {
+        folder.name.removeprefix("models--").replace("--", "/"): folder
+        for folder in Path(constants.HF_HUB_CACHE).glob("models--*")
+        if folder.is_dir() and folder.name not in sound
+    }
+
+
+def _size(folder: Path) -> int:
+    return sum(file.lstat().st_size for file in folder.rglob("*") if not file.is_dir())
 
 
 def _files(repository: CachedRepoInfo) -> dict[Path, str]:
@@ -96,6 +117,12 @@ def _kind(name: str) -> str:
             family(read_config(path))
             return "safetensors"
     return "other"
+
+
+def _remove(folder: Path, attempt: Callable[[], None]) -> None:
+    attempt()
+    if folder.exists():  # the hub's library only logs a refusal
+        shutil.rmtree(folder)
 
 
 def _unlink(paths: set[Path]) -> None:

@@ -87,7 +87,7 @@ def show(
 def rm(
     names: Names, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
 ) -> None:
-    """Remove models from Hugging Face's cache, which other programs share.
+    """Remove models from Hugging Face's cache. Other programs share it.
 
     \b
     Examples:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import pytest
 from huggingface_hub import constants, scan_cache_dir
@@ -77,6 +78,23 @@ def test_rm_asks_first_and_takes_only_what_is_named(cache):
     assert list(listed()) == ["a/copy", "a/g:m-Q8_0.gguf", "a/m"]
     assert len(list(cache.glob("models--a--g/blobs/*"))) == 1
     assert not scan_cache_dir(cache).warnings
+
+
+def test_a_damaged_model_is_listed_and_can_be_removed(cache):
+    (cache / "models--a--tiny/snapshots" / ("a" * 40) / "model.safetensors").resolve().unlink()
+    assert listed()["a/tiny"]["kind"] == "other"
+    octavo("rm", "a/tiny", "--yes")
+    assert not (cache / "models--a--tiny").exists()
+    assert listed()["a/copy"]["kind"] == "safetensors"
+
+
+def test_rm_does_not_claim_what_it_was_refused(cache, monkeypatch):
+    def refuse(path, **_):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(shutil, "rmtree", refuse)
+    with pytest.raises(ModelError, match=r"cannot be removed: .*Permission denied"):
+        octavo("rm", "a/tiny", "--yes")
 
 
 def test_pull_and_show_a_real_model():
