@@ -49,6 +49,8 @@ class BlockingBridge:
                 outcome = asyncio.run_coroutine_threadsafe(relay, self._loop)
             outcome.add_done_callback(lambda _: steps.put(None))
             yield from iter(steps.get, None)
+            if outcome.exception():
+                _ = self.runtime  # if it was closed, says so: the bridge's own words are about a server
             outcome.result()
         finally:
             outcome.cancel()

@@ -85,11 +85,10 @@ class LLM:
     ) -> list[Result]:
         """Continues texts, or lists of token ids, as one batch. Returns a result for each, in order."""
         with in_python_terms():
+            if isinstance(prompts, list) and any(isinstance(each, Mapping) for each in prompts):
+                raise RequestError("generate() takes texts. For messages, use chat().", "prompts")
             given, items = checked_options(options, chat=False), _prompts(prompts)
-            if items and not isinstance(sampling_params, Sequence):  # so that a grammar is compiled once
-                return self._results([self._completion(items, sampling_params, given)])
-            pairs = zip(items, _one_each(sampling_params, len(items)), strict=True)
-            return self._results([self._completion([item], params, given) for item, params in pairs])
+            return self._results(self._completions(items, sampling_params, given))
 
     def chat(
         self,
@@ -156,6 +155,22 @@ class LLM:
     @property
     def _runtime(self) -> Runtime:
         return self._bridge.runtime
+
+    def _completions(
+        self, prompts: list[str | list[int]], params: Params, given: CheckedOptions
+    ) -> list[Request]:
+        if prompts and not isinstance(params, Sequence):
+            try:
+                return [self._completion(prompts, params, given)]  # so that a grammar is compiled once
+            except RequestError as error:
+                if error.param == "prompt" and len(prompts) > 1:  # finds which
+                    self._completions(prompts, [_params(params)] * len(prompts), CheckedOptions())
+                raise
+        requests = []
+        for number, own in enumerate(_one_each(params, len(prompts))):
+            with _naming(f"Prompt {number}: " if len(prompts) > 1 else ""):
+                requests.append(self._completion([prompts[number]], own, given))
+        return requests
 
     def _completion(self, prompts: list[str | list[int]], params: object, given: CheckedOptions) -> Request:
         return self._runtime.intake.completion(

@@ -92,6 +92,9 @@ def test_schemas_and_tools(llm, tmp_path):
         (lambda llm: llm.generate("\ud800"), RequestError, "surrogates"),
         (lambda llm: llm.generate("a", SamplingParams(n=999)), RequestError, "max_n"),
         (lambda llm: llm.stream("x" * 999), RequestError, "maximum context length"),
+        (lambda llm: llm.generate(["a", "x" * 999]), RequestError, "^Prompt 1: .*maximum context"),
+        (lambda llm: llm.generate(["x" * 999, "a"], [GREEDY] * 2), RequestError, "^Prompt 0: "),
+        (lambda llm: llm.generate(HELLO), RequestError, "use chat"),
         (lambda llm: llm.chat("Hello"), RequestError, "must be a list"),
         (
             lambda llm: llm.chat([HELLO, [{"role": "user"}]]),
@@ -130,7 +133,7 @@ def test_closing_leaves_no_thread_and_no_weights(tiny_llama, tmp_path):
         stream = llm.stream("a", ENDLESS)
         next(stream)
     assert set(threading.enumerate()) <= before
-    with pytest.raises(RequestError, match="stopped"):
+    with pytest.raises(RequestError, match="closed"):
         list(stream)
     with pytest.raises(RequestError, match="closed"):
         llm.generate("a")
