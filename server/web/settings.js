@@ -26,6 +26,8 @@ const EXAMPLE_SCHEMA = `{
 // Each mode has its own, because a completion's default of 16 is too few to read.
 const maxTokens = { chat: "", completion: "128" };
 let shownMode = null;
+const CHAT_TEMPERATURE = "0.7"; // at the API's default of 1, small models ramble
+let hasOwnTemperature = false; // once the user has edited it, it stays in both modes
 
 export function startSettings() {
   for (const { name, label, isSigned } of NUMBERS) {
@@ -40,6 +42,7 @@ export function startSettings() {
     Object.assign(schema, { value: EXAMPLE_SCHEMA, rows: 9 }).focus();
     example.hidden = true;
   };
+  byId("temperature").oninput = () => (hasOwnTemperature = true);
   byId("settings").oninput = (event) => event.target.removeAttribute("aria-invalid");
 }
 
@@ -47,6 +50,9 @@ export function showSettings(mode, defaults) {
   if (shownMode) maxTokens[shownMode] = byId("max_tokens").value;
   shownMode = mode;
   byId("max_tokens").value = maxTokens[mode];
+  if (!hasOwnTemperature) {
+    byId("temperature").value = mode === "chat" && !("temperature" in defaults) ? CHAT_TEMPERATURE : "";
+  }
   byId("system-section").hidden = mode !== "chat";
   for (const { name, usual } of NUMBERS) {
     // A default from a GGUF file is a 32-bit float, such as 0.699999988.

@@ -130,6 +130,27 @@ def test_a_chat_with_its_speed_settings_and_cached_pages(visit, server):
     assert json.loads(finished(page).locator("pre").text_content()) == {"ok": 1}
 
 
+def test_chat_starts_cooler_unless_the_model_or_the_user_says(visit, server, tmp_path):
+    page = visit(server.url)
+    field = page.locator("#temperature")
+    expect(field).to_have_value("0.7")
+    fill(page, max_tokens=1)
+    assert send(page, "Hello")["temperature"] == 0.7
+    finished(page)
+    page.check("[value=completion]")
+    expect(field).to_have_value("")
+    fill(page, temperature=0.2)
+    page.check("[value=chat]")
+    expect(field).to_have_value("0.2")
+
+    (tiny.write_model(tmp_path) / "generation_config.json").write_text('{"temperature": 0.6}')
+    with serving(tmp_path, backend="numpy") as stating:
+        page = visit(stating.url)
+        expect(page.locator("#temperature")).to_have_attribute("placeholder", "0.6")
+        expect(page.locator("#temperature")).to_have_value("")
+        page.close()
+
+
 def test_the_live_panel_shows_a_crowd_sharing_pages(visit, server, monkeypatch):
     page = visit(server.url)
     with Turnstile(server.runtime, monkeypatch) as turnstile:
