@@ -1,4 +1,4 @@
-"""The one error that loading a model raises."""
+"""What loading a model raises, and what running one does."""
 
 from pathlib import Path
 
@@ -10,3 +10,7 @@ class ModelError(Exception):
         # Names come from the file, and must not break the line or drive the terminal.
         line = f"{source}: {cause}"
         super().__init__("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+
+
+class BackendLost(Exception):
+    """The weights and the KV cache are gone, with a device or another process. The message is a sentence."""

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from octavo.model.plan import Buffer, Plan, Rope
 from octavo.model.tensor import Tensor
+
+_AT_ONCE = 8  # arrays, since a back end may read each only to have it hashed
 
 
 def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) -> bytes:
@@ -29,6 +32,9 @@ def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) ->
         return value
 
     ops = [(type(op).__name__, described(tuple(vars(op).values()))) for op in plan.ops]
-    with ThreadPoolExecutor() as pool:
-        digests = list(pool.map(lambda array: sha256(np.ascontiguousarray(array).data).digest(), weights))
+    digests: list[bytes] = []
+    pending = iter(weights)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        while arrays := list(islice(pending, _AT_ONCE)):
+            digests += pool.map(lambda array: sha256(np.ascontiguousarray(array).data).digest(), arrays)
     return sha256(repr((ops, digests, arithmetic)).encode()).digest()

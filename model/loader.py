@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from octavo.model.architectures import build_plan
@@ -81,6 +82,14 @@ def start_backend(
     plan = select_rows_early(plan)
     if name == "numpy":
         return ReferenceBackend(plan, capacity)
+    if name == "webgpu":
+        if find_spec("wgpu") is None:
+            raise ModelError(
+                "--backend webgpu", "missing: install Octavo with its webgpu extra: pip install '.[webgpu]'"
+            )
+        from octavo.model.backends.webgpu.trial import start
+
+        return start(plan, capacity)
     try:
         from octavo.model.backends.cpu import CpuBackend
         from octavo.model.backends.cpu.trial import choose_instruction_set

@@ -167,6 +167,10 @@ class SelectRows:
 Op: TypeAlias = Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows
 
 
+def inputs_of(op: Op) -> list[Buffer]:
+    return list(dict.fromkeys(v for v in vars(op).values() if isinstance(v, Buffer) and v is not op.out))
+
+
 @dataclass(frozen=True)
 class Plan:
     ops: tuple[Op, ...]

@@ -39,8 +39,9 @@ def _check(settings: Any) -> None:
 class ModelSettings:
     """How a model runs."""
 
-    backend: Literal["cpu", "numpy"] = _setting(
-        "cpu", "cpu compiles the model for this machine; numpy is the slow reference."
+    backend: Literal["cpu", "numpy", "webgpu"] = _setting(
+        "cpu",
+        "cpu compiles the model for this machine; webgpu runs it on a GPU; numpy is the slow reference.",
     )
     quantization: Literal["auto", "none", "q8_0", "q4_0"] = _setting(
         "auto",

@@ -13,6 +13,7 @@ class Backend(Protocol):
 
     capacity: Capacity
     description: str  # for the banner
+    warning: str  # for the banner too, if it is not empty
     softmax: Softmax  # for the rows that `forward` returns
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
@@ -20,7 +21,8 @@ class Backend(Protocol):
 
         The caller may write to the result, which is valid until the next call. A chunk that does not fit the
         capacity or the vocabulary raises ValueError before anything is written. A numeric fault is not an
-        exception: it shows as logits that are not finite, in that sequence alone.
+        exception: it shows as logits that are not finite, in that sequence alone. After BackendLost,
+        no call can succeed.
         """
 
     def hidden(self) -> Floats:

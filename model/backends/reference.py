@@ -12,7 +12,7 @@ from octavo.model import plan as ops
 from octavo.model.backends import paging
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.fingerprint import fingerprint
-from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
+from octavo.model.plan import Buffer, Nonlinearity, Op, Plan, inputs_of
 from octavo.model.quant import Bytes, Floats
 from octavo.model.softmax import Softmax
 from octavo.model.tensor import Tensor
@@ -21,14 +21,14 @@ from octavo.model.tensor import Tensor
 class ReferenceBackend:
     """Computes in float32 on decoded weights. Keys and values are rounded as they are cached."""
 
-    description, softmax = "numpy", Softmax()
+    description, warning, softmax = "numpy", "", Softmax()
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
         self.capacity = capacity
         self._plan, self._vocab_size = plan, plan.vocab_size
         self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
         self._caches = {op: _empty_cache(op, capacity.pages) for op in plan.attentions()}
-        self._last_reader = {buffer: op for op in plan.ops for buffer in _inputs(op)}
+        self._last_reader = {buffer: op for op in plan.ops for buffer in inputs_of(op)}
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
@@ -36,7 +36,7 @@ class ReferenceBackend:
         with np.errstate(all="ignore"):  # a fault shows in the logits
             for op in self._plan.ops:
                 buffers[op.out] = self._run(op, buffers, batch)
-                for buffer in _inputs(op):
+                for buffer in inputs_of(op):
                     if self._last_reader[buffer] is op and buffer is not self._plan.hidden:
                         del buffers[buffer]
         self._hidden = buffers[self._plan.hidden]
@@ -107,10 +107,6 @@ def _empty_cache(op: ops.Attention, pages: int) -> Bytes:
     return np.zeros(
         (pages, PAGE_SIZE, 2, op.kv_heads, kv_types.head_bytes(op.kv_type, op.head_size)), np.uint8
     )
-
-
-def _inputs(op: Op) -> set[Buffer]:
-    return {value for value in vars(op).values() if isinstance(value, Buffer)} - {op.out}
 
 
 def normalize(x: Floats, eps: float, centered: bool) -> Floats:

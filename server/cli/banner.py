@@ -38,6 +38,7 @@ def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
     lines = [
         f"Octavo {__version__} is ready at {url}",
         *(f"  {label:<9} {fact}" for label, fact in facts.items()),
+        *([f"  {'Warning':<9} {backend.warning}"] if backend.warning else []),
         *(f"  {'Note':<9} {note}" for note in runtime.model.checkpoint.notes),
         f"Open {url} in a browser, or try:",
         f"  curl {shlex.quote(f'{url}/{route}')}{key} -d {shlex.quote(json.dumps(body))}",

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
 
+from octavo.model.errors import BackendLost
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
@@ -103,10 +104,12 @@ class Bridge:
                 self._step_began, self.load = None, self._engine.load()
                 if events:
                     self._loop.call_soon_threadsafe(self._deliver, events)  # one wake-up for the whole step
-        except BaseException:
+        except BaseException as error:
             if not self._loop.is_closed():
-                log.exception("The engine has died")
-                self._loop.call_soon_threadsafe(self._end, "The engine has died. Restart the server.")
+                is_foreseen = isinstance(error, BackendLost)
+                cause = str(error) if is_foreseen else "The engine has died."
+                log.error("%s", cause, exc_info=not is_foreseen)
+                self._loop.call_soon_threadsafe(self._end, f"{cause} Restart the server.")
 
     def _obey(self) -> bool:
         """Runs the commands that have come, and sleeps while there is no work. False means stop."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.model.backends import Backend
+from octavo.model.errors import BackendLost
 from octavo.model.loader import Model
 from octavo.model.quant import Floats
 from octavo.server.engine.choice import Choice
@@ -156,7 +157,7 @@ class Engine:
     def _fail(self, request: Request, error: BaseException) -> Event:
         """A panic in a Rust library is no Exception, but it too is the fault of one request."""
         self.abort(request)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        if isinstance(error, KeyboardInterrupt | SystemExit | BackendLost):
             raise error
         if isinstance(error, RequestError):
             return request, error

@@ -60,6 +60,8 @@ class Blueprint:
         with progress_bar("Loading", shown=progress) as report:
             plan = _reporting(model.plan, report)
             backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
+        if backend.warning:
+            log.warning("%s", backend.warning)
         cap = settings.kv_cache_dir_mb * 10**6
         disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
         engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)

@@ -8,6 +8,7 @@ from octavo.server.settings import EngineSettings
 _STEP_TOKENS = 512  # a longer step is no quicker for each token
 _SPARE_OUTPUTS = 32  # rows of logits beyond one for each sequence
 _USUAL_POOL_BYTES = 4 << 30  # the prefix cache fills whatever it is given, so it is not given everything
+_GPU_POOL_BYTES = 1 << 30  # WebGPU does not tell how much memory there is, and takes a pool's all at once
 
 
 def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity:
@@ -23,10 +24,11 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
     if settings.kv_cache_tokens:
         pages = pages_for(settings.kv_cache_tokens)
     else:
-        usual = min(min(spare // 4, _USUAL_POOL_BYTES) // page_bytes, sequences * pages_for(context))
+        share = min(spare, 2 * _GPU_POOL_BYTES) if settings.backend == "webgpu" else spare
+        usual = min(min(share // 4, _USUAL_POOL_BYTES) // page_bytes, sequences * pages_for(context))
         one_sequence = pages_for(context)
         pages = max(
-            1, usual, one_sequence if settings.max_model_len else min(one_sequence, spare // 2 // page_bytes)
+            1, usual, one_sequence if settings.max_model_len else min(one_sequence, share // 2 // page_bytes)
         )
     if pages * page_bytes > spare:
         way_out = (

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from octavo.model.loader import load_model
 from octavo.model.quantization import weight_types
-from tests.support import tiny
+from tests.support import gpus, tiny
 from tests.support.backends import all_logits
 from tests.support.gguf_files import write_gguf
 
@@ -24,9 +24,11 @@ def error(path, case, backend="numpy", quantization="none"):
 FLOAT_ERROR = 0.005  # from keeping keys and values in float16
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "webgpu"])
 @pytest.mark.parametrize("case", tiny.families())
 def test_logits_match_transformers(tmp_path, case, backend):
+    if backend == "webgpu":
+        gpus.require()
     assert error(tiny.write_model(tmp_path, case), case, backend) < FLOAT_ERROR
 
 

@@ -25,6 +25,8 @@ from octavo.model.softmax import Softmax
 class CpuBackend:
     """A token's logits are bit-identical whatever the batch, the pages and the number of threads."""
 
+    warning = ""
+
     def __init__(
         self,
         plan: Plan,

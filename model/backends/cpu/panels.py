@@ -6,22 +6,16 @@ keeps the integers aligned. Packed scales become bytes, so Q2_K grows by 19% and
 """
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.quant import Bytes, WeightType
-from octavo.model.quant.superblocks import unpacked_scales
-from octavo.model.quant.weight_type import Blocks
+from octavo.model.quant.fields import kernel_block, kernel_fields
 
 CACHE_LINE = 64
-# Moves the fifth bit of weight 4i + b to bit i of byte b, so that one shift finds those of four neighbours.
-_FIFTH_BITS = np.array(
-    [sum((v >> n & 1) << 8 * (n % 4) + n // 4 for n in range(8)) for v in range(256)], "<u4"
-)
 
 
 class Region(NamedTuple):
@@ -52,8 +46,7 @@ class PanelLayout:
     @cached_property
     def block(self) -> np.dtype[Any]:
         """The fields of a block as a panel holds them."""
-        fields = _fields(self.type, np.zeros(1, self.type.block), self.isa)
-        return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])
+        return kernel_block(self.type, signed=self.isa.signed_weights)
 
     @property
     def panel_bytes(self) -> int:
@@ -74,23 +67,11 @@ class PanelLayout:
         lanes = self.isa.lanes
         if len(rows) % lanes:
             rows = np.pad(rows, ((0, -len(rows) % lanes), (0, 0)))
-        for name, field in _fields(self.type, rows.reshape(-1).view(self.type.block), self.isa).items():
+        blocks = rows.reshape(-1).view(self.type.block)
+        for name, field in kernel_fields(self.type, blocks, signed=self.isa.signed_weights).items():
             start, unit, units = self.regions[name]
             source = np.ascontiguousarray(field).view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
             region = panels[: len(source), start : start + self.blocks * units * lanes * unit]
             target = region.view(source.dtype).reshape(len(source), -1, lanes)
             for lane in range(lanes):  # one transposing copy would have NumPy's inner loop run over the lanes
                 target[:, :, lane] = source[:, lane]
-
-
-def _fields(kind: WeightType, blocks: Blocks, isa: InstructionSet) -> dict[str, NDArray[Any]]:
-    """As in the file, but for those whose bits would be slow to pick out."""
-    fields = {name: blocks[name] for name in kind.block.names or ()}
-    if "packed_scales" in fields:
-        del fields["packed_scales"]
-        fields |= unpacked_scales(kind.name, blocks)
-    if kind.block_size == 32 and "qh" in fields:
-        fields["qh"] = reduce(np.bitwise_or, (_FIFTH_BITS[fields["qh"][:, i]] << 2 * i for i in range(4)))
-    if kind.name == "Q8_0" and not isa.signed_weights:
-        fields["q"] = fields["q"].view(np.uint8) ^ 0x80
-    return fields

@@ -1,0 +1,125 @@
+"""The adapter and its device: what they offer, their buffers, and what their errors mean."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from octavo.model.errors import BackendLost, ModelError
+from octavo.model.quant import Bytes
+
+Memory: TypeAlias = wgpu.GPUBuffer
+
+_USAGE = wgpu.BufferUsage
+_LARGEST_PIECE = 1 << 30  # bytes, so that a kernel's 32-bit indices cannot overflow
+_SOURCE = "--backend webgpu"
+
+
+class Gpu:
+    def __init__(self) -> None:
+        """Tests lower the limits and turn off the features afterwards, to stand in for a lesser adapter."""
+        adapter = _adapter()
+        self.name = f"{adapter.info['device']} on {adapter.info['backend_type']}"
+        self.is_software = adapter.info["adapter_type"] == "CPU"
+        features = {"shader-f16", "subgroup"} & set(adapter.features)
+        with self.starting():
+            self.device = adapter.request_device_sync(required_features=sorted(features))
+        self.f16, self.subgroups = "shader-f16" in features, "subgroup" in features
+        limits = self.device.limits
+        self.binding_bytes: int = min(
+            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PIECE
+        )
+        self.grid_length: int = limits["max-compute-workgroups-per-dimension"]
+        self.allocated = 0
+        self._buffers: list[Memory] = []
+        self._staging: Memory | None = None
+
+    def zeros(self, size: int, what: str, way_out: str = "a smaller model") -> Memory:
+        if size > self.binding_bytes:
+            sizes = f"{what} take {size:,} bytes, but {self.name} binds at most {self.binding_bytes:,}"
+            raise ModelError(_SOURCE, f"unsupported: {sizes}; try {way_out}")
+        usage = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
+        self.allocated += size
+        self._buffers.append(self.device.create_buffer(size=size + -size % 16, usage=usage, label=what))
+        return self._buffers[-1]
+
+    def holding(self, array: NDArray[Any], what: str) -> Memory:
+        self.write(memory := self.zeros(array.nbytes, what), array)
+        return memory
+
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        """It takes effect before the next submission."""
+        if array.size:
+            self.device.queue.write_buffer(memory, offset, np.ascontiguousarray(array))
+
+    def staging(self, size: int) -> Memory:
+        """Where results are copied to, for `collect`."""
+        if self._staging is None or self._staging.size < size:
+            self._staging = self.device.create_buffer(
+                size=max(size, 16), usage=_USAGE.MAP_READ | _USAGE.COPY_DST
+            )
+        return self._staging
+
+    def collect(self, staging: Memory, size: int) -> Bytes:
+        """Waits for all that was submitted."""
+        staging.map_sync("READ_NOSYNC", 0, max(size, 16))  # plain READ makes a submission of its own
+        try:
+            return np.frombuffer(staging.read_mapped(0, max(size, 16)), np.uint8)[:size]
+        finally:
+            staging.unmap()
+
+    def read(self, parts: list[tuple[Memory, int, int]]) -> Bytes:
+        """Each part is a buffer, an offset and a size."""
+        total = sum(size for *_, size in parts)
+        staging, encoder, at = self.staging(total), self.device.create_command_encoder(), 0
+        for memory, offset, size in parts:
+            encoder.copy_buffer_to_buffer(memory, offset, staging, at, size)
+            at += size
+        self.device.queue.submit([encoder.finish()])
+        return self.collect(staging, total)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        try:
+            yield
+        except (wgpu.GPUError, RuntimeError) as error:
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in str(error):
+                hint = "try --kv-cache-tokens 4096, --quantization q4_0 or a smaller model"
+                cause = f"not enough memory on {self.name}, at {self.allocated / 1e6:,.0f} MB; {hint}"
+            else:
+                cause = f"{self.name} failed: {_reason(error)}; use --backend cpu"
+            raise ModelError(_SOURCE, cause) from None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Batches are checked and memory is taken beforehand, so an error means that the device is gone."""
+        try:
+            yield
+        except (wgpu.GPUError, RuntimeError) as error:
+            raise BackendLost(f"The GPU, {self.name}, was lost: {_reason(error)}.") from error
+
+    def close(self) -> None:
+        while self._buffers:
+            self._buffers.pop().destroy()
+
+
+def _adapter() -> wgpu.GPUAdapter:
+    """The fastest kind, unless wgpu's own variable names one."""
+    try:
+        adapter: wgpu.GPUAdapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+    except (RuntimeError, ValueError):
+        named = os.environ.get("WGPUPY_WGPU_ADAPTER_NAME")
+        hint = (
+            f"none is named {named!r}" if named else "install your GPU's Vulkan driver, or use --backend cpu"
+        )
+        raise ModelError(_SOURCE, f"missing: no WebGPU adapter was found; {hint}") from None
+    return adapter
+
+
+def _reason(error: Exception) -> str:
+    """wgpu lists causes from the outermost to the innermost."""
+    return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:300]

@@ -1,0 +1,100 @@
+"""Fills in the shaders' templates, compiles them, and binds buffers to the names that they declare."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import wgpu
+
+from octavo.model.backends.webgpu.gpu import Gpu, Memory
+from octavo.model.batch import PAGE_SIZE
+
+_ACCESS = {
+    "read": ("storage, read", "read-only-storage"),
+    "write": ("storage, read_write", "storage"),
+    "uniform": ("uniform", "uniform"),
+}
+
+
+def padded(width: int) -> int:
+    """The floats from one row of a buffer to the next. Those beyond its width are always zero."""
+    return width + -width % 32
+
+
+class Launch(NamedTuple):
+    pipeline: wgpu.GPUComputePipeline
+    bindings: wgpu.GPUBindGroup
+    groups: Callable[[int, int], int]  # workgroups for a step's tokens and outputs; with none it is skipped
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    pipeline: wgpu.GPUComputePipeline
+    layout: wgpu.GPUBindGroupLayout
+    names: list[str]
+
+
+class Kernels:
+    def __init__(self, gpu: Gpu, step: Memory) -> None:
+        self._gpu, self._step = gpu, step
+        self._compiled: dict[Hashable, _Kernel] = {}
+        self.digest = sha256()  # of all the code so far
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).with_name("shaders")),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            keep_trailing_newline=True,
+        )
+
+    def launch(
+        self,
+        name: str,
+        buffers: Mapping[str, Memory],
+        groups: Callable[[int, int], int],
+        **constants: Hashable,
+    ) -> Launch:
+        """Launches that agree in name and constants share their code."""
+        key = name, tuple(constants.items())
+        kernel = self._compiled[key] = self._compiled.get(key) or self._compile(name, constants)
+        named = {"step": self._step, **buffers}
+        entries = [{"binding": n, "resource": {"buffer": named[each]}} for n, each in enumerate(kernel.names)]
+        return Launch(
+            kernel.pipeline, self._gpu.device.create_bind_group(layout=kernel.layout, entries=entries), groups
+        )
+
+    def _compile(self, name: str, constants: Mapping[str, Hashable]) -> _Kernel:
+        gpu, device = self._gpu, self._gpu.device
+        declared: dict[str, str] = {}
+
+        def declare(access: str, variable: str, kind: str) -> str:
+            space, declared[variable] = _ACCESS[access]
+            return f"@group(0) @binding({len(declared) - 1}) var<{space}> {variable}: {kind};"
+
+        values = {
+            "f16": gpu.f16,
+            "subgroups": gpu.subgroups,
+            "padded": padded,
+            "page_size": PAGE_SIZE,
+            **constants,
+        }
+        values |= {access: partial(declare, access) for access in _ACCESS}
+        code = "".join(
+            self._templates.get_template(f"{part}.wgsl").render(values) for part in ("prelude", name)
+        )
+        self.digest.update(code.encode())
+        layout = device.create_bind_group_layout(
+            entries=[
+                {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                for number, kind in enumerate(declared.values())
+            ]
+        )
+        pipeline = device.create_compute_pipeline(
+            label=name,
+            layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": device.create_shader_module(label=name, code=code), "entry_point": "main"},
+        )
+        return _Kernel(pipeline, layout, list(declared))

@@ -1,0 +1,24 @@
+{% extends "elementwise.wgsl" %}
+{% block value %}
+{% if gated %}
+{{ read("up", "array<vec4f>") }}
+{% endif %}
+
+fn activated(v: vec4f) -> vec4f {
+{% if function == "tanh" %}
+    return safe_tanh(v);
+{% elif function == "silu" %}
+    return v / (1.0 + exp(min(-v, vec4f(80.0))));
+{% elif function == "gelu_tanh" %}
+    return v / (1.0 + exp(min(-1.5957691216 * (v + 0.044715 * v * v * v), vec4f(80.0))));
+{% else %}
+    // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun.
+    let t = 1.0 / (1.0 + 0.3275911 * 0.7071067812 * abs(v));
+    let series = 0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
+    let tail = 0.5 * t * series * exp(-0.5 * v * v);
+    return v * select(1.0 - tail, tail, v < vec4f());
+{% endif %}
+}
+
+fn value(row: u32, at: u32) -> vec4f { return activated(x[at]){{ " * up[at]" * gated }}; }
+{% endblock %}

@@ -1,0 +1,40 @@
+// What every kernel starts with. Shaders are Jinja templates, filled with the plan's exact sizes.
+
+{% if f16 %}
+enable f16;
+{% endif %}
+
+const THREADS = {{ threads }}u;
+const PAGE = {{ page_size }}u;
+
+// How many rows of each kind this step has.
+struct Step { tokens: u32, outputs: u32, routes: u32 }
+// A row of the batch. `output_row` belongs to the output with this number instead.
+struct Row { tokens: u32, positions: u32, segments: u32, end: u32, table: u32, output_row: u32 }
+// The rows of a matrix that one binding holds.
+struct Piece { first: u32, count: u32 }
+
+{{ uniform("step", "Step") }}
+
+var<private> subgroup_size: u32;
+
+// A grid that is too long for one dimension is folded into two, so it may have groups to spare.
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) place: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+{% if subgroups %}
+    @builtin(subgroup_size) size: u32,
+{% endif %}
+) {
+{% if subgroups %}
+    subgroup_size = size;
+{% endif %}
+    run(place.y * grid.x + place.x, thread);
+}
+
+// Some GPUs give NaN where the exponentials inside `tanh` overflow.
+fn safe_tanh(x: vec4f) -> vec4f {
+    return select(tanh(x), sign(x), abs(x) > vec4f(10.0));
+}

@@ -1,0 +1,91 @@
+"""The cpu back end beyond its ops: layouts, sampling and the choice of an instruction set."""
+
+import platform
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from octavo.model.backends.cpu import CpuBackend, isa, trial
+from octavo.model.backends.cpu.isa.neon import NEON
+from octavo.model.backends.cpu.panels import PanelLayout
+from octavo.model.backends.cpu.sampling import CompiledSoftmax
+from octavo.model.errors import ModelError
+from octavo.model.loader import load_model
+from octavo.model.plan import PlanBuilder
+from octavo.model.quant import WEIGHT_TYPES
+from octavo.model.softmax import Softmax
+from tests.support.backends import INSTRUCTION_SETS
+from tests.support.ops import CAPACITY, normal, rows, stored
+
+
+@pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, NEON], ids=lambda each: each.name)
+@pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
+def test_packed_weights_are_hardly_larger_than_stored(instruction_set, kind):
+    assert PanelLayout(kind, 2048, instruction_set).panel_bytes <= 1.25 * instruction_set.lanes * kind.nbytes(
+        2048
+    )
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda each: each.name)
+@pytest.mark.parametrize("width", [5, 1027])
+def test_softmax_for_sampling(target, width):
+    logits = np.round(normal("logits", width) * 4).astype(np.float32)  # with ties
+    logits[2] = -np.inf
+    expected, ours, peak = logits.copy(), CompiledSoftmax(width, target), logits.max().item()
+    assert ours.weigh(logits, peak, 0.7) == pytest.approx(Softmax().weigh(expected, peak, 0.7), rel=1e-5)
+    assert logits == pytest.approx(expected, rel=1e-5, abs=0)
+    for token in range(width):
+        assert ours.mass_before(logits, token) == pytest.approx(
+            Softmax().mass_before(logits, token), rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS, ids=lambda each: each.name)
+def test_the_trial_passes_good_kernels(instruction_set):
+    assert trial.passes_trial(
+        instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")], "q8"
+    )
+
+
+@pytest.mark.parametrize("tokens", [4, 2])
+def test_the_trial_finds_one_faulty_tile(tokens):
+    def dot(steps, largest):
+        sums = portable.dot(steps, largest)
+        return [[each * int(len(row) != tokens) for each in row] for row in sums]
+
+    portable = isa.INSTRUCTION_SETS[-1]
+    faulty = replace(portable, tiles={6: 1, 4: 1, 2: 1, 1: 1}, dot=dot)
+    assert not trial.passes_trial(faulty, [WEIGHT_TYPES["Q4_0"]], "f16")
+
+
+def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, caplog):
+    portable = isa.INSTRUCTION_SETS[-1]
+    faulty = replace(
+        portable,
+        name="faulty",
+        signed_weights=False,
+        proven=False,
+        dot=lambda steps, _: portable.dot(steps, 15),
+    )
+    monkeypatch.setattr(isa, "supported", lambda: [faulty, portable])
+    plan = load_model(str(tiny_llama)).plan
+    assert trial.choose_instruction_set(plan) is portable
+    assert "faulty kernels gave wrong results" in caplog.text
+    with pytest.raises(ModelError, match="which has faulty, portable"):
+        trial.choose_instruction_set(plan, "avx2")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")
+@pytest.mark.parametrize(
+    "target", [each for each in isa.INSTRUCTION_SETS if "avx" in each.name], ids=lambda each: each.name
+)
+def test_every_x86_instruction_set_compiles(target):
+    b = PlanBuilder()
+    x = rows(b, "x", 256)
+    for name in ("F16", "Q8_0", "Q4_0", "Q6_K", "IQ4_XS"):  # between them, every operation of a set
+        x = b.linear(x, stored(name, WEIGHT_TYPES[name], 256, 256))
+    b.select_rows(b.attention(x, x, x, 64, 1.0))
+    with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
+        assert target.name in backend.description

@@ -1,0 +1,145 @@
+"""The webgpu back end beyond single ops: lesser adapters, failures, and real models behind the server."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from octavo.model import loader
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.batch import Chunk
+from octavo.model.errors import ModelError
+from octavo.model.plan import PlanBuilder
+from octavo.model.quant import WEIGHT_TYPES
+from octavo.server.cli.banner import banner
+from tests.support import gpus
+from tests.support.backends import log_softmax, one_sequence
+from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, stored, tensor
+from tests.support.real import GPT2, SMOLLM
+from tests.support.servers import serving
+
+PROMPTS = ["The capital of", "def", "Once upon"]  # short, since a software adapter is slow
+
+
+@pytest.fixture
+def gpu():
+    return gpus.usual()
+
+
+def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
+    """The table, the products, the experts and the cache are each split, and nearly every grid is folded."""
+    gpu.f16, gpu.subgroups, gpu.grid_length, gpu.binding_bytes = False, False, 7, 81_000
+    b = PlanBuilder()
+    x = b.add(rows(b, "x", 128), b.embed(tensor(normal("positions", 400, 128)), "positions"))
+    x = b.norm(x, tensor(normal("weight", 128)), None, 0.01, centered=True)
+    x = b.attention(x, rows(b, "k", 128), rows(b, "v", 128), 32, 0.2)
+    shapes = [("gate", 61, 128), ("up", 61, 128), ("down", 128, 61)]
+    weights = [tuple(tensor(normal(f"{name}{n}", *shape) / 8) for n in range(4)) for name, *shape in shapes]
+    x = b.experts(x, rows(b, "scores", 4), weights, "silu", 1, normalized=False)
+    b.select_rows(b.linear(x, stored("head", WEIGHT_TYPES["F16"], 99, 128), tensor(normal("bias", 99))))
+    compare(b, lambda: gpu, kv_type="f32")
+
+
+def test_a_product_beyond_one_binding_and_rows_that_cannot_be_split(gpu):
+    b, gpu.binding_bytes = PlanBuilder(), 100_000
+    b.select_rows(b.linear(rows(b, "x", 1024), stored("head", WEIGHT_TYPES["Q8_0"], 700, 1024)))
+    plan, chunks = b.finish(160), [Chunk(range(12), 0, [0], 12), Chunk([3], 12, [0], 1)]
+    with closing(gpus.on_gpu(plan, one_sequence(16), gpu)) as backend:
+        for chunk in chunks:
+            expected = ReferenceBackend(plan, one_sequence(16)).forward([chunk])
+            assert np.abs(backend.forward([chunk]) - expected).max() < 1e-5 * np.abs(expected).max()
+    with pytest.raises(ModelError, match=r"binds at most 100,000; try a lower --max-num-seqs"):
+        gpus.on_gpu(plan, CAPACITY, gpu)
+
+
+def test_a_long_context_in_one_submission_a_step(gpu, monkeypatch):
+    b, length = PlanBuilder(), 1500
+    b.select_rows(b.attention(rows(b, "q", 64), rows(b, "k", 64), rows(b, "v", 64), 64, 0.2))
+    plan, capacity = b.finish(length), one_sequence(length)
+    tokens, pages = [n * n % VOCABULARY for n in range(length)], range(capacity.pages)
+    chunks = [
+        Chunk(tokens[:-2], 0, pages, 0),
+        *(Chunk([tokens[at]], at, pages, 1) for at in (length - 2, length - 1)),
+    ]
+    reference, submissions, submit = ReferenceBackend(plan, capacity), [], gpu.device.queue.submit
+    with closing(gpus.on_gpu(plan, capacity, gpu)) as backend:
+        monkeypatch.setattr(gpu.device.queue, "submit", lambda buffers: submissions.append(submit(buffers)))
+        for chunk in chunks:
+            assert backend.forward([chunk]) == pytest.approx(reference.forward([chunk]), abs=1e-5)
+    assert len(submissions) == len(chunks)
+
+
+def test_the_trial_tells_good_kernels_from_faulty_ones(gpu, tiny_llama, monkeypatch):
+    from octavo.model.backends.webgpu import trial, weights
+
+    plan, gpu.is_software = loader.load_model(str(tiny_llama)).plan, False
+    monkeypatch.setattr(trial, "Gpu", lambda: gpu)
+    with closing(trial.start(plan, CAPACITY)) as backend:
+        assert not backend.warning
+    monkeypatch.setitem(weights._CODINGS, "Q8_0", weights.Coding((8, 16), zero=127))
+    with pytest.raises(ModelError, match="gave wrong results"):
+        trial.start(plan, CAPACITY)
+
+
+def test_what_is_missing_is_named(gpu, tiny_llama, monkeypatch):
+    import wgpu
+
+    def exhausted(**_):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+
+    plan = loader.load_model(str(tiny_llama)).plan
+    monkeypatch.setattr(gpu.device, "create_buffer", exhausted)
+    with pytest.raises(ModelError, match=r"not enough memory on .*--kv-cache-tokens"):
+        gpus.on_gpu(plan, CAPACITY, gpu)
+    monkeypatch.setenv("WGPUPY_WGPU_ADAPTER_NAME", "absent")
+    with pytest.raises(ModelError, match="no WebGPU adapter was found; none is named 'absent'"):
+        loader.start_backend("webgpu", plan, CAPACITY, 1)
+    monkeypatch.setattr(loader, "find_spec", lambda _: None)
+    with pytest.raises(ModelError, match=r"pip install '\.\[webgpu\]'"):
+        loader.start_backend("webgpu", plan, CAPACITY, 1)
+
+
+def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, tmp_path, server):
+    prompt, settings = (
+        "A prompt that fills more than two pages of the cache.",
+        {"kv_cache_dir": str(tmp_path)},
+    )
+    with serving(tiny_llama, backend="webgpu", **settings) as first:
+        expected = first.complete(prompt, logprobs=0).choices[0].logprobs.token_logprobs
+        ours, theirs = (
+            s.client.embeddings.create(model="tiny", input=prompt).data[0] for s in (first, server)
+        )
+        assert ours.embedding == pytest.approx(theirs.embedding, abs=0.02)  # cpu rounds its inputs to int8
+        lines = banner(first.runtime, ["tiny"], first.url, keyed=False)
+        assert gpu.name in lines
+        assert ("software" in lines) == gpu.is_software
+    with serving(tiny_llama, backend="webgpu", **settings) as second:
+        reply = second.complete(prompt, logprobs=0)
+        assert reply.usage.prompt_tokens_details.cached_tokens >= 32
+        assert reply.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
+        second.runtime.engine.backend._gpu.device.destroy()
+        assert "was lost" in second.refusal("/v1/completions", 503, prompt="a").message
+        assert second.http.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("name", [SMOLLM, GPT2])
+def test_real_models_serve_concurrent_streams(gpu, name):
+    def stream(prompt):
+        chunks = server.complete(prompt, stream=True, max_tokens=3, logprobs=0, ignore_eos=True)
+        pairs = (
+            zip(c.tokens, c.token_logprobs, strict=True) for c in (k.choices[0].logprobs for k in chunks)
+        )
+        return [pair for chunk in pairs for pair in chunk]
+
+    with serving(name, backend="webgpu", kv_cache_tokens=256) as server, ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(stream, PROMPTS))
+    model = server.runtime.model
+    capacity, token_of = one_sequence(32), {piece: n for n, piece in enumerate(model.tokenizer.token_bytes)}
+    reference = ReferenceBackend(model.plan, capacity)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        made = [token_of[text.encode()] for text, _ in reply]
+        logits = reference.forward([Chunk(model.tokenizer.encode(prompt) + made[:-1], 0, range(2), 3)])
+        assert [logprob for _, logprob in reply] == pytest.approx(
+            log_softmax(logits)[range(3), made], abs=0.01
+        )
