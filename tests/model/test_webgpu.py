@@ -9,7 +9,7 @@ import pytest
 from octavo.model import loader
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Chunk
-from octavo.model.errors import ModelError
+from octavo.model.errors import BackendLost, ModelError
 from octavo.model.plan import PlanBuilder
 from octavo.model.quant import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
@@ -29,6 +29,7 @@ def gpu():
 
 def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
     """The table, the products, the experts and the cache are each split, and nearly every grid is folded."""
+    gpu.keys_per_split = 128
     gpu.f16, gpu.subgroups, gpu.grid_length, gpu.binding_bytes = False, False, 7, 81_000
     b = PlanBuilder()
     x = b.add(rows(b, "x", 128), b.embed(tensor(normal("positions", 400, 128)), "positions"))
@@ -49,8 +50,10 @@ def test_a_product_beyond_one_binding_and_rows_that_cannot_be_split(gpu):
         for chunk in chunks:
             expected = ReferenceBackend(plan, one_sequence(16)).forward([chunk])
             assert np.abs(backend.forward([chunk]) - expected).max() < 1e-5 * np.abs(expected).max()
+    other = gpus.usual()
+    other.binding_bytes = 100_000
     with pytest.raises(ModelError, match=r"binds at most 100,000; try a lower --max-num-seqs"):
-        gpus.on_gpu(plan, CAPACITY, gpu)
+        gpus.on_gpu(plan, CAPACITY, other)
 
 
 def test_a_long_context_in_one_submission_a_step(gpu, monkeypatch):
@@ -70,11 +73,34 @@ def test_a_long_context_in_one_submission_a_step(gpu, monkeypatch):
     assert len(submissions) == len(chunks)
 
 
-def test_the_trial_tells_good_kernels_from_faulty_ones(gpu, tiny_llama, monkeypatch):
+def test_an_interrupted_step_and_use_after_closing_do_not_abort_the_process(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    b, step = PlanBuilder(), [Chunk([1], 0, [0], 1)]
+    b.select_rows(rows(b, "x", 32))
+    with closing(gpus.on_gpu(b.finish(160), CAPACITY, gpus.usual())) as backend:
+        expected = backend.forward(step)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(backend, "_encode", interrupt)
+            backend.forward(step)
+        assert np.array_equal(backend.forward(step), expected)
+    with pytest.raises(BackendLost):
+        backend.hidden()
+    assert backend._gpu.device._poller is None  # wgpu's thread
+
+
+def test_the_trial_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):
+    def as_if_real():
+        gpu = gpus.usual()
+        gpu.is_software, gpu.keys_per_split = False, 128
+        return gpu
+
+    gpus.require()
     from octavo.model.backends.webgpu import trial, weights
 
-    plan, gpu.is_software = loader.load_model(str(tiny_llama)).plan, False
-    monkeypatch.setattr(trial, "Gpu", lambda: gpu)
+    plan = loader.load_model(str(tiny_llama)).plan
+    monkeypatch.setattr(trial, "Gpu", as_if_real)
     with closing(trial.start(plan, CAPACITY)) as backend:
         assert not backend.warning
     monkeypatch.setitem(weights._CODINGS, "Q8_0", weights.Coding((8, 16), zero=127))

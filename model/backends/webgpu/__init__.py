@@ -5,6 +5,7 @@ Weights and KV pages stay there. A step sends the batch, makes one submission an
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +33,17 @@ class WebGpuBackend:
     softmax = Softmax()
 
     def __init__(self, plan: Plan, capacity: Capacity, gpu: Gpu) -> None:
+        """It owns `gpu` from here on, and closes it even if it cannot start."""
         self.capacity, self._plan, self._vocab_size, self._gpu = capacity, plan, plan.vocab_size, gpu
         features = ["f16"] * gpu.f16 + ["subgroups"] * gpu.subgroups
         self.description = ", ".join(["webgpu", gpu.name, *features])
         self.warning = "This adapter is a software one, far slower than --backend cpu." * gpu.is_software
-        with gpu.starting():
+        with ExitStack() as failure, gpu.starting():
+            failure.callback(gpu.close)
             self._program = Lowering(plan, capacity, gpu)
             gpu.staging(_size(plan.output, capacity.outputs))
             self._program.weights.upload()
+            failure.pop_all()
         self._next: _Commands | None = None
         self._outputs = 0
         self._hidden: Floats | None = None
@@ -51,6 +55,7 @@ class WebGpuBackend:
         with gpu.running():
             self._program.inputs.fill(batch)
             commands = self._next if self._next and self._next.shape == shape else self._encode(*shape)
+            self._next = None  # even if this step is interrupted: a second submission aborts the process
             gpu.device.queue.submit([commands.encoded])
             # A step of decodes is usually followed by one of the same shape. Encode it while this runs.
             self._next = self._encode(*shape) if shape[0] == len(batch.spans) else None

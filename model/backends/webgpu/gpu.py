@@ -34,6 +34,7 @@ class Gpu:
             limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PIECE
         )
         self.grid_length: int = limits["max-compute-workgroups-per-dimension"]
+        self.keys_per_split = 1024 if self.is_software else 128  # in attention; a CPU has few cores to fill
         self.allocated = 0
         self._buffers: list[Memory] = []
         self._staging: Memory | None = None
@@ -103,8 +104,12 @@ class Gpu:
             raise BackendLost(f"The GPU, {self.name}, was lost: {_reason(error)}.") from error
 
     def close(self) -> None:
+        """The device goes too. That ends its thread, and makes later use an error instead of an abort."""
+        self.device.destroy()
         while self._buffers:
             self._buffers.pop().destroy()
+        if self._staging:
+            self._staging.destroy()
 
 
 def _adapter() -> wgpu.GPUAdapter:

@@ -18,6 +18,7 @@ from octavo.model.plan import Buffer, Op, Plan, Rows, inputs_of
 from octavo.model.tensor import Tensor
 
 _THREADS, _PRODUCT_THREADS = 64, 128
+_FEW_ROWS, _MOST_SPLITS = 16, 16  # a step of so few rows splits each query's keys among workgroups
 
 
 class Tile(NamedTuple):
@@ -73,6 +74,7 @@ class Lowering:
         self.memory: dict[Buffer, Memory] = {}
         self._spare: dict[tuple[Rows, int], list[Memory]] = defaultdict(list)
         self._sorting: dict[Routing, tuple[Memory, Memory]] = {}
+        self._split_results: dict[int, Memory] = {}  # by size
         self.inputs.experts_used = max((op.used for op in plan.ops if isinstance(op, ops.Experts)), default=0)
 
         last_reader = {buffer: op for op in plan.ops for buffer in inputs_of(op)}
@@ -121,6 +123,8 @@ class Lowering:
                 self._elementwise("add", op.out, op.x, {"y": memory[op.y]})
             case ops.SelectRows():
                 self._elementwise("select_rows", op.out, op.x, {"batch": inputs.rows})
+            case ops.AllReduce() | ops.Send() | ops.Receive() | ops.Gather():
+                raise ValueError("a shard cannot run on webgpu")
             case _:
                 assert_never(op)
 
@@ -233,6 +237,13 @@ class Lowering:
             "pages": self.inputs.pages,
             "jobs": self.inputs.attention_jobs(sharing),
         }
+        keys = min(op.window if op.window and op.causal else capacity.context, capacity.context)
+        splits = min(_parts(keys, self._gpu.keys_per_split), _MOST_SPLITS)
+        if splits > 1:
+            size = 4 * _FEW_ROWS * op.heads * splits * (op.head_size + 2)
+            if size not in self._split_results:
+                self._split_results[size] = self._gpu.zeros(size, "attention's partial results")
+            buffers["parts"] = self._split_results[size]
         for piece in pieces(
             self._gpu, op.kv_heads, head_bytes, "one head's keys and values", "fewer --kv-cache-tokens"
         ):
@@ -248,7 +259,8 @@ class Lowering:
             )
 
             def groups(tokens: int, _: int, count: int = piece.count) -> int:
-                return count * most_attention_jobs(tokens, sharing, capacity)
+                jobs = count * most_attention_jobs(tokens, sharing, capacity)
+                return jobs * splits if tokens <= _FEW_ROWS else jobs
 
             self._add(
                 "attention",
@@ -260,7 +272,15 @@ class Lowering:
                 window=op.window,
                 cap=op.cap and float(op.cap),
                 causal=op.causal,
+                splits=splits,
+                few_rows=_FEW_ROWS,
             )
+
+        def merging(tokens: int, _: int) -> int:
+            return _parts(tokens * op.out.width, _THREADS) if tokens <= _FEW_ROWS else 0
+
+        if splits > 1:
+            self._add("merge", buffers, merging, heads=heads, splits=splits)
 
     def _add(
         self, name: str, buffers: dict[str, Memory], groups: Callable[[int, int], int], **constants: Hashable

@@ -15,14 +15,17 @@ from octavo.model.plan import Plan
 
 def start(plan: Plan, capacity: Capacity) -> WebGpuBackend:
     gpu = Gpu()
-    if not gpu.is_software and not passes_trial(gpu, plan):
-        raise ModelError(
-            gpu.name, "unsupported: it gave wrong results; update its driver, or use --backend cpu"
-        )
+    if not gpu.is_software:
+        if not passes_trial(gpu, plan):
+            raise ModelError(
+                gpu.name, "unsupported: it gave wrong results; update its driver, or use --backend cpu"
+            )
+        gpu = Gpu()
     return WebGpuBackend(plan, capacity, gpu)
 
 
 def passes_trial(gpu: Gpu, like: Plan) -> bool:
+    """It closes `gpu`."""
     plan = trial.plan_for(trial.matrix_types(like), like.attentions()[0].kv_type)
     expected = ReferenceBackend(plan, trial.CAPACITY).forward(trial.last(trial.ROWS))
     with closing(WebGpuBackend(plan, trial.CAPACITY, gpu)) as backend:

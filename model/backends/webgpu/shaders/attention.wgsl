@@ -3,6 +3,9 @@
 //
 // It walks the keys in blocks of THREADS. First a thread scores one key. Then it takes one quad of the head,
 // and adds that up over every TEAMS-th value of the block.
+//
+// A step of few rows would leave most of a GPU idle. So there several workgroups take a stretch of the keys
+// each, and `merge.wgsl` joins their results.
 
 {% set sources = ["q"] %}
 {% include "kv_cache.wgsl" %}
@@ -15,6 +18,9 @@ const TEAMS = THREADS / QUADS;
 const SHARING = {{ heads.count // heads.kv_count }}u;
 const HIDDEN = -3e38;
 {% include "reduce.wgsl" %}
+{% if splits > 1 %}
+{{ write("parts", "array<f32>") }}  // as `merge.wgsl` reads them
+{% endif %}
 
 {% if heads.kv_type == "f32" %}
 {{ read("cache", "array<vec4f>") }}
@@ -40,26 +46,31 @@ var<workgroup> queries: array<mat4x4f, QUADS>;  // [quad, query, element]
 var<workgroup> shares: array<vec4f, THREADS>;
 var<workgroup> values: array<u32, THREADS>;  // where each of the block's starts
 
-fn run(group: u32, thread: u32) {
+fn run(workgroup_number: u32, thread: u32) {
+    let splits = select(1u, {{ splits }}u, step.tokens <= {{ few_rows }}u);
+    let group = workgroup_number / splits;
+    let split = workgroup_number % splits;
     if group / piece.count >= jobs[0].x { return; }
     let job = jobs[1u + group / piece.count];
     let head = group % piece.count;
     let asked = job.x + min(vec4u(0u, 1u, 2u, 3u), vec4u(job.y - 1u));
     let row = asked / SHARING;
-    let starts = row * {{ padded(heads.count * heads.size) }}u
-        + ((piece.first + head) * SHARING + asked % SHARING) * SIZE;
+    let asking = (piece.first + head) * SHARING + asked % SHARING;
+    let starts = row * {{ padded(heads.count * heads.size) }}u + asking * SIZE;
     if thread < QUADS {
         queries[thread] = mat4x4f({% for i in "xyzw" %}q_quad(starts.{{ i }}, thread), {% endfor %});
     }
     let nexts = vec4u({% for i in "xyzw" %}rows[row.{{ i }}].positions, {% endfor %}) + 1u;
     let ends = {{ "nexts" if causal else "vec4u(rows[row.x].end)" }};
     let firsts = {% if window %}nexts - min(nexts, vec4u({{ window }}u)){% else %}vec4u(){% endif %};
+    let stretch = ((ends.w - firsts.x - 1u) / (splits * THREADS) + 1u) * THREADS;
+    let first = firsts.x + split * stretch;
     workgroupBarrier();
 
     var peak = vec4f(HIDDEN);
     var total = vec4f();
     var mixed = mat4x4f();  // [query, element of this thread's quad]
-    for (var block = firsts.x; block < ends.w; block += THREADS) {
+    for (var block = first; block < min(first + stretch, ends.w); block += THREADS) {
         let position = block + thread;
         let key = record(rows[row.x].table, min(position, ends.w - 1u), head);
         var scores = vec4f();
@@ -74,8 +85,8 @@ fn run(group: u32, thread: u32) {
         let higher = max(peak, lanes_max(select(vec4f(HIDDEN), scores, is_seen), thread));
         let fade = exp(max(peak - higher, vec4f(-200.0)));
         peak = higher;
-        let is_nan = (bitcast<vec4u>(scores) & vec4u(0x7FFFFFFFu)) > vec4u(0x7F800000u);  // `exp` may hide it
-        shares[thread] = select(vec4f(), select(exp(scores - peak), scores, is_nan), is_seen);
+        let raised = select(exp(scores - peak), scores, is_nan(scores));  // `exp` may hide a NaN
+        shares[thread] = select(vec4f(), raised, is_seen);
         values[thread] = key + WORDS;
         total = total * fade + shares[thread];
         workgroupBarrier();
@@ -92,13 +103,27 @@ fn run(group: u32, thread: u32) {
 
     total = lanes_sum(total, thread);
     for (var query = 0u; query < job.y; query++) {
-        shares[thread] = mixed[query];
+        shares[thread] = mixed[0];
+        mixed = mat4x4f(mixed[1], mixed[2], mixed[3], vec4f());  // a varying index would cost it its registers
         workgroupBarrier();
+{% if splits > 1 %}
+        let part = ((row[query] * {{ heads.count }}u + asking[query]) * splits + split) * (SIZE + 2u);
+        if splits > 1u && thread == 0u {
+            parts[part + SIZE] = peak[query];
+            parts[part + SIZE + 1u] = total[query];
+        }
+{% endif %}
         for (var element = thread; element < SIZE; element += THREADS) {
             var sum = 0.0;
             for (var team = 0u; team < TEAMS; team++) {
                 sum += shares[team * QUADS + element / 4u][element % 4u];
             }
+{% if splits > 1 %}
+            if splits > 1u {
+                parts[part + element] = sum;
+                continue;
+            }
+{% endif %}
             out[starts[query] + element] = sum / total[query];
         }
         workgroupBarrier();

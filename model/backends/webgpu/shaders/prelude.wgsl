@@ -34,7 +34,12 @@ fn main(
     run(place.y * grid.x + place.x, thread);
 }
 
-// Some GPUs give NaN where the exponentials inside `tanh` overflow.
+// By its bits, which no compiler's assumptions about NaN can change.
+fn is_nan(x: vec4f) -> vec4<bool> {
+    return (bitcast<vec4u>(x) & vec4u(0x7FFFFFFFu)) > vec4u(0x7F800000u);
+}
+
+// Some GPUs give NaN where the exponentials inside `tanh` overflow. Others clamp, which hides a NaN.
 fn safe_tanh(x: vec4f) -> vec4f {
-    return select(tanh(x), sign(x), abs(x) > vec4f(10.0));
+    return select(select(tanh(x), sign(x), abs(x) > vec4f(10.0)), x, is_nan(x));
 }
