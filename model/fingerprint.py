@@ -38,3 +38,13 @@ def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) ->
         while arrays := list(islice(pending, _AT_ONCE)):
             digests += pool.map(lambda array: sha256(np.ascontiguousarray(array).data).digest(), arrays)
     return sha256(repr((ops, digests, arithmetic)).encode()).digest()
+
+
+def sampled_fingerprint(plan: Plan) -> bytes:
+    """From three rows of each weight. That tells models and their fine-tunes apart, at next to no cost."""
+
+    def sample(tensor: Tensor) -> NDArray[Any]:
+        rows = [0] if tensor.indivisible else [0, tensor.rows // 2, tensor.rows - 1]
+        return np.concatenate([tensor.read(row, row + 1) for row in rows])
+
+    return fingerprint(plan, map(sample, plan.tensors()), "")

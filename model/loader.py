@@ -7,6 +7,7 @@ from pathlib import Path
 
 from octavo.model.architectures import build_plan
 from octavo.model.backends import Backend
+from octavo.model.backends.link import Link
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.batch import Capacity
 from octavo.model.checkpoint import Checkpoint
@@ -79,9 +80,15 @@ def _plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
 def start_backend(
     name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str = "auto"
 ) -> Backend:
-    plan = select_rows_early(plan)
+    return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None)
+
+
+def start_shard(
+    name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str, link: Link | None
+) -> Backend:
+    """Runs the plan as it is."""
     if name == "numpy":
-        return ReferenceBackend(plan, capacity)
+        return ReferenceBackend(plan, capacity, link)
     if name == "webgpu":
         if find_spec("wgpu") is None:
             raise ModelError(
@@ -95,7 +102,7 @@ def start_backend(
         from octavo.model.backends.cpu.trial import choose_instruction_set
     except (ImportError, OSError) as error:
         raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
-    return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set))
+    return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link)
 
 
 def _from_hub(name: str, downloads: bool) -> Path:

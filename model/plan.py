@@ -164,7 +164,42 @@ class SelectRows:
     x: Buffer
 
 
-Op: TypeAlias = Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows
+@dataclass(frozen=True)
+class AllReduce:
+    """The sum of every rank's `x`, added in the order of `ranks`, so that it does not vary with the batch."""
+
+    out: Buffer
+    x: Buffer
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Send:
+    out: Buffer  # zeros, which nothing reads
+    x: Buffer
+    rank: int
+
+
+@dataclass(frozen=True)
+class Receive:
+    out: Buffer
+    rank: int
+
+
+@dataclass(frozen=True)
+class Gather:
+    """This rank's `x` and what the other `ranks` send, side by side, each without its last column."""
+
+    out: Buffer
+    x: Buffer
+    ranks: tuple[int, ...]  # this one first
+    widths: tuple[int, ...]  # of what is kept
+
+
+Collective: TypeAlias = AllReduce | Send | Receive | Gather  # only in a shard's plan
+Op: TypeAlias = (
+    Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows | Collective
+)
 
 
 def inputs_of(op: Op) -> list[Buffer]:
@@ -192,7 +227,9 @@ class Plan:
 
     @property
     def vocab_size(self) -> int:
-        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.index == "tokens")
+        """A shard that embeds no tokens takes any."""
+        tables = (op.table for op in self.ops if isinstance(op, Embed) and op.index == "tokens")
+        return min((table.rows for table in tables), default=2**31)
 
     @property
     def kv_bytes_per_token(self) -> int:

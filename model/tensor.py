@@ -85,6 +85,12 @@ class Tensor:
 
         return replace(self, shape=(len(order), self.columns), read=read)
 
+    def inputs(self, span: range) -> "Tensor":
+        """Some columns of a matrix, in whole blocks."""
+        assert span.start % self.type.block_size == span.stop % self.type.block_size == 0
+        kept = slice(self.type.nbytes(span.start), self.type.nbytes(span.stop))
+        return replace(self, shape=(self.rows, len(span)), read=lambda a, b: self.read(a, b)[:, kept].copy())
+
     def part(self, number: int) -> "Tensor":
         """One matrix of a stack of them."""
         first = number * self.shape[1]

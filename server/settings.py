@@ -101,6 +101,24 @@ class EngineSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardSettings:
+    """How one model is spread over several processes."""
+
+    tensor_parallel_size: int = _setting(
+        1, "Ranks that share each layer, by heads and columns.", within=(1, 1024)
+    )
+    pipeline_parallel_size: int = _setting(
+        1, "Stages that each have some layers. It suits slow networks.", within=(1, 1024)
+    )
+    rank_timeout_seconds: int = _setting(
+        8, "How long a rank may be silent before all exit.", within=(1, 86400)
+    )
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AppSettings:
     """Of the routes, whoever listens for them."""
 

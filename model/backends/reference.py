@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import assert_never, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from octavo.model import kv_types
 from octavo.model import plan as ops
 from octavo.model.backends import paging
+from octavo.model.backends.link import Link
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.fingerprint import fingerprint
 from octavo.model.plan import Buffer, Nonlinearity, Op, Plan, inputs_of
@@ -23,8 +25,8 @@ class ReferenceBackend:
 
     description, warning, softmax = "numpy", "", Softmax()
 
-    def __init__(self, plan: Plan, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, plan: Plan, capacity: Capacity, link: Link | None = None) -> None:
+        self.capacity, self._link = capacity, link
         self._plan, self._vocab_size = plan, plan.vocab_size
         self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
         self._caches = {op: _empty_cache(op, capacity.pages) for op in plan.attentions()}
@@ -82,6 +84,9 @@ class ReferenceBackend:
                 return buffers[op.x] + buffers[op.y]
             case ops.SelectRows():
                 return buffers[op.x][batch.output_rows]
+            case ops.AllReduce() | ops.Send() | ops.Receive() | ops.Gather():
+                assert self._link is not None
+                return communicate(op, buffers, batch, self._link)
         assert_never(op)
 
     def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
@@ -165,3 +170,23 @@ def attend(op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Bytes, bat
         mixed = shares @ values / shares.sum(axis=-1, keepdims=True)
         out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)
     return out
+
+
+def communicate(op: ops.Collective, buffers: dict[Buffer, Floats], batch: Batch, link: Link) -> Floats:
+    rows = len(batch.tokens if op.out.rows is ops.Rows.TOKENS else batch.output_rows)
+    if isinstance(op, ops.Receive):
+        link.transfer({}, {op.rank: (out := np.empty((rows, op.out.width), np.float32))})
+        return out
+    x = np.ascontiguousarray(buffers[op.x])
+    match op:
+        case ops.Send():
+            link.transfer({op.rank: x}, {})
+            return np.zeros((rows, op.out.width), np.float32)
+        case ops.AllReduce():
+            theirs = {rank: np.empty_like(x) for rank in op.ranks if rank != link.rank}
+            link.transfer(dict.fromkeys(theirs, x), theirs)
+            return reduce(np.add, (theirs.get(rank, x) for rank in op.ranks))
+        case ops.Gather():
+            parts = [np.empty((rows, width + 1), np.float32) for width in op.widths[1:]]
+            link.transfer({}, dict(zip(op.ranks[1:], parts, strict=True)))
+            return np.hstack([part[:, :-1] for part in (x, *parts)])

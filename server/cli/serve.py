@@ -6,14 +6,16 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from octavo.server.cli.logs import logging_as
 from octavo.server.cli.options import ModelArgument, with_settings
-from octavo.server.settings import DEFAULT_MODEL, EngineSettings, HttpSettings
+from octavo.server.settings import DEFAULT_MODEL, EngineSettings, HttpSettings, ShardSettings
 
 if TYPE_CHECKING:
     from octavo.server.engine.runtime import Runtime
@@ -24,7 +26,9 @@ _GIL_SECONDS = 0.001  # how long a thread that is busy with a large request can 
 
 
 @with_settings
-def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: EngineSettings) -> None:
+def serve(
+    model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: EngineSettings, shards: ShardSettings
+) -> None:
     """Serve a model through the OpenAI API, and to browsers.
 
     \b
@@ -33,6 +37,36 @@ def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: E
       octavo serve HuggingFaceTB/SmolLM2-135M-Instruct --port 9000
       OCTAVO_API_KEY=secret octavo serve model.gguf --host 0.0.0.0
     """
+    with logging_as(http.log_format, http.log_level):
+        if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
+            _serve(partial(_start, model, engine), http)
+        else:
+            _serve_shard(model, http, engine, shards)
+    logging.shutdown()
+    os._exit(0)  # a step or a template may still be running. Nobody waits for it now, and it may never end.
+
+
+def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, settings: ShardSettings) -> None:
+    from octavo.model.sharding import Layout
+    from octavo.server.api import sockets
+    from octavo.server.cli import ranks
+
+    layout = Layout(settings.tensor_parallel_size, settings.pipeline_parallel_size)
+    ranks.check_shardable(engine)
+    if not ranks.is_launched():
+        sockets.listen(http.host, http.port).close()
+        ranks.launch(model, engine, layout)
+    with ranks.joined(settings.rank_timeout_seconds) as world:
+        from octavo.server.engine import shards
+
+        if world.rank:
+            ranks.follow(model, engine, layout, world)
+        else:
+            _serve(partial(shards.lead, model, engine, layout, world), http).engine.backend.close()
+
+
+def _serve(start: Callable[[], "Runtime"], http: HttpSettings) -> "Runtime":
+    """Until a signal has come, and the requests have drained."""
     from octavo.server.api import sockets
 
     tls = sockets.tls_context(http)
@@ -40,11 +74,9 @@ def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: E
     # Until the server takes it over. A container's first process ignores a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # The port comes first, so that a busy one is reported before the model loads.
-    with (
-        logging_as(http.log_format, http.log_level),
-        sockets.listen(http.host, http.port) as listener,
-        closing(_start(model, engine)) as runtime,
-    ):
+    with sockets.listen(http.host, http.port) as listener:
+        with _starting():
+            runtime = start()
         from octavo.server.api.app import build_app
         from octavo.server.api.listener import HttpServer
         from octavo.server.api.service import served_names
@@ -61,22 +93,25 @@ def serve(model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: E
         print(banner(runtime, served_names(runtime, http), url, keyed=bool(http.api_key)), flush=True)
         sys.setswitchinterval(_GIL_SECONDS)
         server.run([listener])
-        # A step or a template may still be running. Nobody waits for it now, and it may never end.
-        if runtime.disk is not None:
-            runtime.disk.close()
-        logging.shutdown()
-        os._exit(0)
+    if runtime.disk is not None:
+        runtime.disk.close()
+    return runtime
 
 
 def _start(model: str, settings: EngineSettings) -> "Runtime":
+    from octavo.server.engine.runtime import prepare_runtime
+
+    blueprint = prepare_runtime(model, settings)
+    with ThreadPoolExecutor(1) as pool:  # compiling and reading weights leave the GIL free for this
+        pool.submit(import_module, "octavo.server.api.app")
+        return blueprint.start(progress=True)
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
     gc.disable()  # nearly all that starting makes is kept, so searching it again and again only takes time
     try:
-        from octavo.server.engine.runtime import prepare_runtime
-
-        blueprint = prepare_runtime(model, settings)
-        with ThreadPoolExecutor(1) as pool:  # compiling and reading weights leave the GIL free for this
-            pool.submit(import_module, "octavo.server.api.app")
-            return blueprint.start(progress=True)
+        yield
     finally:
         gc.freeze()
         gc.enable()

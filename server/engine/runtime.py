@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
+from octavo.model.backends import Backend
 from octavo.model.batch import Capacity
 from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expanded, load_model, start_backend
@@ -60,6 +61,10 @@ class Blueprint:
         with progress_bar("Loading", shown=progress) as report:
             plan = _reporting(model.plan, report)
             backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
+        return self.around(backend)
+
+    def around(self, backend: Backend) -> Runtime:
+        model, settings = self.model, self.settings
         if backend.warning:
             log.warning("%s", backend.warning)
         cap = settings.kv_cache_dir_mb * 10**6
@@ -70,10 +75,17 @@ class Blueprint:
 
 def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
     """Raises ModelError or SettingsError."""
-    own_template = _template_source(settings.chat_template)
     model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
-    capacity = plan_capacity(model.plan, settings, max(0, machine.available_memory() - _WORKING_BYTES))
-    model = model.limited_to(capacity.context)
+    capacity = plan_capacity(model.plan, settings, free_memory())
+    return blueprint_for(model.limited_to(capacity.context), capacity, settings)
+
+
+def free_memory() -> int:
+    return max(0, machine.available_memory() - _WORKING_BYTES)
+
+
+def blueprint_for(model: Model, capacity: Capacity, settings: EngineSettings) -> Blueprint:
+    own_template = _template_source(settings.chat_template)
     intake = Intake(model, _chat_format(model, own_template), capacity.context, settings)
     if settings.kv_cache_dir and not model.plan.causal:
         raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")

@@ -15,6 +15,7 @@ from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.memory import Allocator, Arena
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
+from octavo.model.backends.link import Link
 from octavo.model.batch import Batch, Capacity, Chunk
 from octavo.model.fingerprint import fingerprint
 from octavo.model.plan import Plan, Rows
@@ -34,6 +35,7 @@ class CpuBackend:
         threads: int,
         isa: InstructionSet | None = None,
         memory: Allocator | None = None,
+        link: Link | None = None,
     ) -> None:
         assert capacity.context <= plan.context_length
         isa, memory = isa or supported()[0], memory or Arena()
@@ -41,7 +43,7 @@ class CpuBackend:
         self.description = f"cpu, {isa.name}, {threads} thread{'s' * (threads > 1)}"
         self._vocab_size = plan.vocab_size
         self._inputs, weights = Inputs(capacity, threads, memory), Weights(isa, memory)
-        program = lower(plan, capacity, self._inputs, weights, memory)
+        program = lower(plan, capacity, self._inputs, weights, memory, link)
         buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
         self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))
         with weights.loading(threads):

@@ -25,6 +25,7 @@ _JOB_BITS = 24
 _JOB_MASK = (1 << _JOB_BITS) - 1
 MAX_PHASES = 1 << 15
 
+SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 _SPINS = 400  # some microseconds, the usual wait within a step; after that a thread yields its core
 _YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a helper goes to sleep
 
@@ -54,7 +55,7 @@ def _emit_lead(module: Module, work: Function, threads: int) -> None:
             f.call(work, state.address, table.address, 0)
             waited = Variable(f.index(0))
             with f.while_(lambda: (state + UNFINISHED).acquire() > 0):
-                _wait(f, waited)
+                wait(f, waited)
     (state + STEPPING).release(0)
     f.finish()
 
@@ -65,7 +66,7 @@ def _emit_assist(module: Module, work: Function) -> None:
     state, thread = Pointer(f.parameters[0], I64), f.parameters[2]
     waited = Variable(f.index(0))
     with f.while_(lambda: (waited.get() < _SPINS + _YIELDS) | ((state + STEPPING).acquire() > 0)):
-        _wait(f, waited)
+        wait(f, waited)
         with f.when(_has_jobs(_range(state, thread).acquire())):
             f.call(work, *f.parameters)
             waited.set(0)
@@ -106,12 +107,12 @@ def _run_job(f: Function, phase: Pointer, job: Value) -> None:
         f.call(calls[call * 2], calls[call * 2 + 1], job)
 
 
-def _wait(f: Function, waited: Variable) -> None:
+def wait(f: Function, waited: Variable, sched_yield: Value | int = SCHED_YIELD) -> None:
     with f.when(waited.get() < _SPINS):
         if platform.machine().lower() in ("x86_64", "amd64"):
             f.intrinsic("llvm.x86.sse2.pause", VOID)
         elif platform.machine().lower() in ("aarch64", "arm64"):
             f.intrinsic("llvm.aarch64.isb", VOID, f.constant(I32, 15))
     with f.when(waited.get() >= _SPINS):
-        f.call(ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0)
+        f.call(sched_yield)
     waited.set(waited.get() + 1)

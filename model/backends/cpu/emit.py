@@ -252,6 +252,11 @@ class Function:
             name = self.body.pure(f"inttoptr {self.index(target)} to ptr")
         self.body.do(f"call void {name}({_listed([self.index(a) for a in arguments])})")
 
+    def call_for_status(self, address: Value, *arguments: Operand) -> Value:
+        """Calls a C function that returns an int. Its own int parameters ignore their words' upper halves."""
+        name = self.body.pure(f"inttoptr {address} to ptr")
+        return self.get(I32, f"call i32 {name}({_listed([self.index(a) for a in arguments])})")
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         then, done = self.body.fresh(), self.body.fresh()

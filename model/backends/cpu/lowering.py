@@ -7,19 +7,23 @@ from typing import assert_never, cast
 import numpy as np
 
 from octavo.model import plan as ops
+from octavo.model.backends.cpu.collectives import Collectives
 from octavo.model.backends.cpu.inputs import Inputs
 from octavo.model.backends.cpu.kernels import attention, embed, experts, kv_cache, matmul, quantize, rowwise
 from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.program import Call, Phase, Program
 from octavo.model.backends.cpu.weights import Weights
+from octavo.model.backends.link import Link
 from octavo.model.batch import Capacity
 from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
 from octavo.model.quant import Floats
 from octavo.model.tensor import Tensor
 
 
-def lower(plan: Plan, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> Program:
-    lowering = _Lowering(capacity, inputs, weights, memory)
+def lower(
+    plan: Plan, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator, link: Link | None
+) -> Program:
+    lowering = _Lowering(capacity, inputs, weights, memory, link)
     for _, group in groupby(plan.ops, _stacking_key):
         lowering.add(list(group))
     return lowering.program
@@ -31,8 +35,11 @@ def _stacking_key(op: Op) -> Hashable:
 
 
 class _Lowering:
-    def __init__(self, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> None:
+    def __init__(
+        self, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator, link: Link | None
+    ) -> None:
         self.program = Program()
+        self._collectives = Collectives(link, capacity, inputs, self.program, memory) if link else None
         self._capacity, self._inputs, self._weights, self._memory = capacity, inputs, weights, memory
         self._open: Rows | None = None  # set while the last phase has a job for each of these rows
         self._quantized: dict[Buffer, Buffer] = {}
@@ -47,6 +54,8 @@ class _Lowering:
                 return self._attention(op)
             case ops.Experts():
                 return self._experts(op)
+            case ops.AllReduce() | ops.Send() | ops.Receive() | ops.Gather():
+                return self._collective(op)
             case ops.Embed():
                 table, indices = self._weights.matrix(op.table), getattr(inputs, op.index)
                 call = Call(embed.embed, (self._weights.layout(op.table),), (op.out, table, indices))
@@ -82,6 +91,14 @@ class _Lowering:
     def _alone(self, phase: Phase) -> None:
         self.program.phases.append(phase)
         self._open = None
+
+    def _collective(self, op: ops.Collective) -> None:
+        assert self._collectives is not None
+        for step in self._collectives.lower(op):
+            if isinstance(step, Phase):
+                self._alone(step)
+            else:
+                self._for_each_row(*step)
 
     def _linears(self, stack: list[ops.Linear]) -> None:
         weights, first = self._weights, stack[0]

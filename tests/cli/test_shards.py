@@ -1,0 +1,124 @@
+"""Real ranks over MPI, as a user starts them."""
+
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.servers import eventually, serving
+from tests.support.terminal import OCTAVO, run
+
+pytest.importorskip("mpi4py", reason="needs the mpi extra")
+
+PROMPTS = [tiny.tokens(length, f"prompt {length}") for length in (70, 33, 5)]
+TENSOR, PIPELINE = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+
+
+@contextmanager
+def sharded(model, *flags):
+    """The launcher, with its `ranks` in order and an `http` client."""
+    command = [*OCTAVO, "serve", model, "--port=0", "--log-level=warning", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            banner = launcher.stdout.readline()
+            assert "is ready" in banner, launcher.stderr.read()
+            ranks = (
+                each
+                for each in psutil.Process(launcher.pid).children(True)
+                if "PMI_RANK" in each.environ() and each.name() != "sh"
+            )
+            launcher.ranks = sorted(ranks, key=lambda each: each.environ()["PMI_RANK"])
+            with httpx.Client(base_url=banner.split()[-1], trust_env=False, timeout=60) as launcher.http:
+                yield launcher
+        finally:
+            launcher.kill()
+            for rank in getattr(launcher, "ranks", ()):
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+
+
+def scores(http, prompt):
+    """Of the prompt's own tokens and of a greedy reply, so both whole chunks and single rows."""
+    body = {
+        "prompt": prompt,
+        "echo": True,
+        "logprobs": 0,
+        "temperature": 0,
+        "max_tokens": 8,
+        "ignore_eos": True,
+    }
+    return http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+
+@pytest.mark.parametrize("case", ["llama", "mixtral"])
+@pytest.mark.parametrize(("flag", "tolerance"), [(TENSOR, 0.005), (PIPELINE, 0)])
+def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, tolerance):
+    model = tiny.write_model(tmp_path, case)
+    with serving(model, quantization="none") as whole:
+        expected = [scores(whole.http, prompt) for prompt in PROMPTS]
+    runs = []
+    for users in (1, 3):
+        with sharded(model, flag, "--quantization=none") as launcher, ThreadPoolExecutor(users) as pool:
+            runs.append(list(pool.map(lambda prompt: scores(launcher.http, prompt), PROMPTS)))
+            launcher.terminate()
+            assert (launcher.wait(60), launcher.stderr.read()) == (0, "")
+    assert runs[0] == runs[1]
+    assert np.abs(np.concatenate(runs[0]) - np.concatenate(expected)).max() <= tolerance
+
+
+def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
+    body, replies = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}, []
+    for _ in range(2):
+        with sharded(tiny_llama, TENSOR, PIPELINE, f"--kv-cache-dir={tmp_path}") as launcher:
+            assert len(launcher.ranks) == 4
+            replies.append(launcher.http.post("/v1/completions", json=body).json())
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(60) == 0
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 64]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    whole = server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"]
+    assert replies[0]["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(whole, abs=0.05)  # in int8
+
+
+@pytest.mark.parametrize(
+    ("fate", "cause"), [(signal.SIGKILL, "rank"), (signal.SIGSTOP, "Rank 1 has been silent")]
+)
+def test_a_lost_rank_ends_requests_with_an_error_and_every_process(tiny_llama, fate, cause):
+    body = {"prompt": "a", "max_tokens": 250, "n": 128, "ignore_eos": True, "stream": True}
+    with sharded(tiny_llama, TENSOR, "--max-num-seqs=1", "--rank-timeout-seconds=2") as launcher:
+        with launcher.http.stream("POST", "/v1/completions", json=body) as reply:
+            lines = filter(None, reply.iter_lines())
+            next(lines)
+            launcher.ranks[1].send_signal(fate)
+            *_, last, _ = lines
+        assert cause in json.loads(last.removeprefix("data: "))["error"]["message"]
+        assert launcher.wait(60) != 0
+        eventually(
+            lambda: not any(each.is_running() and each.status() != "zombie" for each in launcher.ranks)
+        )
+
+
+def test_an_impossible_split_is_one_line(tiny_llama):
+    status, _, error = run("serve", tiny_llama, "--port=0", "--pipeline-parallel-size=9")
+    assert (status, error.count("\n")) == (1, 1)
+    assert "sizes 1 to 2 work" in error
+
+
+def test_ranks_with_different_weights_do_not_serve(tiny_llama, tmp_path):
+    weights = tiny.write_model(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\x7f\x3e")
+    ranks = [["-n", "1", *OCTAVO, "serve", model, "--port=0", TENSOR] for model in (tiny_llama, tmp_path)]
+    command = [MPIEXEC, "-disable-auto-cleanup", *ranks[0], ":", *ranks[1]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+    assert done.returncode != 0
+    assert "has another model or --quantization than rank 0" in done.stderr

@@ -1,0 +1,109 @@
+"""Shards of every family against the whole plan, with threads for ranks and the reference back end."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import numpy as np
+import pytest
+
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.batch import Chunk
+from octavo.model.errors import ModelError
+from octavo.model.loader import load_model
+from octavo.model.plan import AllReduce, PlanBuilder
+from octavo.model.quant import WEIGHT_TYPES
+from octavo.model.sharding import Layout, check_layout, shard_of
+from tests.support import tiny
+from tests.support.backends import one_sequence
+from tests.support.ops import rows, stored
+from tests.support.real import SMOLLM
+
+CAPACITY = one_sequence(32)
+
+
+class QueueLink:
+    def __init__(self, rank, queues):
+        self.rank, self._queues = rank, queues
+
+    def transfer(self, sends, receives):
+        for rank, sent in sends.items():
+            self._queues[self.rank, rank].put(sent.copy())
+        for rank, box in receives.items():
+            arrived = self._queues[rank, self.rank].get(timeout=20)
+            assert arrived.shape == box.shape
+            box[...] = arrived
+
+
+def steps(plan, vocab_size):
+    tokens = [token % vocab_size for token in tiny.tokens(20)] + [0, vocab_size - 1]
+    spans = [(0, 9, 0), (9, 21, 5), (21, 22, 1)] if plan.causal else [(0, 22, 22)]
+    return [Chunk(tokens[start:stop], start, [1, 0], outputs) for start, stop, outputs in spans]
+
+
+def assert_same(plan, layout):
+    queues = {pair: queue.SimpleQueue() for pair in product(range(layout.size), repeat=2)}
+
+    def run(backend, own=lambda chunk: chunk):
+        chunks = steps(plan, plan.vocab_size)
+        return np.concatenate([np.c_[backend.forward([own(chunk)]), backend.hidden()] for chunk in chunks])
+
+    def rank(number):
+        shard = shard_of(plan, layout, number)
+        return run(ReferenceBackend(shard.plan, CAPACITY, QueueLink(number, queues)), shard.own)
+
+    with ThreadPoolExecutor(layout.size) as pool:
+        actual, *_ = pool.map(rank, range(layout.size))
+    expected = run(ReferenceBackend(plan, CAPACITY))
+    assert np.abs(actual - expected).max() < 1e-4 * expected.std()
+    assert all(each.empty() for each in queues.values())
+
+
+@pytest.mark.parametrize("case", tiny.families())
+def test_every_family_splits_or_says_why_not(tmp_path, case):
+    plan = load_model(str(tiny.write_model(tmp_path, case)), "none", kv_type="f32").plan
+    layers, kv_heads = len(plan.attentions()), plan.attentions()[0].kv_heads
+    for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), 2)}:
+        assert_same(plan, layout)
+    for layout, most in [(Layout(kv_heads + 1, 1), kv_heads), (Layout(1, layers + 1), layers)]:
+        with pytest.raises(ModelError, match=f"sizes 1 to {most} work" if most > 1 else "only size 1"):
+            check_layout(plan, layout)
+
+
+@pytest.mark.parametrize(("name", "most"), [("Q8_0", 6), ("Q4_K", 3)])
+def test_uneven_splits_fall_on_blocks(name, most):
+    """Six KV heads make 768 columns, which are three blocks of Q4_K."""
+    b, kind = PlanBuilder(), WEIGHT_TYPES[name]
+
+    def linear(x, label, outputs):
+        weight = stored(label, kind, outputs, x.width)
+        blocks = weight.read(0, outputs).reshape(-1).view(kind.block)
+        for field in {"d", "dmin"} & set(kind.block.names):
+            blocks[field] *= 2e-4
+        return b.linear(x, weight)
+
+    x = rows(b, "x", 256)
+    x = b.add(
+        x,
+        linear(b.attention(linear(x, "q", 768), linear(x, "k", 384), linear(x, "v", 384), 64, 0.1), "o", 256),
+    )
+    b.select_rows(
+        b.add(x, linear(b.activation("silu", linear(x, "gate", 1792), linear(x, "up", 1792)), "down", 256))
+    )
+    plan = b.finish(32).with_kv_type("f32")
+    for size in range(2, most + 1):
+        assert_same(plan, Layout(size))
+    with pytest.raises(ModelError, match=f"sizes 1 to {most} work"):
+        check_layout(plan, Layout(most + 1))
+
+
+def test_a_real_models_weights_are_shared_out():
+    plan = load_model(SMOLLM).plan
+    total = sum(tensor.nbytes for tensor in plan.tensors())
+    for layout in (Layout(2, 1), Layout(1, 2)):
+        shards = [shard_of(plan, layout, rank).plan for rank in range(2)]
+        held = [sum(tensor.nbytes for tensor in shard.tensors()) / total for shard in shards]
+        assert max(held) < 0.55 and sum(held) < 1.01
+        assert sum(shard.kv_bytes_per_token for shard in shards) == plan.kv_bytes_per_token
+    reductions = [op for op in shard_of(plan, Layout(3), 1).plan.ops if isinstance(op, AllReduce)]
+    assert len(reductions) == 1 + 2 * 30  # the embedding's, and two for each layer
