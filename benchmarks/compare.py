@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from statistics import median
 
 from octavo.server.cli.load import Target, Workload
-from octavo.server.errors import SettingsError
+from octavo.server.errors import RequestError
 
 DECODE, OUTPUT, INPUT = (
     "decode_tokens_per_second_per_user",
@@ -48,7 +48,7 @@ def started(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Targe
                     target = Target(f"http://127.0.0.1:{port}")
                     target.measure(Workload(1, 32, 8), 1)
                     break
-                except SettingsError:
+                except RequestError:
                     if process.poll() is not None or time.monotonic() > deadline:
                         sys.exit(f"this did not start; run it to see why: {shlex.join(command)}")
                     time.sleep(0.2)

@@ -118,7 +118,6 @@ class Ranks:
             with self._checked():
                 self._exchange_beats()
         except BackendLost as loss:
-            self.fail()
             self._on_loss(str(loss))
 
     def _exchange_beats(self) -> None:
@@ -126,11 +125,12 @@ class Ranks:
         # Counted in beats and not by the clock, so that a pause of this process is not blamed on the others.
         missed, word, has_left = dict.fromkeys(self.others, 0), bytearray(1), False
         sent: list[MPI.Request] = []
-        while (missed or not has_left) and not self.native[Native.BROKEN]:
+        while missed or not has_left:
             if not has_left:
                 has_left = self._leaving.is_set()
                 sent += self._beat(_LEAVING if has_left else _ALIVE)
             time.sleep(_BEAT_SECONDS)
+            self.check()  # MPI may crash if it is used after a loss
             sent = [request for request in sent if not request.Test()]
             for rank in list(missed):
                 missed[rank] += 1
@@ -143,6 +143,7 @@ class Ranks:
                         del missed[rank]
                 if missed.get(rank, 0) * _BEAT_SECONDS > self._silence_seconds:
                     self.lose(f"Rank {rank} has been silent for {self._silence_seconds} s.")
+            self.check()
 
     def _has_beat(self, rank: int) -> bool:
         """The first look may only make MPI fetch what has arrived."""
