@@ -7,7 +7,18 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from octavo import __version__
-from octavo.server.api import chat, completions, embeddings, page, responses, scores, stats, status, tokens
+from octavo.server.api import (
+    chat,
+    completions,
+    embeddings,
+    page,
+    render,
+    responses,
+    scores,
+    stats,
+    status,
+    tokens,
+)
 from octavo.server.api.access import BrowserGuard, KeyGuard
 from octavo.server.api.admission import Admission
 from octavo.server.api.errors import install_error_handlers
@@ -54,6 +65,6 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
         )
     app.add_middleware(BrowserGuard, settings)
     app.add_middleware(Tracing, metrics)
-    for routes in (completions, chat, responses, embeddings, scores, tokens, status, stats, page):
+    for routes in (completions, chat, responses, render, embeddings, scores, tokens, status, stats, page):
         app.include_router(routes.router)
     return app

@@ -20,6 +20,7 @@ from octavo.server.engine.intake import Intake
 from octavo.server.engine.request import Delta
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
+from octavo.server.text.chat import Chat
 from octavo.server.text.parser import CallDelta
 
 router = APIRouter()
@@ -40,6 +41,9 @@ class ChatBody(GenerationBody, ChatFields):
     reasoning_effort: Effort | None = None
     prediction: Prediction = Prediction()
 
+    def to_chat(self) -> Chat:
+        return self.chat(for_template(self.messages), self.reasoning_effort)
+
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def create_chat_completion(http: Request, service: Served) -> Response:
@@ -57,7 +61,7 @@ def _request(body: ChatBody, intake: Intake) -> EngineRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs: true.", "top_logprobs")
     return intake.chat(
-        body.chat(for_template(body.messages), body.reasoning_effort),
+        body.to_chat(),
         body.params(max_tokens=body.max_completion_tokens or body.max_tokens),
         content=content_rule("response_format", body.response_format, body.structured_outputs),
         logprobs=body.top_logprobs if body.logprobs else None,

@@ -18,6 +18,8 @@ from octavo.server.settings import HttpSettings
 
 log = logging.getLogger("octavo")
 
+_NOTICE_SECONDS = 5  # for a router that checks /health every second, with a timeout of 3
+
 
 class HttpServer(uvicorn.Server):
     """A signal stops admission and lets running requests finish. A second one exits at once."""
@@ -46,6 +48,8 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._app.state.service.is_routed:
+            await self._give_notice(min(_NOTICE_SECONDS, self._drain_seconds))
         if self.server_state.tasks:
             log.info(
                 "Stopping in at most %d s, when running requests end. Signal again to stop now.",
@@ -53,3 +57,11 @@ class HttpServer(uvicorn.Server):
             )
         asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.bridge.stop)
         await super().shutdown(sockets)
+
+    async def _give_notice(self, seconds: float) -> None:
+        """A router sends requests until a health check fails, and does not retry all that find no port."""
+        log.info(
+            "Serving for %d s more, while the router learns of the stop. Signal again to stop now.", seconds
+        )
+        self._app.state.service.is_leaving = True
+        await asyncio.sleep(seconds)

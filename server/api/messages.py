@@ -66,6 +66,7 @@ class ChatMessage(Shape):
     name: str | None = None
     refusal: str = ""
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it, which its router puts in place of the other
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
 
@@ -76,7 +77,7 @@ class ChatMessage(Shape):
         if self.role == "assistant":
             message["content"] = self.content or self.refusal
             calls = [call.for_template() for call in self.tool_calls]
-            extras = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+            extras = {"reasoning_content": self.reasoning_content or self.reasoning, "tool_calls": calls}
             message |= {key: value for key, value in extras.items() if value}
         else:
             message["content"] = required(self.content, f"{param}.content")

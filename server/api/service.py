@@ -31,6 +31,8 @@ class Service:
     settings: HttpSettings
     started: int = field(default_factory=lambda: int(time.time()))
     open_requests: int = 0  # POSTs, from their first header to their reply's end
+    is_routed: bool = False  # a router has asked for a prompt's tokens
+    is_leaving: bool = False  # /health says so, but requests are still taken
     _ignored: set[str] = field(default_factory=set)
 
     def accept(self, body: ModelBody) -> str:

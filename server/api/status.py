@@ -6,6 +6,7 @@ from prometheus_client.exposition import choose_encoder
 from octavo.model.quantization import weight_types
 from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service, served_names
+from octavo.server.errors import RequestError
 
 router = APIRouter()
 
@@ -29,6 +30,8 @@ async def health(service: Served) -> Json:
     """200 while the engine can take requests, and 503 otherwise."""
     if fault := service.bridge.fault:
         raise fault
+    if service.is_leaving:
+        raise RequestError("The server is about to stop.", status=503)
     return {"status": "ok"}
 
 

@@ -60,7 +60,8 @@ class Trace:
             fields |= {
                 f"{n}_tokens": getattr(self._usage, f"{n}_tokens") for n in ("prompt", "cached", "completion")
             }
-        level = logging.DEBUG if route in _QUIET and self.status in (200, 304) else logging.INFO
+        is_quiet = route in _QUIET or route.endswith("/render")  # a router asks every replica, every time
+        level = logging.DEBUG if is_quiet and self.status in (200, 304) else logging.INFO
         log.log(level, "request", extra={"fields": fields})
 
 

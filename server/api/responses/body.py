@@ -15,6 +15,7 @@ from octavo.server.decoding.params import Integer
 from octavo.server.engine.intake import Intake
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
+from octavo.server.text.chat import Chat
 from octavo.server.text.template import Message
 
 
@@ -70,11 +71,14 @@ class ResponsesBody(GenerationBody, ChatFields):
     top_logprobs: Integer = Field(0, ge=0, le=MOST_ALTERNATIVES)
     metadata: dict[str, str] = {}
 
+    def to_chat(self) -> Chat:
+        return self.chat(self._messages(), self.reasoning.effort)
+
     def request(self, intake: Intake) -> Request:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         try:
             return intake.chat(
-                self.chat(self._messages(), self.reasoning.effort),
+                self.to_chat(),
                 self.params(max_tokens=self.max_output_tokens or self.max_tokens),
                 content=content_rule("text.format", self.text.format, self.structured_outputs),
                 logprobs=self.top_logprobs if scored else None,
