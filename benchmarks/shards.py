@@ -24,11 +24,11 @@ SERVERS = {
     "tensor": (Layout(2, 1), ["--threads=1", "--tensor-parallel-size=2"]),
     "pipeline": (Layout(1, 2), ["--threads=1", "--pipeline-parallel-size=2"]),
 }
-PROMPT = 256
+PROMPT = 128
 ROWS = {
-    "decode": (Workload(1, 8, 48), DECODE),
+    "decode": (Workload(1, 8, 32), DECODE),
     "prefill": (Workload(1, PROMPT, 1), INPUT),
-    "8 users": (Workload(8, 8, 24), OUTPUT),
+    "8 users": (Workload(8, 4, 12), OUTPUT),
 }
 NETWORKS = {"10 us, 25 Gb/s": (10e-6, 25e9), "50 us, 10 Gb/s": (50e-6, 10e9), "200 us, 1 Gb/s": (200e-6, 1e9)}
 NETWORKS["2 ms, 0.3 Gb/s"] = 2e-3, 0.3e9
@@ -101,5 +101,5 @@ def main(model: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     main(**vars(parser.parse_args()))
