@@ -44,7 +44,10 @@ class Pooling:
 
 def check_dimensions(model: Model, dimensions: int | None) -> None:
     if dimensions is not None and not 1 <= dimensions <= model.plan.hidden.width:
-        raise RequestError(f"dimensions may be 1 to {model.plan.hidden.width} for this model.", "dimensions")
+        raise RequestError(
+            f"dimensions must be at least 1, and at most {model.plan.hidden.width} for this model.",
+            "dimensions",
+        )
 
 
 def embedding(model: Model, delta: Delta, dimensions: int | None) -> Floats:
