@@ -1,7 +1,8 @@
 """What a request says about how to generate, with each field's range."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,10 @@ def _listed(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_whole)]
 Salt = Annotated[str, Field(max_length=1024)]
-Stops = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+if TYPE_CHECKING:
+    Stops = Sequence[str]  # so that a caller may pass one string
+else:
+    Stops = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 
 class SamplingParams(BaseModel):

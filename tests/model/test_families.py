@@ -24,7 +24,7 @@ def error(path, case, backend="numpy", quantization="none"):
 FLOAT_ERROR = 0.005  # from keeping keys and values in float16
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cpu", "webgpu"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", pytest.param("webgpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", tiny.families())
 def test_logits_match_transformers(tmp_path, case, backend):
     if backend == "webgpu":

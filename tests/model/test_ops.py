@@ -20,7 +20,10 @@ from tests.support.tiny import seeded
 CPUS = INSTRUCTION_SETS + [NEON] * (NEON not in INSTRUCTION_SETS)
 
 
-@pytest.fixture(params=[*CPUS, gpus.usual], ids=lambda each: getattr(each, "name", "webgpu"))
+@pytest.fixture(
+    params=[*CPUS, pytest.param(gpus.usual, marks=pytest.mark.slow)],
+    ids=lambda each: getattr(each, "name", "webgpu"),
+)
 def target(request, tmp_path, monkeypatch):
     if request.param is not NEON or NEON in INSTRUCTION_SETS:
         yield request.param

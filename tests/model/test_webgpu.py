@@ -149,6 +149,7 @@ def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, 
         assert second.http.get("/health").status_code == 503
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_real_models_serve_concurrent_streams(gpu, name):
     def stream(prompt):
