@@ -66,6 +66,10 @@ class Ranks:
             self.send(value, rank)
         return value
 
+    def share(self, value: T) -> list[T]:
+        """Every rank's, on every rank."""
+        return self.broadcast(self.gather(value))
+
     def transfer(self, sends: Mapping[int, Floats], receives: Mapping[int, Floats]) -> None:
         with self._checked():
             requests = [self._world.Irecv(rows, rank, ROWS_TAG) for rank, rows in receives.items()]
@@ -83,6 +87,8 @@ class Ranks:
 
     def fail(self) -> None:
         """Tells the others that this rank is giving up, so that they need not wait for its silence."""
+        if self._leaving.is_set():
+            return
         with suppress(MPI.Exception):
             for request in self._beat(_FAILED):
                 request.Test()

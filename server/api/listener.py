@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import ssl
+import time
 from functools import partial
 from types import FrameType
 from typing import cast
@@ -22,9 +23,15 @@ _NOTICE_SECONDS = 5  # for a router that checks /health every second, with a tim
 
 
 class HttpServer(uvicorn.Server):
-    """A signal stops admission and lets running requests finish. A second one exits at once."""
+    """A signal stops admission and lets running requests finish. A second one exits at once.
 
-    def __init__(self, app: FastAPI, settings: HttpSettings, tls: ssl.SSLContext | None = None) -> None:
+    One that comes within `echo_seconds` of the first is taken for a copy of it.
+    """
+
+    def __init__(
+        self, app: FastAPI, settings: HttpSettings, tls: ssl.SSLContext | None = None, echo_seconds: float = 0
+    ) -> None:
+        self._echo_seconds, self._echoes_end = echo_seconds, 0.0
         self._app, self._drain_seconds = app, settings.drain_seconds
         AppStatus.enable_automatic_graceful_drain = False  # it would end each stream as if complete
         config = uvicorn.Config(
@@ -43,9 +50,11 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit:
+        if not self.should_exit:
+            self._echoes_end = time.monotonic() + self._echo_seconds
+            self.should_exit = True
+        elif time.monotonic() >= self._echoes_end:
             os._exit(128 + sig)
-        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._app.state.service.is_routed:

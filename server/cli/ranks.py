@@ -29,6 +29,8 @@ log = logging.getLogger("octavo")
 _LAUNCHERS_SET = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")  # MPICH's, Slurm's and Open MPI's
 _INSTALL = "install Octavo with its mpi extra: pip install '.[mpi]'"
 _LAST_WORDS_SECONDS = 1  # for open requests to get their errors
+# systemd signals every process, and the launcher passes its own on, so rank 0 gets one signal several times.
+ECHO_SECONDS = 1
 
 
 def check_shardable(settings: EngineSettings) -> None:
@@ -78,7 +80,12 @@ def joined(silence_seconds: int) -> Iterator["Ranks"]:
     except BackendLost:
         time.sleep(10 * _LAST_WORDS_SECONDS)  # `_give_up` is about to end the process
         raise
+    except KeyboardInterrupt:
+        end_all(128 + signal.SIGINT)
     except BaseException:
+        signal.signal(
+            signal.SIGUSR1, signal.SIG_IGN
+        )  # an exiting Python drops its handlers, and would die of it
         ranks.fail()
         raise
 
@@ -93,10 +100,17 @@ def follow(name: str, settings: EngineSettings, layout: Layout, ranks: "Ranks") 
         pool.submit(shards.follow, name, settings, layout, ranks).result()
 
 
+def end_all(status: int) -> NoReturn:
+    """Has the launcher end every rank at once, even one that hangs."""
+    from mpi4py import MPI
+
+    threading.Timer(_LAST_WORDS_SECONDS, os._exit, [status]).start()  # in case the launcher is gone too
+    if not MPI.Is_finalized():
+        MPI.COMM_WORLD.Abort(status)
+    os._exit(status)
+
+
 def _give_up(cause: str) -> None:
     log.error("%s This process exits, so that all can be restarted.", cause)
     time.sleep(_LAST_WORDS_SECONDS)
-    threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start()  # in case the launcher is gone too
-    from mpi4py import MPI
-
-    MPI.COMM_WORLD.Abort(1)  # has the launcher end a rank that hangs
+    end_all(1)

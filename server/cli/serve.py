@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from octavo.server.cli.logs import logging_as
 from octavo.server.cli.options import ModelArgument, with_settings
@@ -62,17 +62,23 @@ def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, setting
         if world.rank:
             ranks.follow(model, engine, layout, world)
         else:
-            _serve(partial(shards.lead, model, engine, layout, world), http).engine.backend.close()
+            start = partial(shards.lead, model, engine, layout, world)
+            _serve(start, http, ranks.end_all, ranks.ECHO_SECONDS).engine.backend.close()
 
 
-def _serve(start: Callable[[], "Runtime"], http: HttpSettings) -> "Runtime":
+def _serve(
+    start: Callable[[], "Runtime"],
+    http: HttpSettings,
+    end: Callable[[int], NoReturn] = os._exit,
+    echo_seconds: float = 0,
+) -> "Runtime":
     """Until a signal has come, and the requests have drained."""
     from octavo.server.api import sockets
 
     tls = sockets.tls_context(http)
     sockets.allow_many_connections()
     # Until the server takes it over. A container's first process ignores a signal that it does not handle.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: end(0))
     # The port comes first, so that a busy one is reported before the model loads.
     with sockets.listen(http.host, http.port) as listener:
         with _starting():
@@ -83,7 +89,7 @@ def _serve(start: Callable[[], "Runtime"], http: HttpSettings) -> "Runtime":
         from octavo.server.cli.banner import banner
 
         server, url = (
-            HttpServer(build_app(runtime, http), http, tls),
+            HttpServer(build_app(runtime, http), http, tls, echo_seconds),
             sockets.local_url(listener, tls=bool(tls)),
         )
         if not (http.api_key or sockets.is_loopback(http.host)):

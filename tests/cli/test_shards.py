@@ -78,11 +78,15 @@ def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, to
 
 def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
     body, replies = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}, []
-    for _ in range(2):
+    for is_echoed in (False, True):
         with sharded(tiny_llama, TENSOR, PIPELINE, f"--kv-cache-dir={tmp_path}") as launcher:
             assert len(launcher.ranks) == 4
             replies.append(launcher.http.post("/v1/completions", json=body).json())
-            launcher.send_signal(signal.SIGINT)
+            if is_echoed:  # of two kinds, so that the kernel cannot merge them
+                launcher.ranks[0].send_signal(signal.SIGINT)
+                launcher.ranks[0].terminate()
+            else:
+                launcher.send_signal(signal.SIGINT)
             assert launcher.wait(60) == 0
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 64]
     assert replies[0]["choices"] == replies[1]["choices"]
@@ -108,6 +112,28 @@ def test_a_lost_rank_ends_requests_with_an_error_and_every_process(tiny_llama, f
         )
 
 
+def test_sigterm_while_loading_is_no_failure(tiny_llama):
+    def has_its_port():
+        with suppress(psutil.Error):
+            return any(
+                each.environ().get("PMI_RANK") == "0"
+                and link.status == "LISTEN"
+                and link.laddr.ip == "127.0.0.1"
+                for each in launcher.children(True)
+                if each.name() != "sh"
+                for link in each.net_connections()
+            )
+
+    command = [*OCTAVO, "serve", tiny_llama, "--port=0", TENSOR]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            eventually(has_its_port)
+        finally:
+            launcher.terminate()
+        assert "ERROR" not in launcher.communicate(timeout=60)[1]
+        assert launcher.returncode == 0
+
+
 def test_an_impossible_split_is_one_line(tiny_llama):
     status, _, error = run("serve", tiny_llama, "--port=0", "--pipeline-parallel-size=9")
     assert (status, error.count("\n")) == (1, 1)
@@ -120,5 +146,5 @@ def test_ranks_with_different_weights_do_not_serve(tiny_llama, tmp_path):
     ranks = [["-n", "1", *OCTAVO, "serve", model, "--port=0", TENSOR] for model in (tiny_llama, tmp_path)]
     command = [MPIEXEC, "-disable-auto-cleanup", *ranks[0], ":", *ranks[1]]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
-    assert done.returncode != 0
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "has another model or --quantization than rank 0" in done.stderr
