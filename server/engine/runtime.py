@@ -80,8 +80,9 @@ def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
     return blueprint_for(model.limited_to(capacity.context), capacity, settings)
 
 
-def free_memory() -> int:
-    return max(0, machine.available_memory() - _WORKING_BYTES)
+def free_memory(processes: int = 1) -> int:
+    """For each of this many, which are about to start on this machine."""
+    return max(0, machine.available_memory() // processes - _WORKING_BYTES)
 
 
 def blueprint_for(model: Model, capacity: Capacity, settings: EngineSettings) -> Blueprint:

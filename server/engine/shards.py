@@ -63,7 +63,7 @@ def _start(
 
     with _refusing_together(ranks):
         _check_same(everyone)
-        memory = free_memory() // len(neighbours)
+        memory = free_memory(len(neighbours))
         offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory)
     # A page is spread over all the ranks, so the pool is as large as the smallest can hold.
     capacity = _least(ranks.share(offer))

@@ -60,6 +60,7 @@ def scores(http, prompt):
     return http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["llama", "mixtral"])
 @pytest.mark.parametrize(("flag", "tolerance"), [(TENSOR, 0.005), (PIPELINE, 0)])
 def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, tolerance):
@@ -76,6 +77,7 @@ def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, to
     assert np.abs(np.concatenate(runs[0]) - np.concatenate(expected)).max() <= tolerance
 
 
+@pytest.mark.slow
 def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
     body, replies = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}, []
     for is_echoed in (False, True):
