@@ -1,5 +1,8 @@
 """The webgpu back end beyond single ops: lesser adapters, failures, and real models behind the server."""
 
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -88,6 +91,28 @@ def test_an_interrupted_step_and_use_after_closing_do_not_abort_the_process(monk
     with pytest.raises(BackendLost):
         backend.hidden()
     assert backend._gpu.device._poller is None  # wgpu's thread
+
+
+_ABORTING = """
+import os, resource, sys
+from octavo.model.backends.webgpu.gpu import Gpu
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+gpu = Gpu()
+commands = gpu.device.create_command_encoder().finish()
+with gpu.running():
+    for _ in range(int(sys.argv[1])):  # wgpu takes a second submission as it takes a lost device
+        gpu.device.queue.submit([commands])
+os.abort()
+"""
+
+
+@pytest.mark.parametrize(("submissions", "is_blamed"), [(2, True), (1, False)])
+def test_an_abort_names_the_gpu_only_if_it_came_during_its_work(gpu, submissions, is_blamed):
+    command = [sys.executable, "-c", _ABORTING, str(submissions)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == -signal.SIGABRT
+    assert (f"{gpu.name}, was lost" in done.stderr.strip().rpartition("\n")[2]) == is_blamed
 
 
 def test_the_trial_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):

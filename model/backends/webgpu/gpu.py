@@ -9,6 +9,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from octavo.model.backends.webgpu.aborts import AbortNotice
 from octavo.model.errors import BackendLost, ModelError
 from octavo.model.quant import Bytes
 
@@ -25,6 +26,10 @@ class Gpu:
         adapter = _adapter()
         self.name = f"{adapter.info['device']} on {adapter.info['backend_type']}"
         self.is_software = adapter.info["adapter_type"] == "CPU"
+        self._abort_notice = AbortNotice(
+            f"octavo: wgpu has ended the process. Most likely the GPU, {self.name}, was lost, as when its "
+            "driver resets. Start again, or use --backend cpu."
+        )
         features = {"shader-f16", "subgroup"} & set(adapter.features)
         with self.starting():
             self.device = adapter.request_device_sync(required_features=sorted(features))
@@ -86,7 +91,8 @@ class Gpu:
     @contextmanager
     def starting(self) -> Iterator[None]:
         try:
-            yield
+            with self._abort_notice.posted():
+                yield
         except (wgpu.GPUError, RuntimeError) as error:
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in str(error):
                 hint = "try --kv-cache-tokens 4096, --quantization q4_0 or a smaller model"
@@ -99,7 +105,8 @@ class Gpu:
     def running(self) -> Iterator[None]:
         """Batches are checked and memory is taken beforehand, so an error means that the device is gone."""
         try:
-            yield
+            with self._abort_notice.posted():
+                yield
         except (wgpu.GPUError, RuntimeError) as error:
             raise BackendLost(f"The GPU, {self.name}, was lost: {_reason(error)}.") from error
 
