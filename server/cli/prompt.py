@@ -3,6 +3,9 @@
 import os
 import re
 import sys
+import termios
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -24,7 +27,9 @@ def converse(conversation: Conversation, *, keeps_history: bool) -> None:
     while True:
         try:
             aside("")
-            _take(conversation, _read(session))
+            line = _read(session)
+            with _without_echo():
+                _take(conversation, line)
         except EOFError:
             return
         except KeyboardInterrupt:
@@ -42,6 +47,18 @@ def _read(session: PromptSession[str]) -> str:
         except KeyboardInterrupt:
             if not session.default_buffer.text:
                 aside("Ctrl-D or /exit leaves.")
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """Keys typed during a reply then appear at the next prompt, and not among its words."""
+    usual = termios.tcgetattr(sys.stdin)
+    quiet = [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 def _take(conversation: Conversation, line: str) -> None:

@@ -74,6 +74,18 @@ def test_ctrl_c_stops_the_servers_work_and_keeps_what_was_said(actor, monkeypatc
     assert said(actor.backend.prompt) == [("user", "Go"), ("assistant", "abc"), ("user", "More")]
 
 
+def test_keys_typed_during_a_reply_wait_for_the_next_prompt(actor, monkeypatch):
+    actor.backend.say("abcdefgh")
+    with in_terminal("chat", "--url", actor.url, "--no-history", "--temperature=0") as terminal:
+        with Turnstile(actor.runtime, monkeypatch) as turnstile:
+            terminal.type("Go\r", until="Go")
+            turnstile.let_through(3)
+            terminal.wait_for("abc")
+            terminal.process.send("Next")
+        terminal.wait_for("> Next")
+        assert "\nabcdefgh\n" in terminal.text
+
+
 def test_in_process_it_outlives_ctrl_c_and_a_full_context(tiny_llama, tmp_path):
     model = tiny.write_model(tmp_path / "endless")
     tiny.edit_json(model / "config.json", max_position_embeddings=60_000)
