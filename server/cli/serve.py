@@ -39,11 +39,21 @@ def serve(
     """
     with logging_as(http.log_format, http.log_level):
         if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
+            _warn_if_one_of_many()
             _serve(partial(_start, model, engine), http)
         else:
             _serve_shard(model, http, engine, shards)
     logging.shutdown()
     os._exit(0)  # a step or a template may still be running. Nobody waits for it now, and it may never end.
+
+
+def _warn_if_one_of_many() -> None:
+    """It is not refused, since the launcher may be starting replicas."""
+    if any(os.environ.get(name, "1") != "1" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")):
+        log.warning(
+            "Each process that this launcher started serves the whole model. To share one among them, "
+            "add --tensor-parallel-size or --pipeline-parallel-size."
+        )
 
 
 def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, settings: ShardSettings) -> None:

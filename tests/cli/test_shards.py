@@ -142,6 +142,13 @@ def test_an_impossible_split_is_one_line(tiny_llama):
     assert "sizes 1 to 2 work" in error
 
 
+@pytest.mark.parametrize(("processes", "warnings"), [(1, 0), (2, 2)])
+def test_a_launcher_with_no_size_flag_gets_a_warning(tmp_path, processes, warnings):
+    command = [MPIEXEC, "-disable-auto-cleanup", "-n", str(processes), *OCTAVO, "serve", tmp_path, "--port=0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+    assert done.stderr.count("add --tensor-parallel-size") == warnings
+
+
 def test_ranks_with_different_weights_do_not_serve(tiny_llama, tmp_path):
     weights = tiny.write_model(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-2] + b"\x7f\x3e")
