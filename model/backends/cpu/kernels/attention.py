@@ -51,7 +51,12 @@ def attend(k: Kernel, heads: Heads, rules: Rules) -> None:
     first_row, rows, is_whole = run[0], run[1], pieces.equals(1)
     start, count, end = positions[first_row], rows * heads.group, ends[first_row]
     length = (start + rows).where(is_whole, end) if rules.causal else end
-    job = _Job(k, heads, cache, pages + tables[first_row], head, length, count)
+    next_job = (k.job + 1).min(jobs * heads.kv_count - 1)
+    next_row = runs.row(next_job % jobs // pieces)[0]
+    context = _Context(cache, pages + tables[first_row], head, length)
+    job = _Job(
+        k, heads, count, context, _Context(cache, pages + tables[next_row], next_job // jobs, ends[next_row])
+    )
     wholes = k.scratch(F32, job_rows(heads) * heads.group * words)
 
     def place(query: Value) -> tuple[Value, Value]:
@@ -112,21 +117,28 @@ def _part(parts: Array, heads: Heads, block: Value, row: Value, head: Value) -> 
     return parts.row(block) + (row * heads.count + head) * attention_parts.part_words(heads.size)
 
 
-class _Job:
-    """The two products of a block: queries by keys, and shares by values."""
+class _Context(NamedTuple):
+    """One sequence's keys and values, for one KV head."""
 
-    def __init__(
-        self,
-        k: Kernel,
-        heads: Heads,
-        cache: Pointer,
-        table: Pointer,
-        head: Value,
-        length: Value,
-        count: Value,
-    ) -> None:
-        self._k, self._heads, self._length = k, heads, length
-        self._cache, self._table, self._head = cache, table, head
+    cache: Pointer
+    table: Pointer
+    head: Value
+    length: Value
+
+    def sheet(self, k: Kernel, heads: Heads, position: Value) -> Sheet:
+        """Of the page that holds a position. Past the end, where scores are masked, it is the last page."""
+        page = self.table[position.min(self.length - 1) // PAGE_SIZE]
+        return Sheet.of_keys(k, heads, self.cache, page, self.head)
+
+
+class _Job:
+    """The two products of a block: queries by keys, and shares by values.
+
+    A decode waits on memory, so each product fetches what the next one reads, even if that is the next job's.
+    """
+
+    def __init__(self, k: Kernel, heads: Heads, count: Value, context: _Context, following: _Context) -> None:
+        self._k, self._heads, self._context, self._following = k, heads, context, following
         most, self._words = job_rows(heads) * heads.group, attention_parts.part_words(heads.size)
         self.queries, self.parts = (k.scratch(F32, most * self._words) for _ in range(2))
         self.scores = k.scratch(F32, most * _SCORES_STRIDE)  # and then shares
@@ -148,11 +160,10 @@ class _Job:
                 way.multiply(product, Strip(source, keys, -(-width // k.lanes), first))
 
     def _keys(self, first_key: Value, vectors: int) -> Iterator[tuple[Value, list[Value]]]:
-        """Each element of some keys. Their values, and the keys that come next, are fetched meanwhile."""
+        """Each element of some keys."""
         k, heads, span = self._k, self._heads, vectors * self._k.lanes
-        sheets = [self._sheet(first_key + at) for at in range(0, span, PAGE_SIZE)]
+        sheets = [self._context.sheet(k, heads, first_key + at) for at in range(0, span, PAGE_SIZE)]
         upcoming = [sheet.of_values() for sheet in sheets]
-        upcoming += [self._sheet(first_key + span + at) for at in range(0, span, PAGE_SIZE)]
         pace = -(-heads.sheet_bytes // heads.size)
         for first, count in k.spans(heads.size, max(1, CACHE_LINE // pace)):
             for sheet in upcoming:
@@ -167,15 +178,23 @@ class _Job:
         self, first_key: Value, keys: Value, first: Value, width: int
     ) -> Iterator[tuple[Value, list[Value]]]:
         """Some elements of each value."""
-        k = self._k
+        k, heads = self._k, self._heads
+        pace = heads.sheet_bytes // (PAGE_SIZE * heads.size)  # bytes for an element, leaving out any scales
         with k.loop(0, keys, PAGE_SIZE) as key:
-            sheet = self._sheet(first_key + key).of_values()
+            sheet = self._context.sheet(k, heads, first_key + key).of_values()
+            upcoming = self._upcoming_keys(first_key, key) + first * (PAGE_SIZE * pace)
             # Slots past the sequence's end hold another's old values, which may not be finite.
             with k.loop(0, (keys - key).min(PAGE_SIZE)) as slot:
+                for line in range(0, width * pace, CACHE_LINE):
+                    (upcoming + slot * (width * pace) + line).prefetch()
                 parts = range(0, width, k.lanes)
                 yield key + slot, [sheet.value(slot, first + at, min(k.lanes, width - at)) for at in parts]
 
-    def _sheet(self, position: Value) -> Sheet:
-        """Of the page that holds a position. Past the end, where scores are masked, it is the last page."""
-        page = self._table[position.min(self._length - 1) // PAGE_SIZE]
-        return Sheet.of_keys(self._k, self._heads, self._cache, page, self._head)
+    def _upcoming_keys(self, first_key: Value, key: Value) -> Pointer:
+        """The sheet with that key of the next block."""
+        k, next_key = self._k, first_key + KEY_BLOCK
+        own, others = (
+            self._context.sheet(k, self._heads, next_key + key),
+            self._following.sheet(k, self._heads, key),
+        )
+        return Pointer(own.start.address.where(next_key < self._context.length, others.start.address), I8)
