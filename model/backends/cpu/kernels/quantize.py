@@ -15,10 +15,13 @@ SCALE, SUM, HALF_SUMS, RECORD_WORDS = 8, 9, 10, 12
 
 def quantize(k: Kernel, width: int) -> None:
     out, x = (array.row(k.job) for array in k.arguments(F32, F32))
+    # The peaks come first. In one loop, a block would be too long a chain to overlap with the next.
+    with k.loop(0, width // BLOCK) as block:
+        (out + block * RECORD_WORDS + SCALE).store(_peak(x + block * BLOCK, max(8, k.lanes)).lane())
     with k.loop(0, width // BLOCK) as block:
         record, starts = out + block * RECORD_WORDS, range(0, BLOCK, k.lanes)
         values = [(x + block * BLOCK + at).load(k.lanes) for at in starts]
-        peak = _peak(x + block * BLOCK, max(8, k.lanes)).resized(k.lanes)
+        peak = (record + SCALE).broadcast(k.lanes)
         scale, inverse = peak * (1 / 127), k.floats(127) / peak.max(1e-30)
         rounded = [value * inverse + ROUNDER for value in values]
         for at, value in zip(starts, rounded, strict=True):
