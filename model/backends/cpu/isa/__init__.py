@@ -12,7 +12,7 @@ from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.isa.portable import PORTABLE
 from octavo.model.backends.cpu.isa.vnni import AVX_VNNI
 
-INSTRUCTION_SETS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2, NEON, PORTABLE)  # fastest first
+INSTRUCTION_SETS = (AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON, PORTABLE)  # fastest first
 
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 

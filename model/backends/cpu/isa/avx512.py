@@ -47,6 +47,7 @@ AVX512 = InstructionSet(
     dot=_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx512.pshuf.b.512"),
     signed_weights=True,
+    proven=True,
 )
 AVX512_VNNI = replace(
     AVX512,

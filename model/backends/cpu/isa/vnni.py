@@ -28,5 +28,4 @@ AVX_VNNI = replace(
     features=(*AVX2.features, "avxvnni"),
     dot=dot_by_quads,
     signed_weights=False,
-    proven=False,
 )
