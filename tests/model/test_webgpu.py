@@ -94,25 +94,50 @@ def test_an_interrupted_step_and_use_after_closing_do_not_abort_the_process(monk
 
 
 _ABORTING = """
-import os, resource, sys
+import faulthandler, os, resource, signal, threading
 from octavo.model.backends.webgpu.gpu import Gpu
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 gpu = Gpu()
 commands = gpu.device.create_command_encoder().finish()
-with gpu.running():
-    for _ in range(int(sys.argv[1])):  # wgpu takes a second submission as it takes a lost device
-        gpu.device.queue.submit([commands])
-os.abort()
+
+def submit(times):  # wgpu takes a second submission as it takes a lost device
+    with gpu.running():
+        for _ in range(times):
+            gpu.device.queue.submit([commands])
+
+def in_a_thread(work, *arguments):
+    thread = threading.Thread(target=work, args=arguments)
+    thread.start()
+    thread.join()
 """
 
 
-@pytest.mark.parametrize(("submissions", "is_blamed"), [(2, True), (1, False)])
-def test_an_abort_names_the_gpu_only_if_it_came_during_its_work(gpu, submissions, is_blamed):
-    command = [sys.executable, "-c", _ABORTING, str(submissions)]
+def last_words(code):
+    command = [sys.executable, "-c", _ABORTING + code]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == -signal.SIGABRT
-    assert (f"{gpu.name}, was lost" in done.stderr.strip().rpartition("\n")[2]) == is_blamed
+    assert done.returncode == -signal.SIGABRT, done.stderr
+    return done.stderr.strip()
+
+
+@pytest.mark.parametrize(
+    ("code", "is_blamed"),
+    [
+        pytest.param("submit(2)", True, id="in a step"),
+        pytest.param("submit(1); os.abort()", False, id="after a step"),
+        pytest.param("with gpu.running(): os.kill(os.getpid(), signal.SIGABRT)", True, id="by a watchdog"),
+        pytest.param("with Gpu().starting(): in_a_thread(submit, 2)", True, id="while another loads"),
+        pytest.param("with gpu.running(): in_a_thread(Gpu); os.abort()", True, id="after another's work"),
+    ],
+)
+def test_an_abort_names_the_gpu_only_if_it_came_during_its_work(gpu, code, is_blamed):
+    error, blame = last_words(code), f"{gpu.name}, was lost"
+    assert error.count(blame) == error.rpartition("\n")[2].count(blame) == is_blamed
+
+
+def test_an_abort_still_reaches_faulthandler(gpu):
+    error = last_words("faulthandler.enable()\nwith gpu.running(): in_a_thread(Gpu)\nsubmit(2)")
+    assert "Fatal Python error: Aborted" in error.partition(f"{gpu.name}, was lost")[2]
 
 
 def test_the_trial_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):

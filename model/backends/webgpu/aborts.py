@@ -5,29 +5,40 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-_SIGACTION_BYTES = 256  # more than the structure takes anywhere
+_libc = ctypes.CDLL(None)
+# The process has one handler, which all threads and devices share.
+_earlier = ctypes.create_string_buffer(256)  # more than `struct sigaction` takes anywhere
+_notices: list[bytes] = []
+_changing = threading.Lock()
 
 
-class AbortNotice:
-    """The handler is a C callback, since one from `signal` would run only after the process had ended."""
+@contextmanager
+def abort_notice(text: str) -> Iterator[None]:
+    """If the process aborts during the block, it first writes `text` to standard error."""
+    line = f"{text}\n".encode(errors="replace")
+    with _changing:
+        _notices.append(line)
+        if len(_notices) == 1:
+            _libc.sigaction(signal.SIGABRT, None, _earlier)
+            _libc.signal(signal.SIGABRT, _HANDLER)
+    try:
+        yield
+    finally:
+        with _changing:
+            if len(_notices) == 1:
+                _libc.sigaction(signal.SIGABRT, _earlier, None)
+            _notices.remove(line)
 
-    # The process has one handler, so notices that overlapped could put back one that has been freed.
-    _turn = threading.RLock()
 
-    def __init__(self, text: str) -> None:
-        line = f"{text}\n".encode(errors="replace")
-        self._libc = ctypes.CDLL(None)
-        self._handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: os.write(2, line))
+def _tell_and_pass_on(number: int) -> None:
+    """Merely returning would skip `faulthandler`, and would swallow a signal that a watchdog sent."""
+    with suppress(OSError):
+        os.write(2, b"".join(dict.fromkeys(_notices)))
+    _libc.sigaction(number, _earlier, None)
+    signal.raise_signal(number)
 
-    @contextmanager
-    def posted(self) -> Iterator[None]:
-        earlier = ctypes.create_string_buffer(_SIGACTION_BYTES)
-        with self._turn:
-            self._libc.sigaction(signal.SIGABRT, None, earlier)
-            try:
-                self._libc.signal(signal.SIGABRT, self._handler)
-                yield
-            finally:
-                self._libc.sigaction(signal.SIGABRT, earlier, None)
+
+# A C callback, since a handler from `signal` would run only after the process had ended.
+_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_tell_and_pass_on)

@@ -9,7 +9,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from octavo.model.backends.webgpu.aborts import AbortNotice
+from octavo.model.backends.webgpu.aborts import abort_notice
 from octavo.model.errors import BackendLost, ModelError
 from octavo.model.quant import Bytes
 
@@ -26,8 +26,8 @@ class Gpu:
         adapter = _adapter()
         self.name = f"{adapter.info['device']} on {adapter.info['backend_type']}"
         self.is_software = adapter.info["adapter_type"] == "CPU"
-        self._abort_notice = AbortNotice(
-            f"octavo: wgpu has ended the process. Most likely the GPU, {self.name}, was lost, as when its "
+        self._last_words = (
+            f"octavo: aborted while in wgpu. Most likely the GPU, {self.name}, was lost, as when its "
             "driver resets. Start again, or use --backend cpu."
         )
         features = {"shader-f16", "subgroup"} & set(adapter.features)
@@ -91,7 +91,7 @@ class Gpu:
     @contextmanager
     def starting(self) -> Iterator[None]:
         try:
-            with self._abort_notice.posted():
+            with abort_notice(self._last_words):
                 yield
         except (wgpu.GPUError, RuntimeError) as error:
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in str(error):
@@ -105,7 +105,7 @@ class Gpu:
     def running(self) -> Iterator[None]:
         """Batches are checked and memory is taken beforehand, so an error means that the device is gone."""
         try:
-            with self._abort_notice.posted():
+            with abort_notice(self._last_words):
                 yield
         except (wgpu.GPUError, RuntimeError) as error:
             raise BackendLost(f"The GPU, {self.name}, was lost: {_reason(error)}.") from error
