@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("octavo")
 
 _GIL_SECONDS = 0.001  # how long a thread that is busy with a large request can keep the engine waiting
+_PROCESS_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # MPICH's, Open MPI's, srun's
 
 
 @with_settings
@@ -39,7 +40,7 @@ def serve(
     """
     with logging_as(http.log_format, http.log_level):
         if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
-            _warn_if_one_of_many()
+            _warn_if_one_of_many("add --tensor-parallel-size or --pipeline-parallel-size")
             _serve(partial(_start, model, engine), http)
         else:
             _serve_shard(model, http, engine, shards)
@@ -47,12 +48,12 @@ def serve(
     os._exit(0)  # a step or a template may still be running. Nobody waits for it now, and it may never end.
 
 
-def _warn_if_one_of_many() -> None:
+def _warn_if_one_of_many(remedy: str) -> None:
     """It is not refused, since the launcher may be starting replicas."""
-    if any(os.environ.get(name, "1") != "1" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")):
+    if any(os.environ.get(name, "1") != "1" for name in _PROCESS_COUNTS):
         log.warning(
-            "Each process that this launcher started serves the whole model. To share one among them, "
-            "add --tensor-parallel-size or --pipeline-parallel-size."
+            "Each process that this launcher started serves the whole model. To share one among them, %s.",
+            remedy,
         )
 
 
@@ -64,6 +65,7 @@ def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, setting
     layout = Layout(settings.tensor_parallel_size, settings.pipeline_parallel_size)
     ranks.check_shardable(engine)
     if not ranks.is_launched():
+        _warn_if_one_of_many("give srun --mpi=pmi2")
         sockets.listen(http.host, http.port).close()
         ranks.launch(model, engine, layout)
     with ranks.joined(settings.rank_timeout_seconds) as world:
