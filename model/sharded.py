@@ -1,6 +1,7 @@
 """A back end that spans ranks. Rank 0 tells the others of each call, and each runs it on its own shard."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
@@ -16,8 +17,7 @@ class ShardedBackend:
     def __init__(self, own: Backend, shard: Shard, layout: Layout, vocab_size: int, ranks: Ranks) -> None:
         self._own, self._shard, self._vocab_size, self._ranks = own, shard, vocab_size, ranks
         self.capacity, self.softmax, self.warning = own.capacity, own.softmax, own.warning
-        kinds = [f"{size} {kind}" for kind, size in vars(layout).items() if size > 1]
-        self.description = f"{own.description}, on each of {' x '.join(kinds)}-parallel ranks"
+        self.description = _described(ranks.share(own.description), layout)
         self._turn = threading.Lock()  # so that `close` waits for a step to end
         self._page_bytes = ranks.gather(len(own.read_page(0)))
 
@@ -77,3 +77,11 @@ class ShardedBackend:
     def _close(self) -> None:
         self._own.close()
         self._ranks.close()
+
+
+def _described(backends: list[str], layout: Layout) -> str:
+    """Machines may differ in their instruction sets and their cores."""
+    kinds = " x ".join(f"{size} {kind}" for kind, size in vars(layout).items() if size > 1)
+    if len(counts := Counter(backends)) == 1:
+        return f"{backends[0]}, on each of {kinds}-parallel ranks"
+    return f"{kinds}-parallel ranks: " + "; ".join(f"{n} with {backend}" for backend, n in counts.items())

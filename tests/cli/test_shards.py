@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from octavo.model.backends.cpu.isa import supported
 from tests.support import tiny
 from tests.support.servers import eventually, serving
 from tests.support.terminal import OCTAVO, run
@@ -25,9 +26,11 @@ MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 
 @contextmanager
-def sharded(model, *flags):
-    """The launcher, with its `ranks` in order and an `http` client."""
+def sharded(model, *flags, each_rank=()):
+    """The launcher, with its `ranks` in order and an `http` client. `each_rank` is a flag of its own."""
     command = [*OCTAVO, "serve", model, "--port=0", "--log-level=warning", *flags]
+    if each_rank:
+        command = [MPIEXEC, *[word for own in each_rank for word in (":", "-n", "1", *command, own)][1:]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             banner = launcher.stdout.readline()
@@ -96,6 +99,18 @@ def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_pat
     assert replies[0]["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(whole, abs=0.05)  # in int8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", [TENSOR, PIPELINE])
+def test_ranks_may_have_different_instruction_sets(tiny_llama, flag):
+    with serving(tiny_llama, quantization="none") as whole:
+        expected = scores(whole.http, PROMPTS[0])
+    own = ["--instruction-set=auto", "--instruction-set=portable"]
+    with sharded(tiny_llama, flag, "--quantization=none", "--threads=1", each_rank=own) as launcher:
+        assert scores(launcher.http, PROMPTS[0]) == pytest.approx(expected, abs=0.005)
+        backend = next(line for line in launcher.stdout if "Back end" in line)
+    assert "cpu, portable, 1 thread" in backend and f"cpu, {supported()[0].name}, 1 thread" in backend
+
+
 @pytest.mark.parametrize(
     ("fate", "cause"), [(signal.SIGKILL, "rank"), (signal.SIGSTOP, "Rank 1 has been silent")]
 )
@@ -147,6 +162,13 @@ def test_a_launcher_with_no_size_flag_gets_a_warning(tmp_path, processes, warnin
     command = [MPIEXEC, "-disable-auto-cleanup", "-n", str(processes), *OCTAVO, "serve", tmp_path, "--port=0"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
     assert done.stderr.count("add --tensor-parallel-size") == warnings
+
+
+@pytest.mark.parametrize(("flags", "remedy"), [((), "add --tensor-parallel-size"), ((TENSOR,), "--mpi=pmi2")])
+def test_tasks_of_srun_that_do_not_share_the_model_get_a_warning(tmp_path, monkeypatch, flags, remedy):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    command = [*OCTAVO, "serve", tmp_path, "--port=0", *flags]
+    assert remedy in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
 
 
 def test_ranks_with_different_weights_do_not_serve(tiny_llama, tmp_path):
