@@ -3,9 +3,6 @@
 import os
 import re
 import sys
-import termios
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -14,6 +11,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from octavo.server.cli import terminal
 from octavo.server.cli.conversation import COMMANDS, Conversation
 from octavo.server.cli.printing import aside, decoded
 from octavo.server.errors import RequestError, SettingsError
@@ -21,6 +19,7 @@ from octavo.server.errors import RequestError, SettingsError
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*?))?\s*", re.DOTALL)  # so a path or a // comment is a message
 
 
+@terminal.restored()
 def converse(conversation: Conversation, *, keeps_history: bool) -> None:
     session = _session(_saved_history() if keeps_history else InMemoryHistory())
     aside(f"Talking to {conversation.speaker.name}. /help lists the commands, and Ctrl-D leaves.")
@@ -28,8 +27,8 @@ def converse(conversation: Conversation, *, keeps_history: bool) -> None:
         try:
             aside("")
             line = _read(session)
-            with _without_echo():
-                _take(conversation, line)
+            terminal.hold_keys()
+            _take(conversation, line)
         except EOFError:
             return
         except KeyboardInterrupt:
@@ -47,18 +46,6 @@ def _read(session: PromptSession[str]) -> str:
         except KeyboardInterrupt:
             if not session.default_buffer.text:
                 aside("Ctrl-D or /exit leaves.")
-
-
-@contextmanager
-def _without_echo() -> Iterator[None]:
-    """Keys typed during a reply then appear at the next prompt, and not among its words."""
-    usual = termios.tcgetattr(sys.stdin)
-    quiet = [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
-    try:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
-        yield
-    finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 def _take(conversation: Conversation, line: str) -> None:
@@ -79,6 +66,7 @@ def _session(history: History) -> PromptSession[str]:
         prompt_continuation="  ",
         completer=WordCompleter(list(COMMANDS), sentence=True),
         complete_while_typing=False,
+        enable_suspend=True,
         reserve_space_for_menu=0,
         output=create_output(sys.stderr),
     )

@@ -2,15 +2,21 @@
 
 import json
 import os
+import shlex
+import shutil
+import signal
 import socket
 import subprocess
+from contextlib import contextmanager, nullcontext
 
+import pexpect
+import psutil
 import pytest
 
 from tests.support import tiny
 from tests.support.scripted import scripted
 from tests.support.servers import Turnstile, eventually
-from tests.support.terminal import OCTAVO, in_terminal, run
+from tests.support.terminal import OCTAVO, Terminal, in_terminal, run
 
 SPEED = "of them cached"
 GREEDY = ["--temperature=0", "--max-tokens=12"]
@@ -74,16 +80,74 @@ def test_ctrl_c_stops_the_servers_work_and_keeps_what_was_said(actor, monkeypatc
     assert said(actor.backend.prompt) == [("user", "Go"), ("assistant", "abc"), ("user", "More")]
 
 
-def test_keys_typed_during_a_reply_wait_for_the_next_prompt(actor, monkeypatch):
+@contextmanager
+def in_mid_reply(terminal, actor, monkeypatch):
     actor.backend.say("abcdefgh")
+    with Turnstile(actor.runtime, monkeypatch) as turnstile:
+        terminal.type("Go\r", until="Go")
+        turnstile.let_through(3)
+        terminal.wait_for("abc")
+        yield
+
+
+def marks_pastes(terminal):
+    return terminal.text and terminal.raw.rfind("\x1b[?2004h") > terminal.raw.rfind("\x1b[?2004l")
+
+
+def test_keys_typed_during_a_reply_wait_for_the_next_prompt(actor, monkeypatch):
     with in_terminal("chat", "--url", actor.url, "--no-history", "--temperature=0") as terminal:
-        with Turnstile(actor.runtime, monkeypatch) as turnstile:
-            terminal.type("Go\r", until="Go")
-            turnstile.let_through(3)
-            terminal.wait_for("abc")
-            terminal.process.send("Next")
-        terminal.wait_for("> Next")
+        with in_mid_reply(terminal, actor, monkeypatch):
+            assert marks_pastes(terminal)
+            terminal.process.send("\x1b[200~a\rb\x1b[201~\x1b\rc\r\x04")  # a paste, Alt-Enter, Enter, Ctrl-D
+        assert terminal.exit_status() == 0
         assert "\nabcdefgh\n" in terminal.text
+    assert said(actor.backend.prompt)[-1] == ("user", "a\nb\nc")
+
+
+@pytest.fixture
+def job(actor):
+    """A chat under a shell that, unlike bash, never repairs the terminal."""
+    if not shutil.which("dash"):
+        pytest.skip("there is no dash")
+    environment = os.environ | {"TERM": "xterm-256color", "PS1": "shell: "}
+    shell = pexpect.spawn("dash", env=environment, encoding="utf-8", dimensions=(200, 150))
+    try:
+        terminal = Terminal(shell)
+        terminal.wait_for("shell:")
+        command = [*OCTAVO, "chat", "--url", actor.url, "--no-history", "--temperature=0"]
+        shell.sendline(f"ulimit -c 0; {shlex.join(command)}")
+        eventually(lambda: terminal.text.endswith("\n>"))
+        yield terminal
+    finally:
+        shell.close(force=True)
+
+
+def assert_given_back(terminal):
+    eventually(lambda: terminal.text.endswith("shell:"))
+    assert terminal.process.getecho()
+    assert not marks_pastes(terminal)
+
+
+def test_ctrl_z_lends_the_terminal_to_the_shell(job, actor, monkeypatch):
+    with in_mid_reply(job, actor, monkeypatch):
+        job.process.send("\x1a")
+        assert_given_back(job)
+        job.process.sendline("fg")
+        eventually(lambda: not job.process.getecho())
+    job.type("\x1a")
+    assert_given_back(job)
+    job.process.sendline("fg")
+    job.type("\x04")
+    assert_given_back(job)
+
+
+@pytest.mark.parametrize("is_replying", [False, True])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
+def test_a_signal_leaves_the_terminal_as_it_was(job, actor, monkeypatch, number, is_replying):
+    with in_mid_reply(job, actor, monkeypatch) if is_replying else nullcontext():
+        (chat,) = psutil.Process(job.process.pid).children()
+        chat.send_signal(number)
+        assert_given_back(job)
 
 
 def test_in_process_it_outlives_ctrl_c_and_a_full_context(tiny_llama, tmp_path):
