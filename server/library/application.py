@@ -1,6 +1,7 @@
 """The server as an ASGI application, for a user's own program to mount or run."""
 
 import asyncio
+import math
 import os
 import weakref
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -32,7 +33,7 @@ class _Engine:
 
 class Application:
     """A mounted application gets no lifespan. So it starts its engine at the first request on an event loop,
-    and the loop's end stops it, as it does every asynchronous generator.
+    and the loop's end stops it, as it cancels every task.
     """
 
     def __init__(self, runtime: Runtime, settings: HttpSettings) -> None:
@@ -54,11 +55,12 @@ class Application:
             await receive()
             await send({"type": "lifespan.startup.complete"})
             await receive()
+        self._keeper.cancel()
         self._loop = None
         return await send({"type": "lifespan.shutdown.complete"})
 
     def close(self) -> None:
-        """Ends the engine's threads for good. Open and later requests get a 503."""
+        """Ends the engine's threads for good. Requests get a 503, or on a new event loop an error."""
         self._engine.close()
 
     async def _start(self) -> None:
@@ -72,6 +74,13 @@ class Application:
         self._loop, self._lifespan = asyncio.get_running_loop(), AsyncExitStack()
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
         self._engine.halt = app.state.service.bridge.halt
+        self._keeper = asyncio.create_task(_close_when_cancelled(self._lifespan))
+
+
+async def _close_when_cancelled(lifespan: AsyncExitStack) -> None:
+    """FastAPI nests a generator for each router. The loop would close them all at once, and they clash."""
+    async with lifespan:
+        await asyncio.sleep(math.inf)
 
 
 def create_app(

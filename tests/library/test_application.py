@@ -60,6 +60,15 @@ def test_it_outlives_event_loops_and_lifespans(tiny_llama):
         TestClient(app).get("/health")
 
 
+def test_the_end_of_the_loop_stops_a_mounted_engine_quietly(tiny_llama, caplog):
+    program = FastAPI()
+    with closing(create_app(tiny_llama, backend="numpy")) as app:
+        program.mount("/llm", app)
+        for _ in range(3):
+            assert TestClient(program).post("/llm/v1/completions", json=BODY).status_code == 200
+    assert not [record.message for record in caplog.records if record.name == "asyncio"]
+
+
 def test_the_listeners_settings_are_refused():
     with pytest.raises(TypeError, match="'port'"):
         create_app(port=9000)
