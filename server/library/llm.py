@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from octavo.server.api.body import Shape
 from octavo.server.api.fields import Prompts
 from octavo.server.api.messages import for_template
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.params import Integer, SamplingParams
 from octavo.server.engine.blocking import BlockingBridge
 from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, Request, merge, total_usage
@@ -57,6 +57,10 @@ def _signed_as(
 
 class _Prompts(Shape):
     prompts: Prompts
+
+
+class _Dimensions(Shape):
+    dimensions: Integer | None = None
 
 
 class LLM:
@@ -133,6 +137,7 @@ class LLM:
         """A vector for each text: [texts, dimensions]. `dimensions` keeps only the first so many."""
         with in_python_terms():
             model, items = self._runtime.model, _prompts(texts)
+            dimensions = checked(_Dimensions, dimensions=dimensions).dimensions
             check_dimensions(model, dimensions)
             requests = [self._runtime.intake.pooled("embed", items, "texts")] if items else []
             choices = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]

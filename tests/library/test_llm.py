@@ -102,6 +102,7 @@ def test_schemas_and_tools(llm, tmp_path):
             r"Conversation 1: messages\[0\].content",
         ),
         (lambda llm: llm.embed("a", dimensions=0), RequestError, "dimensions must be at least 1"),
+        (lambda llm: llm.embed("a", dimensions=2.5), RequestError, "dimensions must be a valid integer"),
         (lambda _: LLM(thread=2), TypeError, "Did you mean threads"),
         (lambda _: LLM(max_model_len=1), SettingsError, "^max_model_len must be from 2"),
         (lambda _: LLM(threads="many"), SettingsError, "^threads must be a valid integer"),
