@@ -54,7 +54,9 @@ def entries() -> list[Entry]:
 
 def removal(name: str) -> Removal:
     """Of a whole repository or, with `:TYPE` or `:FILE`, of one GGUF."""
-    (wanted, _, tag), cache = name.partition(":"), _scan()
+    (wanted, colon, tag), cache = name.partition(":"), _scan()
+    if colon and not tag:  # as from a script's unset variable, which must not cost the whole repository
+        raise ModelError(name, "missing: a type or a file after the colon")
     for repository in cache.repos:
         if (repository.repo_type, repository.repo_id) != ("model", wanted):
             continue

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,6 +27,8 @@ def pull(names: Names) -> None:
     from octavo.model.loader import load_model
 
     for name in names:
+        if name.startswith((".", "/")) and Path(name).exists():
+            raise ModelError(name, "is on this disk already; pull takes a Hugging Face name")
         path = hub.download(name)
         load_model(str(path))  # so that a model that cannot run says so now
         print(f"{name} is in {path}")

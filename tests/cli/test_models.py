@@ -69,7 +69,7 @@ def test_list_names_what_the_other_commands_take(cache, tiny_llama):
 def test_rm_asks_first_and_takes_only_what_is_named(cache):
     everything = list(listed())
     assert [octavo("rm", "a/tiny", typed=answer).exit_code for answer in ("", "\n", "n\n")] == [1, 1, 1]
-    for name in ("a/absent", "a/g:Q4_0", "a/../..", "a"):
+    for name in ("a/absent", "a/g:Q4_0", "a/g:", "a/../..", "a"):
         with pytest.raises(ModelError, match="missing"):
             octavo("rm", "a/tiny", name, "--yes")
     assert list(listed()) == everything
@@ -95,6 +95,11 @@ def test_rm_does_not_claim_what_it_was_refused(cache, monkeypatch):
     monkeypatch.setattr(shutil, "rmtree", refuse)
     with pytest.raises(ModelError, match=r"cannot be removed: .*Permission denied"):
         octavo("rm", "a/tiny", "--yes")
+
+
+def test_pull_refuses_a_folder(tiny_llama):
+    with pytest.raises(ModelError, match="on this disk already"):
+        octavo("pull", str(tiny_llama))
 
 
 def test_pull_and_show_a_real_model():
