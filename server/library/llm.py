@@ -139,7 +139,7 @@ class LLM:
             model, items = self._runtime.model, _prompts(texts)
             dimensions = checked(_Dimensions, dimensions=dimensions).dimensions
             check_dimensions(model, dimensions)
-            requests = [self._runtime.intake.pooled("embed", items, "texts")] if items else []
+            requests = [self._embedding(items)] if items else []
             choices = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]
         vectors = np.array([embedding(model, delta, dimensions) for delta in choices], np.float32)
         return vectors.reshape(len(items), dimensions or model.plan.hidden.width)
@@ -181,6 +181,15 @@ class LLM:
         return self._runtime.intake.completion(
             prompts, _params(params), content=given.content(), logprobs=given.logprobs
         )
+
+    def _embedding(self, texts: list[str | list[int]]) -> Request:
+        try:
+            return self._runtime.intake.pooled("embed", texts, "texts")
+        except RequestError:
+            for number, text in enumerate(texts if len(texts) > 1 else ()):  # finds which
+                with _naming(f"Text {number}: "):
+                    self._embedding([text])
+            raise
 
     def _chat(self, messages: object, params: object, given: CheckedOptions) -> Request:
         if isinstance(messages, str):

@@ -94,6 +94,7 @@ def test_schemas_and_tools(llm, tmp_path):
         (lambda llm: llm.stream("x" * 999), RequestError, "maximum context length"),
         (lambda llm: llm.generate(["a", "x" * 999]), RequestError, "^Prompt 1: .*maximum context"),
         (lambda llm: llm.generate(["x" * 999, "a"], [GREEDY] * 2), RequestError, "^Prompt 0: "),
+        (lambda llm: llm.embed(["a", "x" * 999]), RequestError, "^Text 1: .*maximum context"),
         (lambda llm: llm.generate(HELLO), RequestError, "use chat"),
         (lambda llm: llm.chat("Hello"), RequestError, "must be a list"),
         (
