@@ -69,10 +69,10 @@ class Conversation:
             printout.end_line(sys.stdout)
             if is_answered or printout.text:
                 self._turns = [*turns, {"role": "assistant", "content": printout.text}]
+                if sys.stdout.isatty():
+                    aside(printout.speed())
         if printout.was_cut:
             aside("The reply was cut short, by max_tokens or by the end of the context.")
-        if sys.stdout.isatty():
-            aside(printout.speed())
 
     def _set(self, name: str = "", value: str = "") -> None:
         if name := name.lstrip("-").replace("-", "_"):

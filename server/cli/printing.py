@@ -76,8 +76,8 @@ class Printout:
         if self._first is None:
             return ""
         wait = f"first after {self._first - self._sent:.2f} s"
-        if self._counts is None:
-            return wait
+        if self._counts is None:  # a reply that was stopped has none
+            return f"{len(self.text):,} characters in {self._latest - self._sent:.2f} s, {wait}"
         prompt, cached, reply = self._counts
         # The first token is the prompt's work.
         rate = f" at {(reply - 1) / (self._latest - self._first):.0f}/s" if self._latest > self._first else ""

@@ -75,6 +75,7 @@ def test_ctrl_c_stops_the_servers_work_and_keeps_what_was_said(actor, monkeypatc
             terminal.wait_for("abc")
             terminal.process.sendintr()
             terminal.wait_for("Stopped.")
+            assert "3 characters in" in terminal.text
             eventually(lambda: actor.service.open_requests == 0)
         terminal.type("More\r", until=SPEED)
     assert said(actor.backend.prompt) == [("user", "Go"), ("assistant", "abc"), ("user", "More")]
