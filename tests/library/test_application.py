@@ -18,6 +18,7 @@ BODY = {"prompt": "Once", "temperature": 0}
 
 
 def test_mounted_under_a_prefix(tiny_llama, server):
+    expected = server.complete("Once").choices[0].text  # first, since that may start a thread of its own
     before, program = set(threading.enumerate()), FastAPI()
     program.get("/mine")(lambda: "mine")
     with (
@@ -38,10 +39,7 @@ def test_mounted_under_a_prefix(tiny_llama, server):
                 assert http.get("/llm/v1/models", headers={"Authorization": "Bearer s"}).status_code == 401
                 client = openai.OpenAI(base_url=f"{url}/llm/v1", api_key="secret", http_client=http)
                 chunks = client.completions.create(model="tiny", stream=True, **BODY)
-                assert (
-                    "".join(chunk.choices[0].text for chunk in chunks)
-                    == server.complete("Once").choices[0].text
-                )
+                assert "".join(chunk.choices[0].text for chunk in chunks) == expected
         finally:
             host.should_exit = True
             thread.join()
