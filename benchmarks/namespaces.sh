@@ -17,6 +17,10 @@ for n in 1 2; do
     ip -n "$ns-$n" address add "10.77.0.$n/24" dev wire
     for link in lo wire; do ip -n "$ns-$n" link set "$link" up; done
 done
+# The kernel takes up to a second to mark a link as running, and MPI ignores one that is not.
+for n in 1 2; do
+    timeout 10 sh -c "until ip -n $ns-$n link show wire | grep -q 'state UP'; do sleep 0.1; done" || exit
+done
 # In place of ssh, which mpiexec calls with -x, a host and a command.
 printf '#!/bin/sh\nhost=$2; shift 2; exec ip netns exec "%s-${host##*.}" sh -c "$*"\n' "$ns" > "$work/ssh"
 chmod +x "$work/ssh"
