@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = ("#4477aa", "#ee6677", "#228833")
-LEFT, UNIT, BAR, TOP = 330, 48, 15, 62  # in pixels; a unit is llama-server's speed
+LEFT, UNIT, BAR, TOP = 330, 32, 15, 62  # in pixels; a unit is llama-server's speed
 
 
 def table() -> dict[str, dict[str, float]]:
@@ -33,7 +33,7 @@ def box(x: float, y: float, width: float, colour: str) -> str:
 def main() -> None:
     times, y = table(), TOP
     colours = dict(zip(next(iter(times.values())), COLOURS, strict=True))
-    parts = [label(16, 24, "Octavo's speed, in times llama-server's (the dashed line)")]
+    parts = [label(16, 24, "Octavo's speed on Zen 5, in times llama-server's (the dashed line)")]
     for number, (model, colour) in enumerate(colours.items()):
         parts += [box(LEFT + 130 * number, 36, BAR - 2, colour), label(LEFT + 130 * number + 18, 47, model)]
     for work, ratios in times.items():
