@@ -42,7 +42,7 @@ def chat(
     """
     from octavo.server.cli.conversation import Conversation
     from octavo.server.cli.printing import decoded, piped
-    from octavo.server.cli.speaker import read_schema, speaker_for
+    from octavo.server.cli.speaker import speaker_for, with_schema_read
 
     if model and model != os.environ.get("OCTAVO_MODEL"):
         is_message = " " in model and not (url or "/" in model or os.path.lexists(model))
@@ -54,7 +54,7 @@ def chat(
     system = system and decoded(system, "--system")
     if reply.temperature is None:
         reply = replace(reply, temperature=_USUAL_TEMPERATURE)
-    read_schema(reply.json_schema)  # so that a fault shows before the model loads
+    reply = with_schema_read(reply)  # so that a fault shows before the model loads
     with speaker_for(model_flag or model, url, api_key, engine, chats=True) as speaker:
         conversation = Conversation(speaker, reply, system)
         if message is not None:

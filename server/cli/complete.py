@@ -34,12 +34,12 @@ def complete(
       octavo complete "Once upon a time" --url http://127.0.0.1:8000
     """
     from octavo.server.cli.printing import Printout, aside, decoded, piped
-    from octavo.server.cli.speaker import read_schema, speaker_for
+    from octavo.server.cli.speaker import speaker_for, with_schema_read
 
     text = piped("the prompt") if prompt == "-" else decoded(prompt, "the prompt")
     if prompt == "-" and not text:  # more likely a command that failed than a wish to start from nothing
         raise SettingsError('give a prompt, as in: octavo complete "Once upon a time", or pipe one in')
-    read_schema(reply.json_schema)  # so that a fault shows before the model loads
+    reply = with_schema_read(reply)  # so that a fault shows before the model loads
     with speaker_for(model, url, api_key, engine, chats=False) as speaker:
         printout = Printout()
         limited = replace(reply, max_tokens=reply.max_tokens or _USUAL_TOKENS)

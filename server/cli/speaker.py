@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -52,16 +52,17 @@ def speaker_for(
         yield local
 
 
-def read_schema(setting: str | None) -> dict[str, Any] | None:
-    if setting is None:
-        return None
+def with_schema_read(settings: ReplySettings) -> ReplySettings:
+    """As a speaker takes them: with the schema's text in place of its file, which may be a pipe."""
+    if (setting := settings.json_schema) is None:
+        return settings
     try:
         schema = json.loads(setting if setting.lstrip().startswith("{") else Path(setting).read_bytes())
     except (OSError, ValueError) as error:
         raise SettingsError(f"--json-schema must be a JSON object, or a file of one: {error}") from None
     if not isinstance(schema, dict):
         raise SettingsError("--json-schema must be a JSON object, or a file of one")
-    return schema
+    return replace(settings, json_schema=json.dumps(schema))
 
 
 def _sampling(settings: ReplySettings) -> dict[str, Any]:
@@ -92,8 +93,8 @@ class _Local:
         from octavo.server.text.chat import Chat
 
         intake, params = self._bridge.runtime.intake, SamplingParams(**_sampling(settings))
-        schema = read_schema(settings.json_schema)
-        content = None if schema is None else json_rule("--json-schema", schema)
+        schema = settings.json_schema
+        content = None if schema is None else json_rule("--json-schema", json.loads(schema))
         if isinstance(prompt, str):
             request = intake.completion([prompt], params, content=content)
         else:
@@ -119,10 +120,10 @@ class _Remote:
             ("/completions", "prompt") if isinstance(prompt, str) else ("/chat/completions", "messages")
         )
         body = {key: prompt, **_sampling(settings)}
-        if (schema := read_schema(settings.json_schema)) is not None:
+        if settings.json_schema is not None:
             body["response_format"] = {
                 "type": "json_schema",
-                "json_schema": {"name": "reply", "schema": schema},
+                "json_schema": {"name": "reply", "schema": json.loads(settings.json_schema)},
             }
         with closing(self._client.stream(route, body)) as chunks, self._client.explained():
             for chunk in chunks:

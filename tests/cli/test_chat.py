@@ -186,6 +186,12 @@ def test_pipes_get_the_text_and_nothing_else(server, tiny_llama):
     assert json.loads(text)["a"] in (1, 2)
 
 
+def test_a_schema_may_come_through_a_pipe(server):
+    """Which can be read only once."""
+    command = ["complete", "a", "--url", server.url, "--json-schema=/dev/stdin"]
+    assert run(*command, sent=b'{"const": "yes"}') == (0, '"yes"', "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "sent", "cause"),
     [
