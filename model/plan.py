@@ -242,6 +242,11 @@ class Plan:
         ops = tuple(replace(op, kv_type=kind) if isinstance(op, Attention) else op for op in self.ops)
         return replace(self, ops=ops)
 
+    def last_reads(self) -> dict[Op, list[Buffer]]:
+        """For each op, the inputs that neither a later op nor the caller needs."""
+        last = {buffer: op for op in self.ops for buffer in inputs_of(op)}
+        return {op: [b for b in inputs_of(op) if last[b] is op and b is not self.hidden] for op in self.ops}
+
     def with_tensors(self, changes: Mapping[Tensor, Tensor]) -> "Plan":
         def changed(value: Any) -> Any:
             if isinstance(value, tuple):

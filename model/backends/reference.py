@@ -14,7 +14,7 @@ from octavo.model.backends import paging
 from octavo.model.backends.link import Link
 from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.fingerprint import fingerprint
-from octavo.model.plan import Buffer, Nonlinearity, Op, Plan, inputs_of
+from octavo.model.plan import Buffer, Nonlinearity, Op, Plan
 from octavo.model.quant import Bytes, Floats
 from octavo.model.softmax import Softmax
 from octavo.model.tensor import Tensor
@@ -30,7 +30,7 @@ class ReferenceBackend:
         self._plan, self._vocab_size = plan, plan.vocab_size
         self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
         self._caches = {op: _empty_cache(op, capacity.pages) for op in plan.attentions()}
-        self._last_reader = {buffer: op for op in plan.ops for buffer in inputs_of(op)}
+        self._last_reads = plan.last_reads()
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
@@ -38,9 +38,8 @@ class ReferenceBackend:
         with np.errstate(all="ignore"):  # a fault shows in the logits
             for op in self._plan.ops:
                 buffers[op.out] = self._run(op, buffers, batch)
-                for buffer in inputs_of(op):
-                    if self._last_reader[buffer] is op and buffer is not self._plan.hidden:
-                        del buffers[buffer]
+                for buffer in self._last_reads[op]:
+                    del buffers[buffer]
         self._hidden = buffers[self._plan.hidden]
         return buffers[self._plan.output]
 

@@ -24,9 +24,8 @@ class Layout:
 @dataclass(frozen=True)
 class Shard:
     plan: Plan  # on rank 0, its output and hidden states are the whole model's
-    vocabulary: (
-        range | None
-    )  # the tokens that it embeds, if not all. One more row, of zeros, stands for the rest.
+    # The tokens that it embeds, if not all. One more row, of zeros, stands for the rest.
+    vocabulary: range | None
 
     def own(self, chunk: Chunk) -> Chunk:
         if (held := self.vocabulary) is None:

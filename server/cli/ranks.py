@@ -83,9 +83,8 @@ def joined(silence_seconds: int) -> Iterator["Ranks"]:
     except KeyboardInterrupt:
         end_all(128 + signal.SIGINT)
     except BaseException:
-        signal.signal(
-            signal.SIGUSR1, signal.SIG_IGN
-        )  # an exiting Python drops its handlers, and would die of it
+        # An exiting Python drops its handlers, and would die of this signal.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         ranks.fail()
         raise
 

@@ -24,13 +24,8 @@ class Collectives:
     def __init__(
         self, link: Link, capacity: Capacity, inputs: Inputs, program: Program, memory: Allocator
     ) -> None:
-        self._link, self._capacity, self._inputs, self._program, self._memory = (
-            link,
-            capacity,
-            inputs,
-            program,
-            memory,
-        )
+        self._link, self._capacity, self._inputs = link, capacity, inputs
+        self._program, self._memory = program, memory
         self._boxes: dict[tuple[Rows, int, int], Floats] = {}
         self._one = memory.zeros((1,), np.int64)
         self._one[0] = 1

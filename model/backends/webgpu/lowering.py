@@ -14,7 +14,7 @@ from octavo.model.backends.webgpu.inputs import Inputs, most_attention_jobs
 from octavo.model.backends.webgpu.kernels import Kernels, Launch, padded
 from octavo.model.backends.webgpu.weights import RowLayout, Weights, pieces
 from octavo.model.batch import PAGE_SIZE, Capacity
-from octavo.model.plan import Buffer, Op, Plan, Rows, inputs_of
+from octavo.model.plan import Buffer, Op, Plan, Rows
 from octavo.model.tensor import Tensor
 
 _THREADS, _PRODUCT_THREADS = 64, 128
@@ -77,10 +77,10 @@ class Lowering:
         self._split_results: dict[int, Memory] = {}  # by size
         self.inputs.experts_used = max((op.used for op in plan.ops if isinstance(op, ops.Experts)), default=0)
 
-        last_reader = {buffer: op for op in plan.ops for buffer in inputs_of(op)}
+        last_reads = plan.last_reads()
         for op in plan.ops:
             self._lower(op, self._place(op.out))
-            self._release(*(b for b in inputs_of(op) if last_reader[b] is op and b is not plan.hidden))
+            self._release(*last_reads[op])
 
     def _lower(self, op: Op, out: Memory) -> None:
         memory, inputs = self.memory, self.inputs
@@ -292,24 +292,17 @@ class Lowering:
         return lambda tokens, outputs: _parts(self._count(rows, tokens, outputs) * each, _THREADS)
 
     def _count(self, rows: Rows, tokens: int, outputs: int) -> int:
-        return (
-            outputs
-            if rows is Rows.OUTPUTS
-            else tokens
-            if rows is Rows.TOKENS
-            else tokens * self.inputs.experts_used
-        )
+        if rows is Rows.ROUTES:
+            return tokens * self.inputs.experts_used
+        return outputs if rows is Rows.OUTPUTS else tokens
 
     def _place(self, buffer: Buffer) -> Memory:
         """Memory passes only between buffers of one width, so that its padding stays zero."""
         if spare := self._spare[buffer.rows, buffer.width]:
             self.memory[buffer] = spare.pop()
         else:
-            size = (
-                4
-                * self._count(buffer.rows, self._capacity.tokens, self._capacity.outputs)
-                * padded(buffer.width)
-            )
+            rows = self._count(buffer.rows, self._capacity.tokens, self._capacity.outputs)
+            size = 4 * rows * padded(buffer.width)
             way_out = "a lower --max-num-seqs or --max-model-len"
             self.memory[buffer] = self._gpu.zeros(size, f"a step's rows of width {buffer.width:,}", way_out)
         return self.memory[buffer]
