@@ -9,14 +9,13 @@ import socket
 import subprocess
 from contextlib import contextmanager, nullcontext
 
-import pexpect
 import psutil
 import pytest
 
 from tests.support import tiny
 from tests.support.scripted import scripted
 from tests.support.servers import Turnstile, eventually
-from tests.support.terminal import OCTAVO, Terminal, in_terminal, run
+from tests.support.terminal import OCTAVO, in_terminal, run, spawned
 
 SPEED = "of them cached"
 GREEDY = ["--temperature=0", "--max-tokens=12"]
@@ -110,17 +109,12 @@ def job(actor):
     """A chat under a shell that, unlike bash, never repairs the terminal."""
     if not shutil.which("dash"):
         pytest.skip("there is no dash")
-    environment = os.environ | {"TERM": "xterm-256color", "PS1": "shell: "}
-    shell = pexpect.spawn("dash", env=environment, encoding="utf-8", dimensions=(200, 150))
-    try:
-        terminal = Terminal(shell)
+    with spawned("dash", PS1="shell: ") as terminal:
         terminal.wait_for("shell:")
         command = [*OCTAVO, "chat", "--url", actor.url, "--no-history", "--temperature=0"]
-        shell.sendline(f"ulimit -c 0; {shlex.join(command)}")
+        terminal.process.sendline(f"ulimit -c 0; {shlex.join(command)}")
         eventually(lambda: terminal.text.endswith("\n>"))
         yield terminal
-    finally:
-        shell.close(force=True)
 
 
 def assert_given_back(terminal):

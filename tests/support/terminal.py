@@ -1,6 +1,7 @@
 """The command in a pseudo-terminal, and the screen that a user would see."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -52,13 +53,28 @@ class Terminal:
         return self.process.exitstatus
 
 
+def _heed_the_keyboard():
+    """A test run in the background ignores these signals, and its children would inherit that."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
-def in_terminal(*arguments, **variables):
-    environment = os.environ | {"TERM": "xterm-256color", **variables}
-    program, *rest = [*OCTAVO, *map(str, arguments)]
-    process = pexpect.spawn(program, rest, env=environment, encoding="utf-8", dimensions=(200, 150))
+def spawned(program, *arguments, **variables):
+    process = pexpect.spawn(
+        program,
+        list(map(str, arguments)),
+        env=os.environ | {"TERM": "xterm-256color", **variables},
+        encoding="utf-8",
+        dimensions=(200, 150),
+        preexec_fn=_heed_the_keyboard,
+    )
     process.delaybeforesend = None
     try:
         yield Terminal(process)
     finally:
         process.close(force=True)
+
+
+def in_terminal(*arguments, **variables):
+    return spawned(*OCTAVO, *arguments, **variables)
