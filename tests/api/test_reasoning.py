@@ -49,6 +49,21 @@ def test_a_call_after_reasoning(model, tool_choice):
     assert reply == (THOUGHT.replace("a tag", CALL), "", [("now", "{}")], "tool_calls")
 
 
+def test_a_reply_that_is_paused_after_every_delta_keeps_its_parts(model, monkeypatch):
+    engine, step = model.runtime.engine, model.runtime.engine.step
+
+    def interrupted():
+        events = step()
+        for request, _ in events:
+            engine.pause(request)
+            engine.resume(request)
+        return events
+
+    monkeypatch.setattr(engine, "step", interrupted)
+    reply = said(model, f"{model.thinking}Looking.\n{CALL}", tools=TOOLS)
+    assert reply == (THOUGHT, "Looking.", [("now", "{}")], "tool_calls")
+
+
 def test_stop_strings_apply_to_the_content_only(model):
     assert said(model, model.thinking + "The tag", stop="ag")[:2] == (THOUGHT, "The t")
 

@@ -44,34 +44,41 @@ TEMPLATES = {
 
 
 class ScriptedBackend:
-    """Favours the longest token that goes on with the script. For one sequence at a time."""
+    """Favours the longest token that goes on with the script.
+
+    Like a real model's, its logits follow from a sequence's tokens alone. The engine may compute a sequence
+    again from its start at any step, as it does when a reader has fallen behind.
+    """
 
     description, softmax = "scripted", Softmax()
 
-    def __init__(self, capacity, tokenizer):
-        self.capacity, self._pieces = capacity, tokenizer.token_bytes
+    def __init__(self, runtime):
+        self.capacity, self._scheduler = runtime.engine.backend.capacity, runtime.engine.scheduler
+        self._pieces = runtime.model.tokenizer.token_bytes
         self.say("")
 
     def say(self, script):
         self._script = script.encode()
 
     def forward(self, chunks):
-        (chunk,) = chunks
-        if chunk.start == 0:
-            self._rest, self._replying, self.prompt = self._script, False, ""
-        fed = b"".join(self._pieces[token] for token in chunk.tokens)
-        if self._replying:
-            self._rest = self._rest[len(fed) :] if self._rest.startswith(fed) else b""
-        else:
-            self.prompt += fed.decode(errors="replace")
-        self._replying = chunk.outputs > 0
+        return np.concatenate([np.tile(self._logits(chunk), (chunk.outputs, 1)) for chunk in chunks])
+
+    def _logits(self, chunk):
+        (sequence,) = (each for each in self._scheduler.running if each.pages is chunk.pages)
+        (prompt,) = sequence.group.prompts
+        self.prompt = self._spelt(prompt).decode(errors="replace")
+        reply = self._spelt(sequence.tokens[len(prompt) :])
+        rest = self._script[len(reply) :] if self._script.startswith(reply) else b""
         logits = np.array(
-            [10.0 + len(piece) if piece and self._rest.startswith(piece) else 0.0 for piece in self._pieces]
+            [10.0 + len(piece) if piece and rest.startswith(piece) else 0.0 for piece in self._pieces]
         )
         # Off the script, it ends as soon as a grammar lets it.
         for rank, piece in enumerate([b"<|im_end|>", b'"', b"}", b"]"]):
             logits[self._pieces.index(piece)] += 0.9 - 0.1 * rank
-        return np.tile(logits.astype(np.float32), (chunk.outputs, 1))
+        return logits.astype(np.float32)
+
+    def _spelt(self, tokens):
+        return b"".join(self._pieces[token] for token in tokens)
 
     def close(self):
         pass
@@ -91,7 +98,7 @@ def scripted(folder, name="plain", control_markers=True, **settings):
         no_prefix_cache=True,
         no_speculation=True,
     ) as runtime:
-        runtime.engine.backend = ScriptedBackend(runtime.engine.backend.capacity, runtime.model.tokenizer)
+        runtime.engine.backend = ScriptedBackend(runtime)
         with hosting(runtime, **settings) as server:
             server.backend = runtime.engine.backend
             yield server
