@@ -32,7 +32,9 @@ def _check(settings: Any) -> None:
         if within and value is not None and not within[0] <= value <= within[1]:
             raise SettingsError(f"{flag} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-            raise SettingsError(f"{flag} must be one of {', '.join(get_args(setting.type))}, not {value!r}")
+            raise SettingsError(
+                f"{flag} must be one of {', '.join(get_args(setting.type))}, not", repr(value)
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,11 +163,11 @@ class AppSettings:
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*,?#@]+", origin):
                 raise SettingsError(
-                    f"--allowed-origin must be like https://example.com, or '*', not {origin!r}"
+                    "--allowed-origin must be like https://example.com, or '*', not", repr(origin)
                 )
         for host in self.allowed_host:
             if not re.fullmatch(r"\*|[^\s/*,?#@]+", host):
-                raise SettingsError(f"--allowed-host must be like example.com, or '*', not {host!r}")
+                raise SettingsError("--allowed-host must be like example.com, or '*', not", repr(host))
 
     @property
     def origins(self) -> list[str]:

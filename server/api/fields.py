@@ -89,7 +89,7 @@ def refuse_extras(shape: Shape, refusals: Refusals, place: str = "") -> None:
 
 
 def unsupported(param: str, hint: str = _LEAVE_OUT) -> RequestError:
-    return RequestError(f"{param} is not supported. {hint}", param, "unsupported_parameter")
+    return RequestError(f"{param} is not supported.", param, "unsupported_parameter", hint=hint)
 
 
 def _prompts(value: Any) -> list[str | list[int]]:

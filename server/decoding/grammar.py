@@ -99,7 +99,7 @@ class GrammarCompiler:
             if len(json.dumps(rule.definition, ensure_ascii=False)) > self._longest:
                 hint = "The server's --max-schema-chars sets that."
                 raise RequestError(
-                    f"{rule.param} may have at most {self._longest:,} characters. {hint}", rule.param
+                    f"{rule.param} may have at most {self._longest:,} characters.", rule.param, hint=hint
                 )
         self._loaded()
         if not self._places.acquire(timeout=self._seconds):
@@ -113,7 +113,9 @@ class GrammarCompiler:
         except TimeoutError:
             param = next((rule.param for rule in rules.values()), None)
             hint = "Simplify it, or raise --max-grammar-seconds."
-            raise RequestError(f"The grammar took over {self._seconds} s to compile. {hint}", param) from None
+            raise RequestError(
+                f"The grammar took over {self._seconds} s to compile.", param, hint=hint
+            ) from None
 
     def _compile(self, alternatives: Mapping[str, str], rules: Mapping[str, Rule]) -> Grammar:
         named = [{"name": name, **rule.definition} for name, rule in rules.items()]

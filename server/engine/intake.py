@@ -167,12 +167,12 @@ class Intake:
 
     def _check_generates(self) -> None:
         if not self._model.plan.generates:
-            raise RequestError("This model makes no text. Use /v1/embeddings.", "model")
+            raise RequestError("This model makes no text.", "model", hint="Use /v1/embeddings.")
 
     def _chat_format(self) -> ChatFormat:
         if self.chat_format is None:
-            message = "This model has no chat template. Use /v1/completions, or start with --chat-template."
-            raise RequestError(message, "messages")
+            hint = "Use /v1/completions, or start with --chat-template."
+            raise RequestError("This model has no chat template.", "messages", hint=hint)
         return self.chat_format
 
     def _constrained(self, request: Request, content: Rule | None, tools: list[Tool]) -> Request:
@@ -227,9 +227,8 @@ class Intake:
 
 def _at_most(count: int, most: int, param: str, things: str, flag: str) -> None:
     if count > most:
-        raise RequestError(
-            f"{param}: a request may have at most {most} {things}. The server's {flag} sets that.", param
-        )
+        hint = f"The server's {flag} sets that."
+        raise RequestError(f"{param}: a request may have at most {most} {things}.", param, hint=hint)
 
 
 def _callable(chat: Chat) -> list[Tool]:

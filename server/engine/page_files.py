@@ -35,10 +35,10 @@ def private_folder(parent: Path) -> Path:
         _make(folder)
         status = folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            raise SettingsError(f"--kv-cache-dir: {folder} must be a folder of your own, and not a link")
+            raise SettingsError("--kv-cache-dir:", f"{folder} must be a folder of your own, and not a link")
         folder.chmod(0o700)
     except OSError as error:
-        raise SettingsError(f"--kv-cache-dir: cannot use {error.filename}: {error.strerror}") from None
+        raise SettingsError("--kv-cache-dir:", f"cannot use {error.filename}: {error.strerror}") from None
     return folder
 
 

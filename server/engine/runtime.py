@@ -128,6 +128,6 @@ def _chat_format(model: Model, own: str | None) -> ChatFormat | None:
     except TemplateSyntaxError as error:
         fault = f"not valid Jinja at line {error.lineno}: {error.message}"
         if own is not None:
-            raise SettingsError(f"--chat-template is {fault}") from None
+            raise SettingsError("--chat-template is", fault) from None
         log.warning("Chat is off until you give --chat-template, because the model's own is %s", fault)
         return None

@@ -110,11 +110,19 @@ def in_python_terms() -> Iterator[None]:
     """Messages name flags and routes, for which a program has keyword arguments and methods."""
     try:
         yield
-    except (ModelError, SettingsError, RequestError) as error:
-        message = re.sub(r"(?<=[ ,])--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), f" {error}")[1:]
-        for route, method in _METHODS.items():
-            message = message.replace(route, method)
-        error.args = (message,)
-        if isinstance(error, RequestError):
-            error.message = message
+    except ModelError as error:
+        error.args = ModelError(error.source, _with_keywords(error.cause)).args
         raise
+    except SettingsError as error:
+        error.args = SettingsError(_with_keywords(error.fault), error.given).args
+        raise
+    except RequestError as error:
+        error.hint = _with_keywords(error.hint)
+        for route, method in _METHODS.items():
+            error.hint = error.hint.replace(route, method)
+        error.args = (error.message,)
+        raise
+
+
+def _with_keywords(words: str) -> str:
+    return re.sub(r"(?<![^ ,])--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), words)

@@ -258,4 +258,6 @@ def _naming(prefix: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(prefix + error.message, error.param, error.code, error.status) from None
+        raise RequestError(
+            prefix + error.fault, error.param, error.code, error.status, hint=error.hint
+        ) from None

@@ -20,6 +20,7 @@ from tests.support.servers import eventually
 
 GREEDY, ENDLESS = SamplingParams(temperature=0, max_tokens=12), SamplingParams(ignore_eos=True, n=64)
 HELLO = [{"role": "user", "content": "Hello"}]
+LIKE_OURS = "start with --max-n /v1/embeddings"  # a user's text, which an error must quote unchanged
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,24 @@ def test_schemas_and_tools(llm, tmp_path):
         (lambda _: LLM(thread=2), TypeError, "Did you mean threads"),
         (lambda _: LLM(max_model_len=1), SettingsError, "^max_model_len must be from 2"),
         (lambda _: LLM(threads="many"), SettingsError, "^threads must be a valid integer"),
-        (lambda _: LLM("./absent--model"), octavo.ModelError, "absent--model: missing"),
+        (lambda llm: llm.generate(["a", "b"], [SamplingParams(n=999)] * 2), RequestError, "'s max_n sets"),
+        (lambda llm: llm.chat([HELLO[0] | {"prefix": True}]), RequestError, r"use generate\(\)"),
+        (
+            lambda _: LLM(backend="numpy", instruction_set="avx2"),
+            SettingsError,
+            "^instruction_set .* backend",
+        ),
+        (lambda _: LLM(f"/{LIKE_OURS}"), octavo.ModelError, f"^/{LIKE_OURS}: missing"),
+        (
+            lambda llm: llm.generate("a", structured_outputs={"regex": "start with --max-n ("}),
+            RequestError,
+            'regex "start with --max-n ',
+        ),
+        (
+            lambda _: octavo.create_app(allowed_host=LIKE_OURS),
+            SettingsError,
+            f"^allowed_host .* not '{LIKE_OURS}'",
+        ),
     ],
 )
 def test_bad_input_names_its_cause(llm, call, error, cause):
