@@ -10,7 +10,7 @@ class SettingsError(ValueError):
     """The server cannot start as it was asked to."""
 
     def __init__(self, fault: str, given: str = "") -> None:
-        """`given` ends the message, and is the only part that may quote the user."""
+        """`given` ends the message. Where the Python API can raise this, only `given` may quote the user."""
         super().__init__(f"{fault} {given}" if given else fault)
         self.fault, self.given = fault, given
 

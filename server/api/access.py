@@ -43,8 +43,8 @@ class BrowserGuard:
         for origin in () if "*" in allowed else headers.getlist("origin"):
             if origin.lower() not in allowed:
                 hint = "Start the server with --allowed-origin to add it."
-                message = f"Pages from {origin!r:.100} may not use this server. {hint}"
-                return RequestError(message, None, "origin_not_allowed", 403)
+                message = f"Pages from {origin!r:.100} may not use this server."
+                return RequestError(message, None, "origin_not_allowed", 403, hint=hint)
         return None
 
     def _is_own(self, name: str) -> bool:

@@ -91,6 +91,6 @@ async def _collect(deltas: Deltas, trace: Trace, most_logprobs: int) -> list[Del
             if (logprobs := logprobs + sum(1 + len(score.top) for score in scores if score)) > most_logprobs:
                 hint = "Stream it, ask for fewer, or raise --max-reply-logprobs."
                 raise RequestError(
-                    f"The reply has over {most_logprobs:,} log-probabilities. {hint}", "logprobs"
+                    f"The reply has over {most_logprobs:,} log-probabilities.", "logprobs", hint=hint
                 )
     return merge(collected)
