@@ -115,6 +115,7 @@ def test_schemas_and_tools(llm, tmp_path):
             SettingsError,
             "^instruction_set .* backend",
         ),
+        (lambda _: LLM("./absent--model"), octavo.ModelError, "absent--model: missing"),
         (lambda _: LLM(f"/{LIKE_OURS}"), octavo.ModelError, f"^/{LIKE_OURS}: missing"),
         (
             lambda llm: llm.generate("a", structured_outputs={"regex": "start with --max-n ("}),
