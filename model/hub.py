@@ -24,22 +24,22 @@ _USUAL_TYPE = "Q4_K_M"
 Get = Callable[[str], Path]  # a file's name in the repository -> where it is on this machine
 
 
-def fetch(name: str) -> Path:
+def fetch(name: str, revision: str | None = None) -> Path:
     """The folder or the GGUF file of `owner/repository`, which may end in `:TYPE` to pick one GGUF."""
     try:
-        return download(name)
+        return download(name, revision)
     except ModelError:
-        if (path := cached(name)) is None:
+        if revision or (path := cached(name)) is None:
             raise
         return path
 
 
-def download(name: str) -> Path:
-    """Of the newest revision, whatever the cache lacks."""
+def download(name: str, revision: str | None = None) -> Path:
+    """Of that revision or the newest, whatever the cache lacks."""
     repository, _, tag = name.partition(":")
     with _explained(name):
         validate_repo_id(repository)
-        listing = HfApi().model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        listing = HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         files = {file.rfilename for file in listing.siblings or ()}
         return _gather(
             name, tag, files, lambda file: Path(hf_hub_download(repository, file, revision=listing.sha))

@@ -51,14 +51,17 @@ def load_model(
     tokenizer: str | None = None,
     kv_type: KvType = "f16",
     *,
+    revision: str | None = None,
     downloads: bool = True,
 ) -> Model:
     """`quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder."""
     path = expanded(name)
     if name and os.path.lexists(path):
+        if revision is not None:
+            raise ModelError(name, "is on this disk, and --revision is only for a Hugging Face name")
         name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
     else:
-        path = _from_hub(name, downloads)
+        path = _from_hub(name, revision, downloads)
     checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
     plan = _plan(checkpoint, quantization, kv_type)
     return Model(
@@ -105,14 +108,14 @@ def start_shard(
     return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link)
 
 
-def _from_hub(name: str, downloads: bool) -> Path:
+def _from_hub(name: str, revision: str | None, downloads: bool) -> Path:
     # What can only be a path is never sent to the hub.
     repository = name.partition(":")[0]
     if not name or name.startswith((".", "/", "~")) or repository.endswith((".gguf", ".safetensors", ".bin")):
         raise ModelError(name or '""', "missing: no such file or folder")
     from octavo.model import hub  # slow to import, and a local model has no need of it
 
-    if (path := hub.fetch(name) if downloads else hub.cached(name)) is None:
+    if (path := hub.fetch(name, revision) if downloads else hub.cached(name)) is None:
         raise ModelError(
             name, "missing: no such file or folder, and not cached whole; `octavo pull` fetches it"
         )

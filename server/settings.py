@@ -13,6 +13,7 @@ from octavo.server.threads import LONGEST_GRAMMAR
 T = TypeVar("T")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REVISION_HELP = "The branch, tag or commit of a Hugging Face model. Default: main."
 
 
 def _setting(
@@ -74,6 +75,7 @@ class ModelSettings:
     kv_cache_dir_mb: int = _setting(10_000, "The most megabytes in that folder.", within=(1, 10**9))
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
     no_speculation: bool = _setting(False, "Do not draft tokens. The answers are the same either way.")
+    revision: str | None = _setting(None, REVISION_HELP)
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )

@@ -50,7 +50,8 @@ def launch(name: str, settings: EngineSettings, layout: Layout) -> NoReturn:
     if mpiexec is None:
         raise SettingsError(f"there is no mpiexec beside Python or on PATH; {_INSTALL}")
     # Here a download happens once, with its progress bar, and a fault is one line.
-    check_layout(load_model(name, settings.quantization, settings.tokenizer).plan, layout)
+    model = load_model(name, settings.quantization, settings.tokenizer, revision=settings.revision)
+    check_layout(model.plan, layout)
     options, shell = [], []
     if b"HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, check=False).stdout:
         # Otherwise one rank's death kills the others before they can tell their clients. A death by

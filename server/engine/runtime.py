@@ -75,7 +75,9 @@ class Blueprint:
 
 def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
     """Raises ModelError or SettingsError."""
-    model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
+    model = load_model(
+        name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
+    )
     capacity = plan_capacity(model.plan, settings, free_memory())
     return blueprint_for(model.limited_to(capacity.context), capacity, settings)
 

@@ -48,7 +48,13 @@ def _start(
         if ranks.size != layout.size:
             flags = "--tensor-parallel-size times --pipeline-parallel-size"
             raise SettingsError(f"the number of ranks is {ranks.size}, but {flags} is {layout.size}")
-        model = load_model(name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype)
+        model = load_model(
+            name,
+            settings.quantization,
+            settings.tokenizer,
+            settings.kv_cache_dtype,
+            revision=settings.revision,
+        )
     cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
     must_match: dict[str, object] = {
         "version of Octavo": __version__,
