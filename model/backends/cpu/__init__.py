@@ -55,8 +55,7 @@ class CpuBackend:
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         self._inputs.fill(batch)
-        self._helpers.wake()
-        self._executable.run()
+        self._executable.run(self._helpers.wake)
         return self._logits[: len(batch.output_rows)]
 
     def hidden(self) -> Floats:

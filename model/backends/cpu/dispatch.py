@@ -31,7 +31,10 @@ _YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a 
 
 
 def emit_dispatch(module: Module, threads: int) -> None:
-    """Defines `lead(state, table, phases)`, which runs a step, and `assist(state, table, thread)`."""
+    """Defines `lead(state, table, phases)`, which runs a step, and `assist(state, table, thread)`.
+
+    While the caller keeps the word STEPPING set, `assist` does not return.
+    """
     work = _emit_work(module, threads)
     _emit_lead(module, work, threads)
     _emit_assist(module, work)
@@ -40,7 +43,6 @@ def emit_dispatch(module: Module, threads: int) -> None:
 def _emit_lead(module: Module, work: Function, threads: int) -> None:
     f = Function(module, "lead", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
-    (state + STEPPING).release(1)
     with f.loop(0, f.parameters[2]) as number:
         phase = table + number * PHASE_WORDS
         slices = (Pointer(phase[COUNT], I64)[0] + phase[PER_SLICE] - 1) // phase[PER_SLICE]
@@ -56,7 +58,6 @@ def _emit_lead(module: Module, work: Function, threads: int) -> None:
             waited = Variable(f.index(0))
             with f.while_(lambda: (state + UNFINISHED).acquire() > 0):
                 wait(f, waited)
-    (state + STEPPING).release(0)
     f.finish()
 
 

@@ -1,6 +1,6 @@
 """Compiles a program's kernels, and links them and their arguments into the table that `dispatch` walks."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -50,14 +50,19 @@ class Executable:
             count = self._address(phase.count)
             table.append((self._words(calls), len(calls), count, phase.per_slice, phase.jobs_per_slice))
         self._table, self._phases = self._words(table), len(table)
-        self._state = self._address(
-            memory.zeros((dispatch.RANGES + threads * dispatch.WORD_SPACING,), np.int64)
-        )
+        self._shared = memory.zeros((dispatch.RANGES + threads * dispatch.WORD_SPACING,), np.int64)
+        self._state = self._address(self._shared)
         self._lead, self._assist = self._code.function("lead", 3), self._code.function("assist", 3)
 
-    def run(self) -> None:
-        """One step, in one native call."""
-        self._lead(self._state, self._table, self._phases)
+    def run(self, wake_helpers: Callable[[], None]) -> None:
+        """Runs one step, in one native call."""
+        # Announced first: this thread may lose the GIL before the call, for longer than a helper would wait.
+        self._shared[dispatch.STEPPING] = 1
+        try:
+            wake_helpers()
+            self._lead(self._state, self._table, self._phases)
+        finally:
+            self._shared[dispatch.STEPPING] = 0  # or after a Ctrl-C here, the helpers would wait for ever
 
     def assist(self, thread: int) -> None:
         self._assist(self._state, self._table, thread)

@@ -17,10 +17,9 @@ class Helpers:
             thread.start()
 
     def wake(self) -> None:
-        """A helper that dozes off just now misses one step, which the others then do without it."""
+        """Makes each helper call `assist` after this, even one that is just now returning from it."""
         for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
+            alarm.set()
 
     def close(self) -> None:
         self._closed = True
@@ -31,5 +30,6 @@ class Helpers:
     def _run(self, assist: Callable[[int], None], number: int, alarm: threading.Event) -> None:
         while not self._closed:
             alarm.wait()
-            assist(number)
+            # Cleared first, so that a wake-up during `assist` is kept. One step can be a whole prompt.
             alarm.clear()
+            assist(number)
