@@ -54,15 +54,25 @@ def load_model(
     revision: str | None = None,
     downloads: bool = True,
 ) -> Model:
-    """`quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder."""
+    """Reads and checks a model, from a path or else from the hub.
+
+    `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder.
+    """
     path = expanded(name)
+    notes: tuple[str, ...] = ()
     if name and os.path.lexists(path):
         if revision is not None:
             raise ModelError(name, "is on this disk, and --revision is only for a Hugging Face name")
         name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
     else:
-        path = _from_hub(name, revision, downloads)
+        from octavo.model import hub  # slow to import, and a local model has no need of it
+
+        locate = hub.fetch if downloads else hub.cached
+        located = locate(hub.parse_name(name, revision))
+        path = located.path
+        notes = located.notes
     checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
+    checkpoint.notes.extend(notes)
     plan = _plan(checkpoint, quantization, kv_type)
     return Model(
         name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization, kv_type
@@ -106,17 +116,3 @@ def start_shard(
     except (ImportError, OSError) as error:
         raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
     return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link)
-
-
-def _from_hub(name: str, revision: str | None, downloads: bool) -> Path:
-    # What can only be a path is never sent to the hub.
-    repository = name.partition(":")[0]
-    if not name or name.startswith((".", "/", "~")) or repository.endswith((".gguf", ".safetensors", ".bin")):
-        raise ModelError(name or '""', "missing: no such file or folder")
-    from octavo.model import hub  # slow to import, and a local model has no need of it
-
-    if (path := hub.fetch(name, revision) if downloads else hub.cached(name)) is None:
-        raise ModelError(
-            name, "missing: no such file or folder, and not cached whole; `octavo pull` fetches it"
-        )
-    return path

@@ -7,6 +7,7 @@ from octavo.model.errors import ModelError
 from octavo.model.formats import (
     ggml,
     gguf,
+    gguf_choice,
     gguf_file,
     huggingface,
     huggingface_vocabulary,
@@ -21,9 +22,11 @@ _PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
     """Tells the format by content, not by extension. `tokenizer` replaces the model's own."""
     vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
-    if path.is_dir() and (path / "config.json").exists():
-        return huggingface.read(path, vocabulary)
-    path = _only_gguf(path) if path.is_dir() else path
+    if path.is_dir():
+        file = _gguf_to_run(path)
+        if file is None:
+            return huggingface.read(path, vocabulary)
+        path = file
     start = _start(path)
     if start[:4] == gguf_file.MAGIC:
         return gguf.read(path, vocabulary)
@@ -56,9 +59,12 @@ def _start(path: Path) -> bytes:
         return file.read(28)
 
 
-def _only_gguf(folder: Path) -> Path:
-    files = [file for file in sorted(folder.glob("*.gguf")) if gguf_file.is_first_part(file.name)]
-    if len(files) == 1:
-        return files[0]
-    hint = f"; name one of the GGUF files instead: {', '.join(f.name for f in files)}" if files else ""
-    raise ModelError(folder / "config.json", f"missing{hint}")
+def _gguf_to_run(folder: Path) -> Path | None:
+    """Finds a folder's one GGUF model. Safetensors with their config.json come before it."""
+    has_safetensors = any((folder / f"model.safetensors{ending}").exists() for ending in ("", ".index.json"))
+    if has_safetensors and (folder / "config.json").exists():
+        return None
+    models = gguf_choice.models([file.name for file in folder.glob("*.gguf")])
+    if len(models) > 1:
+        raise ModelError(folder, f"has several GGUF models; name one of them instead: {', '.join(models)}")
+    return folder / models[0] if models else None

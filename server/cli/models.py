@@ -9,29 +9,35 @@ import typer
 
 from octavo.model.errors import ModelError
 from octavo.server.cli.options import JsonOption
+from octavo.server.settings import REVISION_HELP
 
 Names = Annotated[
-    list[str], typer.Argument(metavar="MODEL...", help="Hugging Face names.", show_default=False)
+    list[str], typer.Argument(metavar="MODEL...", help="Hugging Face names or URLs.", show_default=False)
 ]
+RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", help=REVISION_HELP)]
 
 
-def pull(names: Names) -> None:
+def pull(names: Names, revision: RevisionOption = None) -> None:
     """Download models into Hugging Face's cache.
 
     \b
     Examples:
       octavo pull HuggingFaceTB/SmolLM2-135M-Instruct
       octavo pull OWNER/NAME-GGUF:Q4_K_M
+      octavo pull OWNER/NAME --revision v1.0
     """
     from octavo.model import hub
     from octavo.model.loader import load_model
+    from octavo.server.cli.printing import aside
 
     for name in names:
         if name.startswith((".", "/")) and Path(name).exists():
             raise ModelError(name, "is on this disk already; pull takes a Hugging Face name")
-        path = hub.download(name)
-        load_model(str(path))  # so that a model that cannot run says so now
-        print(f"{name} is in {path}")
+        located = hub.download(hub.parse_name(name, revision))
+        load_model(str(located.path))  # so that a model that cannot run says so now
+        for note in located.notes:
+            aside(note)
+        print(f"{name} is in {located.path}")
 
 
 def list_models(as_json: JsonOption = False) -> None:
@@ -41,11 +47,11 @@ def list_models(as_json: JsonOption = False) -> None:
     Example:
       octavo list
     """
-    from octavo.model import hub_cache
+    from octavo.model.hub import inventory
     from octavo.server.cli.printing import aside, harmless
     from octavo.server.engine.sizing import in_units
 
-    entries = hub_cache.entries()
+    entries = inventory.entries()
     if as_json:
         print(json.dumps([vars(entry) for entry in entries], indent=2))
     elif not entries:
@@ -65,6 +71,7 @@ def show(
     ],
     template: Annotated[bool, typer.Option("--template", help="Print only its chat template.")] = False,
     as_json: JsonOption = False,
+    revision: RevisionOption = None,
 ) -> None:
     """Describe a model, without downloading or running it.
 
@@ -77,7 +84,7 @@ def show(
     from octavo.server.cli.facts import facts, worded
     from octavo.server.cli.printing import harmless
 
-    model = load_model(name, "none", downloads=False)
+    model = load_model(name, "none", revision=revision, downloads=False)
     shown = facts(model)
     if template and "default" not in model.tokenizer.chat_templates:
         raise ModelError(name, "missing: it has no chat template")
@@ -97,10 +104,11 @@ def rm(
       octavo rm openai-community/gpt2
       octavo rm OWNER/NAME-GGUF:Q4_K_M --yes
     """
-    from octavo.model import hub_cache
+    from octavo.model.hub import parse_name
+    from octavo.model.hub.removal import plan_removal
     from octavo.server.engine.sizing import in_units
 
-    removals = {name: hub_cache.removal(name) for name in names}
+    removals = {name: plan_removal(parse_name(name)) for name in names}
     listed = ", ".join(f"{name} ({in_units(removal.bytes)})" for name, removal in removals.items())
     if not yes:
         typer.confirm(f"Remove {listed}?", abort=True, err=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from octavo.server.cli.models import RevisionOption
 from octavo.server.errors import SettingsError
 
 _TYPES = ("q8_0", "q4_0")
@@ -19,6 +20,7 @@ def quantize(
         str, typer.Option("--type", metavar="|".join(_TYPES), help="The weights' type.")
     ] = "q8_0",
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
+    revision: RevisionOption = None,
 ) -> None:
     """Write a model as one GGUF file, which llama.cpp reads too.
 
@@ -33,7 +35,7 @@ def quantize(
 
     if kind.lower() not in _TYPES:
         raise SettingsError(f"--type must be one of {', '.join(_TYPES)}, not {kind!r}")
-    loaded = load_model(model, kind.lower(), tokenizer)
+    loaded = load_model(model, kind.lower(), tokenizer, revision=revision)
     with progress_bar("Quantizing") as report:
         export(loaded, out, report)
     print(f"Wrote {out}, {in_units(out.stat().st_size)}")

@@ -1,0 +1,64 @@
+"""Which of a repository's files make up a model. The same rule serves the hub and the cache."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from octavo.model.architectures import family
+from octavo.model.errors import ModelError
+from octavo.model.formats import gguf_choice, huggingface
+from octavo.model.formats.huggingface_config import read_config
+from octavo.model.formats.huggingface_vocabulary import DEFINITIONS
+from octavo.model.hub.names import HubName
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
+# A model loads without any of these, but answers differently if its repository has one.
+OPTIONAL = re.compile(
+    r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|chat_template|adapter_config)\.json"
+    r"|(modules|[0-9]_Pooling/config)\.json"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
+
+
+@dataclass(frozen=True)
+class Located:
+    path: Path  # a folder, or a GGUF file
+    notes: tuple[str, ...] = ()  # what the user should know of how it was chosen
+
+
+def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
+    """Calls `need` for each file of the model. That gives the file's place on this machine, or raises."""
+    has_safetensors = WEIGHTS in files or INDEX in files
+    if name.tag or (not has_safetensors and gguf_choice.models(files)):
+        return _gather_gguf(name, files, need)
+    if ADAPTER in files and not has_safetensors:
+        need(ADAPTER)
+        raise ModelError(
+            name.text, f"unsupported: it is an adapter ({ADAPTER}); merge it into its base model"
+        )
+    folder = need("config.json").parent
+    family(read_config(folder))  # refuses before the long download
+    if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
+        raise huggingface.pickled(name.text)
+    is_sharded = INDEX in files and WEIGHTS not in files
+    weights = huggingface.shard_names(need(INDEX)) if is_sharded else [WEIGHTS]
+    definition = next((file for file in DEFINITIONS if file in files), DEFINITIONS[0])
+    needed = [definition, *sorted(filter(OPTIONAL.fullmatch, files)), *weights]
+    # The weights come last, so that a download that has them all is complete. One that is not there comes
+    # first, so that nothing is fetched in vain.
+    for file in (*(weight for weight in weights if weight not in files), *needed):
+        need(file)
+    return Located(folder)
+
+
+def _gather_gguf(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
+    parts = gguf_choice.choose(name.text, name.tag, files)
+    first, *_ = [need(part) for part in parts]
+    kind = gguf_choice.weight_type(parts[0])
+    if name.tag not in gguf_choice.DEFAULT_TAGS or kind in (gguf_choice.USUAL_TYPE, None):
+        return Located(first)
+    note = f"No {gguf_choice.USUAL_TYPE} was found, so this is the nearest type, {kind}. :TYPE picks another."
+    return Located(first, (note,))
