@@ -103,7 +103,7 @@ def interrupted(http, process):
         for route, lines in streams.items():
             # How many tokens came before the end is a matter of timing, and so is all that holds them.
             for fact in events(lines):
-                if fact.startswith(ENDINGS) and ".output" not in fact:
+                if fact.startswith(ENDINGS) and ".output" not in fact and "every chunk" not in fact:
                     yield f"POST {route} interrupted {fact}"
 
 
@@ -119,16 +119,25 @@ def described(reply):
 
 
 def events(lines):
+    payloads = {}
     name = "data"
     for line in lines:
         field, _, value = line.partition(": ")
         if field == "event":
             name = f"event {value}"
+        elif value == "[DONE]":
+            yield f"{name} [DONE]"
         elif field == "data":
-            yield from (
-                f"{name} {fact}" for fact in ([value] if value == "[DONE]" else shape(json.loads(value)))
-            )
+            payloads.setdefault(name, []).append(set(shape(json.loads(value))))
             name = "data"
+    for name, shapes in payloads.items():
+        yield from (f"{name} {fact}" for fact in set.union(*shapes))
+        # A client that reads a field of every chunk breaks if only one chunk lacks it.
+        paths = [{fact.partition(": ")[0] for fact in facts if ": " in fact} for facts in shapes]
+        if name == "data":
+            yield from (
+                f"data {path} is in every chunk" for path in set.intersection(*paths) if path.count(".") < 3
+            )
 
 
 def series(text):
