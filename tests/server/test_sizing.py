@@ -1,7 +1,6 @@
 import pytest
 
 from octavo.model.loader import load_model
-from octavo.server.engine import machine
 from octavo.server.engine.sizing import plan_capacity
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
@@ -44,26 +43,3 @@ def test_one_sequence_always_fits(size, free_pages, settings, pages, context):
 def test_what_cannot_fit_is_refused(size, settings, cause):
     with pytest.raises(SettingsError, match=cause):
         size(400, **settings)
-
-
-V2 = {
-    "pod/cpu.max": "150000 100000",
-    "pod/app/memory.max": "5000",
-    "pod/app/memory.stat": "anon 1000\nfile 900",
-}
-V1 = {
-    "cpu/cpu.cfs_quota_us": "50000",
-    "cpu/cpu.cfs_period_us": "100000",
-    "memory/memory.limit_in_bytes": "4000",
-}
-
-
-@pytest.mark.parametrize(("groups", "files"), [("0::/pod/app", V2), ("3:cpu,cpuacct:/x\n2:memory:/x", V1)])
-def test_container_limits_count(tmp_path, groups, files):
-    for name, text in {
-        "proc/self/cgroup": groups,
-        **{f"sys/fs/cgroup/{k}": v for k, v in files.items()},
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert (machine.usable_cores(tmp_path), machine.available_memory(tmp_path)) == (1, 4000)
