@@ -1,8 +1,11 @@
 """The HTTP server, and how it stops."""
 
 import asyncio
+import errno
 import logging
+import math
 import os
+import resource
 import socket
 import ssl
 import time
@@ -20,6 +23,10 @@ from octavo.server.settings import HttpSettings
 log = logging.getLogger("octavo")
 
 _NOTICE_SECONDS = 5  # for a router that checks /health every second, with a timeout of 3
+# A client's pool must be the one to drop an idle connection, or the close can race with its next request.
+# Go's keeps one for 90 s, and some proxies' for 120 s.
+_IDLE_SECONDS = 130
+_SECONDS_BETWEEN_WARNINGS = 60
 
 
 class HttpServer(uvicorn.Server):
@@ -33,6 +40,9 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         self._echo_seconds, self._echoes_end = echo_seconds, 0.0
         self._app, self._drain_seconds = app, settings.drain_seconds
+        self._notice_seconds = min(_NOTICE_SECONDS, settings.drain_seconds)
+        self._has_seen_router = False
+        self._warned_of_files_at = -math.inf
         AppStatus.enable_automatic_graceful_drain = False  # it would end each stream as if complete
         config = uvicorn.Config(
             app,
@@ -41,8 +51,7 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             log_config=None,
             access_log=False,
-            # Clients drop an idle connection after about 5 s. Doing so too would race their next request.
-            timeout_keep_alive=75,
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds + 3,  # for clients that do not read their error
         )
         config.load()
@@ -56,9 +65,15 @@ class HttpServer(uvicorn.Server):
         elif time.monotonic() >= self._echoes_end:
             os._exit(128 + sig)
 
+    async def on_tick(self, counter: int) -> bool:
+        """Uvicorn calls this ten times a second."""
+        self._tell_of_router()
+        self._warn_if_out_of_files()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._app.state.service.is_routed:
-            await self._give_notice(min(_NOTICE_SECONDS, self._drain_seconds))
+            await self._give_notice(self._notice_seconds)
         if self.server_state.tasks:
             log.info(
                 "Stopping in at most %d s, when running requests end. Signal again to stop now.",
@@ -66,6 +81,32 @@ class HttpServer(uvicorn.Server):
             )
         asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.bridge.stop)
         await super().shutdown(sockets)
+
+    def _tell_of_router(self) -> None:
+        if self._app.state.service.is_routed and self._notice_seconds and not self._has_seen_router:
+            self._has_seen_router = True
+            log.info(
+                "A /render route was called, as a router does. So when this server is told to stop, "
+                "it will first serve for %d s more, with /health at 503.",
+                self._notice_seconds,
+            )
+
+    def _warn_if_out_of_files(self) -> None:
+        """Tries to open a file, since uvloop silently closes the connections that it cannot accept."""
+        if time.monotonic() < self._warned_of_files_at + _SECONDS_BETWEEN_WARNINGS:
+            return
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._warned_of_files_at = time.monotonic()
+                log.warning(
+                    "Out of file descriptors (%s), so new connections are dropped. %d are open, and the "
+                    "limit on files is %d. Raise it with ulimit -n, or LimitNOFILE under systemd.",
+                    error.strerror,
+                    len(self.server_state.connections),
+                    resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+                )
 
     async def _give_notice(self, seconds: float) -> None:
         """A router sends requests until a health check fails, and does not retry all that find no port."""

@@ -17,6 +17,7 @@ ModelArgument = Annotated[
     str,
     typer.Argument(metavar="[MODEL]", envvar="OCTAVO_MODEL", show_default=False, help=MODEL_HELP),
 ]
+ModelFlag = Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")]
 ModelOption = Annotated[str | None, typer.Option("--model", "-m", envvar="OCTAVO_MODEL", help=MODEL_HELP)]
 UrlOption = Annotated[
     str | None,
@@ -29,6 +30,16 @@ ClientKeyOption = Annotated[
     str | None, typer.Option(envvar="OCTAVO_CLIENT_API_KEY", help="The key for that server.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def chosen_model(context: typer.Context, argument: str, flag: str | None) -> str:
+    """Picks between MODEL and --model. The flag wins over OCTAVO_MODEL, as any flag does over a variable."""
+    if flag is None:
+        return argument
+    source = context.get_parameter_source("model")
+    if source is not None and source.name == "COMMANDLINE" and argument != flag:
+        raise SettingsError(f"give one model: the argument is {argument!r}, but --model is {flag!r}")
+    return flag
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,8 +13,10 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
+import typer
+
 from octavo.server.cli.logs import logging_as
-from octavo.server.cli.options import ModelArgument, with_settings
+from octavo.server.cli.options import ModelArgument, ModelFlag, chosen_model, with_settings
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings, HttpSettings, ShardSettings
 
 if TYPE_CHECKING:
@@ -28,7 +30,13 @@ _PROCESS_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  
 
 @with_settings
 def serve(
-    model: ModelArgument = DEFAULT_MODEL, *, http: HttpSettings, engine: EngineSettings, shards: ShardSettings
+    context: typer.Context,
+    model: ModelArgument = DEFAULT_MODEL,
+    model_flag: ModelFlag = None,
+    *,
+    http: HttpSettings,
+    engine: EngineSettings,
+    shards: ShardSettings,
 ) -> None:
     """Serve a model through the OpenAI API, and to browsers.
 
@@ -38,6 +46,7 @@ def serve(
       octavo serve HuggingFaceTB/SmolLM2-135M-Instruct --port 9000
       OCTAVO_API_KEY=secret octavo serve model.gguf --host 0.0.0.0
     """
+    model = chosen_model(context, model, model_flag)
     with logging_as(http.log_format, http.log_level):
         if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
             _warn_if_one_of_many("add --tensor-parallel-size or --pipeline-parallel-size")
@@ -66,7 +75,8 @@ def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, setting
     ranks.check_shardable(engine)
     if not ranks.is_launched():
         _warn_if_one_of_many("give srun --mpi=pmi2")
-        sockets.listen(http.host, http.port).close()
+        with sockets.listening(http.host, http.port):
+            pass  # a busy port is one line now, and not a failure of every rank
         ranks.launch(model, engine, layout)
     with ranks.joined(settings.rank_timeout_seconds) as world:
         from octavo.server.engine import shards
@@ -92,7 +102,7 @@ def _serve(
     # Until the server takes it over. A container's first process ignores a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: end(0))
     # The port comes first, so that a busy one is reported before the model loads.
-    with sockets.listen(http.host, http.port) as listener:
+    with sockets.listening(http.host, http.port) as listeners:
         with _starting():
             runtime = start()
         from octavo.server.api.app import build_app
@@ -100,17 +110,15 @@ def _serve(
         from octavo.server.api.service import served_names
         from octavo.server.cli.banner import banner
 
-        server, url = (
-            HttpServer(build_app(runtime, http), http, tls, echo_seconds),
-            sockets.local_url(listener, tls=bool(tls)),
-        )
+        server = HttpServer(build_app(runtime, http), http, tls, echo_seconds)
+        url = sockets.local_url(listeners[0], tls=bool(tls))
         if not (http.api_key or sockets.is_loopback(http.host)):
             log.warning(
                 "Anyone who can reach %s may use this server. Set --api-key to prevent that.", http.host
             )
         print(banner(runtime, served_names(runtime, http), url, keyed=bool(http.api_key)), flush=True)
         sys.setswitchinterval(_GIL_SECONDS)
-        server.run([listener])
+        server.run(listeners)
     if runtime.disk is not None:
         runtime.disk.close()
     return runtime

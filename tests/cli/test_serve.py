@@ -2,25 +2,31 @@
 
 import json
 import os
+import select
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 
+from tests.support import tiny
+from tests.support.servers import has_ipv6
 from tests.support.terminal import OCTAVO
 
 
 @contextmanager
-def started(*arguments, **variables):
+def started(*arguments, ulimit=None, **variables):
     """The process and its banner."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"OCTAVO_PORT": "0", **variables}
-    with subprocess.Popen([*OCTAVO, "serve", *arguments], env=environment, **pipes) as process:
+    shell = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh"] if ulimit else []
+    with subprocess.Popen([*shell, *OCTAVO, "serve", *arguments], env=environment, **pipes) as process:
         try:
             yield process, [process.stdout.readline() for _ in range(8)]
         finally:
@@ -65,6 +71,9 @@ def test_sigterm_lets_a_stream_finish_or_tells_it_why_not(tiny_llama, seconds, n
     ("arguments", "line"),
     [
         (["absent.gguf"], "octavo: absent.gguf: missing"),
+        (["-m", "absent.gguf"], "octavo: absent.gguf: missing"),
+        (["absent.gguf", "--model=absent.gguf"], "octavo: absent.gguf: missing"),
+        (["a.gguf", "--model=b.gguf"], "octavo: give one model: the argument is 'a.gguf', but --model is 'b"),
         (["MODEL", "--backend=gpu"], "octavo: --backend must be one of cpu, numpy"),
         (["MODEL", "--threads=0"], "octavo: --threads must be from 1"),
         (["MODEL", "--chat-template=absent.jinja"], "octavo: absent.jinja: missing"),
@@ -82,6 +91,45 @@ def test_a_failure_to_start_is_one_line(tiny_llama, arguments, line):
     assert result.returncode == 1
     assert result.stderr.startswith(line)
     assert result.stderr.count("\n") == 1
+
+
+def test_the_model_flag_wins_over_the_variable_and_localhost_is_both_loopbacks(tiny_llama):
+    flags = [f"--model={tiny_llama}", "--host=localhost", "--backend=numpy"]
+    with started(*flags, OCTAVO_MODEL="absent.gguf") as (_, banner):
+        port = httpx.URL(banner[0].split()[-1]).port
+        for host in ["127.0.0.1", "[::1]"] if has_ipv6() else ["127.0.0.1"]:
+            reply = httpx.get(f"http://{host}:{port}/v1/models", trust_env=False, timeout=60)
+            assert reply.json()["data"][0]["id"] == tiny_llama.name
+
+
+def test_running_out_of_file_descriptors_is_logged_once(tiny_llama):
+    with started(tiny_llama, "--backend=numpy", ulimit="-n 64") as (process, banner):
+        url = httpx.URL(banner[0].split()[-1])
+        httpx.get(url.join("/health"), trust_env=False, timeout=60)
+        with ExitStack() as stack:
+            for _ in range(80):
+                stack.enter_context(socket.create_connection((url.host, url.port), timeout=60))
+            assert select.select([process.stderr], [], [], 60)[0]
+            time.sleep(0.5)  # the server checks several times more
+            process.terminate()
+            assert process.wait(60) == 0
+        (line,) = process.stderr
+    assert "WARNING Out of file descriptors" in line
+    assert "the limit on files is 64" in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_the_kv_cache_fits_a_limit_on_address_space(tiny_llama, tmp_path):
+    """With no limit, this model gets a cache of 4 GiB, or a quarter of the free memory."""
+    model = shutil.copytree(tiny_llama, tmp_path / "long")
+    tiny.edit_json(model / "config.json", max_position_embeddings=2**16)
+    limit = 4 * 2**20 + 80 * 2**10 * os.cpu_count()  # in KiB, with room for each core's threads
+    flags = ["--max-num-seqs=256", "--threads=1"]
+    with started(model, *flags, ulimit=f"-v {limit}", OPENBLAS_NUM_THREADS="1") as (process, banner):
+        assert banner[0], process.stderr.read()
+        url = banner[0].split()[-1]
+        reply = httpx.post(f"{url}/v1/completions", json={"prompt": "a"}, trust_env=False, timeout=60)
+    assert reply.status_code == 200
 
 
 def test_a_key_from_the_environment_and_a_json_log(tiny_llama):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import pytest
 
 from octavo.server.api.app import build_app
 from octavo.server.api.listener import HttpServer
@@ -17,6 +18,17 @@ from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6")
 
 
 class Server:
