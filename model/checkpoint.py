@@ -16,6 +16,18 @@ from octavo.model.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
+FAMILIES = (
+    *("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma", "gemma2", "gemma3_text", "smollm3", "granite", "gpt2", "bert"),
+)
+
+
+def supported_family(source: Path, name: str) -> str:
+    """Checks a `model_type`. Readers do so first, since another family's sound settings may look damaged."""
+    if name not in FAMILIES:
+        raise ModelError(source, f"unsupported architecture {name}; Octavo runs {', '.join(FAMILIES)}")
+    return name
+
 
 @dataclass(frozen=True)
 class Config:
@@ -39,6 +51,9 @@ class Config:
 
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if self.values.get(key) else None
+
+    def optional_flag(self, key: str) -> bool | None:
+        return self.flag(key, False) if key in self else None
 
     def numbers(self, key: str, count: int) -> list[float]:
         def valid(value: Any) -> bool:
@@ -102,6 +117,9 @@ class Checkpoint:
     notes: list[str] = field(default_factory=list)  # what the user should know of how the file was read
     context_limit: int | None = None  # the longest sequence that will be run, if that is known
     _used: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        self.notes = [*self.notes, *(note for note in self.vocabulary.notes if note not in self.notes)]
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors

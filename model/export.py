@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from octavo.model.architectures import build_plan
+from octavo.model.architectures.rope import read_rope, yarn_factor, yarn_magnitude
 from octavo.model.checkpoint import Checkpoint, Config
 from octavo.model.errors import ModelError
 from octavo.model.formats import gguf, gguf_file, gguf_writer
@@ -44,7 +45,7 @@ def export(model: Model, path: Path, report: Callable[[int, int], object]) -> No
         add_bos=model.tokenizer.adds_bos,
         end_tokens=model.tokenizer.end_tokens,
     )
-    checkpoint = _with_rope_as_tensors(replace(source, tensors=tensors, vocabulary=vocabulary), model.plan)
+    checkpoint = _with_rope_as_in_gguf(replace(source, tensors=tensors, vocabulary=vocabulary), model.plan)
 
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -70,27 +71,33 @@ def _check_replaceable(path: Path, source: Path) -> None:
             raise ModelError(path, "exists, and is not a whole GGUF file; write to another file")
 
 
-def _with_rope_as_tensors(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
-    """GGUF has no keys for llama3's and LongRoPE's factors."""
-    rope, tensors = checkpoint.config.section("rope_parameters"), dict(checkpoint.tensors)
-    turning = next((op.rope for op in plan.ops if isinstance(op, Rotary)), None)
-    if turning is None:
+def _with_rope_as_in_gguf(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
+    """GGUF holds llama3's and LongRoPE's factors as tensors, and a magnitude as a factor on the usual one."""
+    if not any(isinstance(op, Rotary) for op in plan.ops):
         return checkpoint
-    pairs = len(turning.frequencies)
-    changes: dict[str, object] = {"rotary_dim": 2 * pairs, "attention_factor": None}
-    if rope.text("rope_type", "default") == "llama3":
-        plain = rope.number("rope_theta", 10000.0) ** (np.arange(pairs) / -pairs)
-        tensors["rope_freqs.weight"] = Tensor.of(
-            "rope_freqs", np.array(plain / turning.frequencies, np.float32)
-        )
-        changes |= {"rope_type": "default", "factor": None}
-    elif "short_factor" in rope:
-        for length in ("short", "long"):
-            factors = np.array(rope.numbers(f"{length}_factor", pairs), np.float32)
-            tensors[f"rope_factors_{length}.weight"] = Tensor.of(length, factors)
-    if rope.text("rope_type", "default") == "longrope" or "attention_factor" in rope:
-        changes["attention_factor"] = turning.magnitude
-    values = {**checkpoint.config.values, "rope_parameters": {**rope.values, **changes}}
+    head_size = plan.attentions()[0].head_size
+    rope = read_rope(checkpoint, head_size)
+    pairs = len(rope.frequencies)
+    settings = checkpoint.config.section("rope_parameters")
+    tensors = dict(checkpoint.tensors)
+    changes: dict[str, object] = {"rotary_dim": 2 * pairs}
+    match settings.text("rope_type", "default"):
+        case "llama3":
+            plain = settings.number("rope_theta", 10000.0) ** (np.arange(pairs) / -pairs)
+            tensors["rope_freqs.weight"] = Tensor.of(
+                "rope_freqs", np.array(plain / rope.frequencies, np.float32)
+            )
+            changes |= {"rope_type": "default", "factor": None}
+        case "longrope":
+            changes["magnitude_factor"] = rope.magnitude
+            for length in ("short", "long"):
+                if f"{length}_factor" in settings:
+                    factors = np.array(settings.numbers(f"{length}_factor", pairs), np.float32)
+                    tensors[f"rope_factors_{length}.weight"] = Tensor.of(length, factors)
+        case "yarn":
+            factor = yarn_factor(checkpoint.config, settings)
+            changes |= {"factor": factor, "magnitude_factor": rope.magnitude / yarn_magnitude(factor)}
+    values = {**checkpoint.config.values, "rope_parameters": {**settings.values, **changes}}
     return replace(checkpoint, config=Config(checkpoint.config.source, values), tensors=tensors)
 
 

@@ -32,20 +32,20 @@ class PieceTable:
     types: list[int]
     scores: list[float] = field(default_factory=list)
     merges: list[str] = field(default_factory=list)
-    pre_tokenizer: str = "default"
+    pre_tokenizer: str | None = "default"  # None if the file names none
     add_space_prefix: bool = True
     lowercase: bool = True  # of WordPiece alone
+    strip_accents: bool | None = None  # of WordPiece alone; None follows `lowercase`
+    nfc: bool = False  # of byte-level BPE alone: text is put in Unicode's composed form first
     strips_after: frozenset[str] = frozenset()  # control tokens that swallow the whitespace after them
 
     def regularized(self) -> "PieceTable":
-        """As llama.cpp reads a table. A piece that is cut out of raw text must be spelt as raw text is."""
-        pieces, types = list(self.pieces), list(self.types)
-        for token, (piece, kind) in enumerate(zip(self.pieces, self.types, strict=True)):
-            if piece in END_SPELLINGS and kind in (PieceType.NORMAL, PieceType.USER_DEFINED):
-                types[token] = PieceType.CONTROL
-            elif kind == PieceType.USER_DEFINED and self.algorithm == "llama":
-                pieces[token] = piece.replace("▁", " ")
-        return replace(self, pieces=pieces, types=types)
+        """Spells each piece that is cut out of raw text as raw text is spelt."""
+        if self.algorithm != "llama":
+            return self
+        kinds = zip(self.pieces, self.types, strict=True)
+        pieces = [p.replace("▁", " ") if kind == PieceType.USER_DEFINED else p for p, kind in kinds]
+        return replace(self, pieces=pieces)
 
 
 def word_piece(word: str) -> str:
@@ -63,3 +63,26 @@ class Vocabulary:
     add_eos: bool = False  # to a text that is embedded
     end_tokens: frozenset[int] = frozenset()
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"
+    notes: tuple[str, ...] = ()  # what the user should know of how it was read
+
+    def mentions(self, piece: str) -> bool:
+        """Whether the piece has a role, or a chat template writes it."""
+        return piece in self.roles.values() or any(piece in text for text in self.chat_templates.values())
+
+    def ends_by_spelling(self, token: int, piece: str, kind: int) -> bool:
+        """Whether a piece is spelt as an end token, and is no mere text, as Gemma's HTML tag `</s>` is."""
+        if piece not in END_SPELLINGS:
+            return False
+        # Files often fail to mark a control token, and nobody adds a token in these brackets as text.
+        is_control = kind == PieceType.CONTROL or (kind == PieceType.USER_DEFINED and piece[1] in "|｜")
+        return is_control or token in self.end_tokens or self.mentions(piece)
+
+    def with_ends_marked(self, table: PieceTable) -> PieceTable:
+        """Makes a control token of each piece that ends a reply by its spelling."""
+        types = [
+            PieceType.CONTROL
+            if kind != PieceType.UNUSED and self.ends_by_spelling(token, piece, kind)
+            else kind
+            for token, (piece, kind) in enumerate(zip(table.pieces, table.types, strict=True))
+        ]
+        return replace(table, types=types)

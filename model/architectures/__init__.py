@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from octavo.model.architectures import bert, gemma, gpt2, granite, llama, qwen, smollm3
-from octavo.model.checkpoint import Checkpoint, Config
+from octavo.model.checkpoint import Checkpoint, Config, supported_family
 from octavo.model.errors import ModelError
 from octavo.model.plan import Plan
 
@@ -19,12 +19,7 @@ _FAMILIES: dict[str, Callable[[Checkpoint], Plan]] = {
 
 
 def family(config: Config) -> Callable[[Checkpoint], Plan]:
-    name = config.text("model_type")
-    if name not in _FAMILIES:
-        raise ModelError(
-            config.source, f"unsupported architecture {name}; Octavo runs {', '.join(_FAMILIES)}"
-        )
-    return _FAMILIES[name]
+    return _FAMILIES[supported_family(config.source, config.text("model_type"))]
 
 
 def build_plan(checkpoint: Checkpoint) -> Plan:

@@ -12,8 +12,13 @@ def build(checkpoint: Checkpoint) -> Plan:
         raise ModelError(
             config.source, "unsupported kind of BERT: Octavo runs encoders with absolute positions"
         )
+    if (token_types := config.size("type_vocab_size", 2)) == 1:
+        raise ModelError(config.source, "unsupported kind of BERT: it has one token type, as RoBERTa has")
+    if "cls.output.weight" in checkpoint and "cls.weight" not in checkpoint:
+        cause = "unsupported: a classifier with no pooler, which llama.cpp's converter drops"
+        raise ModelError(checkpoint.source, cause)
     b = Blocks(checkpoint, eps=config.number("layer_norm_eps", 1e-12), centered=True, activation="gelu")
-    segments = checkpoint.tensor("token_types.weight", max(2, config.size("type_vocab_size", 2)), b.width)
+    segments = checkpoint.tensor("token_types.weight", token_types, b.width)
     x = b.ops.add(b.ops.add(b.embed_tokens(), b.ops.embed(segments, "segments")), b.embed_positions())
     x = b.norm(x, "token_embd_norm")
     for n in range(b.layers):

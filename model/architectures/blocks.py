@@ -73,6 +73,8 @@ class Blocks:
         """`slides` is the family's rule, which counts unless the configuration lists each layer's type."""
         config = self._checkpoint.config
         types = config.items("layer_types", str, [])
+        if others := set(types) - {"attention", "full_attention", "sliding_attention"}:
+            raise ModelError(config.source, f"unsupported layer type {min(others)}")
         slides = types[layer] == "sliding_attention" if layer < len(types) else slides
         return config.optional_size("sliding_window") if slides else None
 

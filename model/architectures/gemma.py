@@ -16,7 +16,7 @@ def build(checkpoint: Checkpoint) -> Plan:
     far = read_rope(checkpoint, b.head_size)
     near = read_rope(checkpoint, b.head_size, "local_rope_parameters") if third else far
     scale = config.number("query_pre_attn_scalar", b.head_size) ** -0.5
-    cap = config.optional_number("attn_logit_softcapping")
+    cap = None if third else config.optional_number("attn_logit_softcapping")
 
     def add(x: Buffer, y: Buffer, norm: str) -> Buffer:
         return b.ops.add(x, b.norm(y, norm) if config.text("model_type") != "gemma" else y)

@@ -28,9 +28,9 @@ def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_param
         case "llama3":
             frequencies *= _llama3_slowdown(frequencies, config)
         case "yarn" if base > 1:
-            factor = config.number("factor", longest / original)
+            factor = yarn_factor(checkpoint.config, config)
             frequencies *= _yarn_slowdown(config, turned, base, original, factor)
-            magnitude = config.number("attention_factor", _yarn_magnitude(config, factor))
+            magnitude = config.number("attention_factor", _stated_yarn_magnitude(config, factor))
         case "longrope" if original > 1:
             # transformers switches when a sequence grows long, which would change keys that are cached.
             is_long = (checkpoint.context_limit or longest) > original
@@ -44,7 +44,8 @@ def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_param
             raise ModelError(config.source, cause)
     if "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 scaling
         frequencies /= _divisors(checkpoint, "rope_freqs.weight", turned // 2)
-    return Rope(frequencies, magnitude)
+    # GGUF states a factor on the magnitude, where transformers states the magnitude.
+    return Rope(frequencies, magnitude * config.number("magnitude_factor", 1.0))
 
 
 def _divisors(checkpoint: Checkpoint, name: str, pairs: int) -> list[float]:
@@ -78,11 +79,23 @@ def _yarn_slowdown(
     return np.interp(np.arange(turned // 2), (low, max(high, low + 0.001)), (1.0, 1 / factor))
 
 
-def _yarn_magnitude(config: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    if config.values.get("mscale") and config.values.get("mscale_all_dim"):
-        return (1 + growth * config.number("mscale")) / (1 + growth * config.number("mscale_all_dim"))
-    return 1 + growth
+def yarn_factor(model: Config, rope: Config) -> float:
+    """How many times the original context is stretched."""
+    longest = model.size("max_position_embeddings")
+    return rope.number("factor", longest / rope.size("original_max_position_embeddings", longest))
+
+
+def yarn_magnitude(factor: float, mscale: float = 1) -> float:
+    """What YaRN multiplies queries and keys by, unless a configuration says otherwise."""
+    return 1 + 0.1 * math.log(max(factor, 1)) * mscale
+
+
+def _stated_yarn_magnitude(config: Config, factor: float) -> float:
+    mscale = config.optional_number("mscale")
+    mscale_all_dim = config.optional_number("mscale_all_dim")
+    if mscale and mscale_all_dim:
+        return yarn_magnitude(factor, mscale) / yarn_magnitude(factor, mscale_all_dim)
+    return yarn_magnitude(factor)
 
 
 def _llama3_slowdown(frequencies: NDArray[np.float64], config: Config) -> NDArray[np.float64]:

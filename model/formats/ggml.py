@@ -33,7 +33,7 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
             raise ModelError(path, f"unsupported version {version} of the GGML format; use a GGUF file")
         vocab_size, width, _, heads, layers, head_size, _ = header.numbers("I", 7)
         if not 0 < heads * head_size == width:
-            raise ModelError(path, "damaged, or a GGML file of another model than Llama; use a GGUF file")
+            raise ModelError(path, "unsupported: a GGML file whose header is not a Llama's; use a GGUF file")
         header.expect(4 * vocab_size)
         pieces = [(header.sized(), header.numbers("f")[0] if version else None) for _ in range(vocab_size)]
         tensors = {}

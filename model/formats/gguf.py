@@ -3,32 +3,38 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from octavo.model.checkpoint import Checkpoint, Config, Readout
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf_keys, rope_order
+from octavo.model.formats import gguf_config, gguf_keys, gguf_octavo_0_1, rope_order
 from octavo.model.formats.gguf_file import read_container
-from octavo.model.formats.huggingface_config import GEMMA_2
 from octavo.model.quant import F32, Q8_0, WEIGHT_TYPES
 from octavo.model.tensor import Tensor
 from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary
 
-_FAMILIES = {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 _USUAL_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
 }
 _ADDED = (PieceType.CONTROL, PieceType.USER_DEFINED)
-_LARGEST_GEMMAS = {("gemma2", 46), ("gemma3", 62)}  # by their layers; no key says that their scores differ
+_GUESSED_SPLITTING = (
+    "The GGUF names no pre-tokenizer (tokenizer.ggml.pre), so text is split by a guess, which can make "
+    "replies worse. Convert the model again, or give --tokenizer with its tokenizer.json."
+)
 
 
 def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     metadata, stored = read_container(path)
+    config = gguf_config.read_config(metadata, stored)
     architecture = metadata.text("general.architecture")
     own = metadata.under(f"{architecture}.")
-    config = _config(architecture, own, stored)
-    foreign = sorted({tensor.type.name for tensor in stored.values()} - WEIGHT_TYPES.keys())
+    notes = []
+    if gguf_octavo_0_1.wrote(metadata):
+        config = gguf_octavo_0_1.restored_config(config, own)
+    else:
+        notes += gguf_config.ignored_settings(own)
+    if foreign := sorted({tensor.type.name for tensor in stored.values()} - WEIGHT_TYPES.keys()):
+        notes.append(f"{', '.join(foreign)} weights are converted to Q8_0 at load.")
     tensors = dict(pair for tensor in stored.values() for pair in _matrices(tensor, config))
     if architecture in gguf_keys.INTERLEAVED_ROPE:
         tensors = rope_order.reordered(tensors, config)
@@ -46,7 +52,7 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         readout=Readout(
             pooling, own.flag("octavo.normalized", True), labels, own.text("octavo.squash", "") or None
         ),
-        notes=[f"{', '.join(foreign)} weights are converted to Q8_0 at load."] if foreign else [],
+        notes=notes,
     )
 
 
@@ -63,42 +69,6 @@ def _matrices(tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
         yield tensor.name, tensor
 
 
-def _config(architecture: str, own: Config, tensors: dict[str, Tensor]) -> Config:
-    if "token_embd.weight" not in tensors:
-        raise ModelError(own.source, "missing tensor token_embd.weight")
-    values = {ours: own.values.get(key) for ours, (key, _) in gguf_keys.SETTINGS.items()}
-    if architecture == "gemma2":
-        values |= {key: default for key, default in GEMMA_2.items() if values[key] is None}
-    values["is_causal"] = own.flag("attention.causal", True)
-    values["tie_word_embeddings"] = own.flag("octavo.generates", True)
-    values["model_type"] = _FAMILIES.get(architecture, architecture)
-    values["vocab_size"] = tensors["token_embd.weight"].rows
-    values["rope_parameters"] = _rope(own, "rope_factors_long.weight" in tensors)
-    values["local_rope_parameters"] = {"rope_theta": own.values.get("rope.freq_base_swa")}
-    pattern = own.values.get("attention.sliding_window_pattern")
-    if isinstance(pattern, list):
-        values["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-    else:
-        values["sliding_window_pattern"] = pattern
-    if (architecture, own.optional_size("block_count")) in _LARGEST_GEMMAS:
-        values["query_pre_attn_scalar"] = own.size("embedding_length") / own.size("attention.head_count")
-    elif architecture.startswith("gemma") and "attention.scale" in own:
-        values["query_pre_attn_scalar"] = own.number("attention.scale") ** -2
-    return Config(own.source, values)
-
-
-def _rope(own: Config, has_long_factors: bool) -> dict[str, Any]:
-    rope = {ours: own.values.get(key) for ours, (key, _) in gguf_keys.ROPE.items()}
-    rope["factor"] = rope["factor"] or own.values.get("rope.scale_linear") or None
-    kind = (
-        "longrope"
-        if has_long_factors
-        else own.text("rope.scaling.type", "linear" if rope["factor"] else "none")
-    )
-    factor = own.values.get(gguf_keys.ATTENTION_FACTORS.get(kind, ""))
-    return rope | {"rope_type": "default" if kind == "none" else kind, "attention_factor": factor}
-
-
 def read_vocabulary(metadata: Config) -> Vocabulary:
     keys = metadata.under("tokenizer.ggml.")
     if "tokens" not in keys:
@@ -108,11 +78,13 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         algorithm=keys.text("model"),
         pieces=pieces,
         types=keys.items("token_type", int, [PieceType.NORMAL] * len(pieces)),
-        scores=keys.items("scores", float, [0.0] * len(pieces)),
+        scores=_scores(keys, len(pieces)),
         merges=keys.items("merges", str, []),
-        pre_tokenizer=keys.text("pre", "default"),
+        pre_tokenizer=keys.text("pre", "") or None,
         add_space_prefix=keys.flag("add_space_prefix", True),
         lowercase=keys.flag("normalizer.lowercase", True),
+        strip_accents=keys.optional_flag("normalizer.strip_accents"),
+        nfc=keys.flag("normalizer.nfc", False),
     )
     if not len(pieces) == len(table.types) == len(table.scores):
         raise ModelError(
@@ -132,13 +104,24 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     templates = {name: named.text(name) for name in named.values}
     if "tokenizer.chat_template" in metadata:
         templates["default"] = metadata.text("tokenizer.chat_template")
-    return Vocabulary(
+    end_tokens = [ids[role] for role in gguf_keys.END_TOKENS if role in ids]
+    vocabulary = Vocabulary(
         metadata.source,
         table,
         roles={ours: pieces[ids[role]] for ours, role in gguf_keys.ROLES.items() if role in ids},
         bos=ids.get("bos"),
-        add_bos=keys.flag("add_bos_token", False) if "add_bos_token" in keys else None,
+        add_bos=keys.optional_flag("add_bos_token"),
         add_eos=keys.flag("add_eos_token", False),
-        end_tokens=frozenset(ids[role] for role in gguf_keys.END_TOKENS if role in ids),
+        end_tokens=frozenset(end_tokens + metadata.items(gguf_keys.MORE_END_TOKENS, int, [])),
         chat_templates=templates,
+        notes=(_GUESSED_SPLITTING,) if table.algorithm == "gpt2" and not table.pre_tokenizer else (),
     )
+    return gguf_octavo_0_1.restored_vocabulary(vocabulary) if gguf_octavo_0_1.wrote(metadata) else vocabulary
+
+
+def _scores(keys: Config, count: int) -> list[float]:
+    """llama.cpp takes integers too."""
+    stated = keys.values.get("scores")
+    if isinstance(stated, list) and stated and type(stated[0]) is int:
+        return [float(score) for score in stated]
+    return keys.items("scores", float, [0.0] * count)

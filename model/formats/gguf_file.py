@@ -75,6 +75,8 @@ def _value(header: Cursor) -> Any:
 def _values(header: Cursor, kind: int, count: int) -> list[Any]:
     if kind == _STRING:
         return header.strings(count)
+    if kind == _ARRAY:
+        raise ModelError(header.path, f"unsupported: an array of arrays at byte {header.position:,}")
     if kind not in _NUMBERS:
         raise ModelError(header.path, f"damaged: a value of unknown type {kind} at byte {header.position:,}")
     return header.numbers(_NUMBERS[kind], count)

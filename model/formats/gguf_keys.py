@@ -33,8 +33,10 @@ ROPE: dict[str, tuple[str, type]] = {
     "beta_fast": ("rope.scaling.yarn_beta_fast", float),
     "beta_slow": ("rope.scaling.yarn_beta_slow", float),
     "truncate": ("rope.scaling.yarn_truncate", bool),
+    "magnitude_factor": ("rope.scaling.attn_factor", float),
 }
-ATTENTION_FACTORS = {"yarn": "rope.scaling.yarn_attn_factor", "longrope": "rope.scaling.attn_factor"}
+# llama.cpp's converter fills it from either of two settings that mean different things, and nothing reads it.
+YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
 POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 
 SAMPLING = {
@@ -53,3 +55,4 @@ ROLES = {
     "sep_token": "seperator",  # so spelt
 }
 END_TOKENS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+MORE_END_TOKENS = "tokenizer.octavo.end_token_ids"  # those for which llama.cpp has no key left

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.model.checkpoint import Checkpoint
 from octavo.model.formats import gguf_keys, rope_order
-from octavo.model.plan import Activation, Experts, Norm, Plan
+from octavo.model.plan import Activation, Experts, Norm, Plan, Rotary
 from octavo.model.tensor import Tensor
 from octavo.model.vocabulary import PieceTable, Vocabulary
 
@@ -25,12 +25,12 @@ def write(
     architecture, tensors = gguf_keys.ARCHITECTURES.get(family, family), checkpoint.tensors
     if architecture in gguf_keys.INTERLEAVED_ROPE:
         tensors = rope_order.reordered(tensors, checkpoint.config, interleave=True)
-    keys = {"general.name": name, "general.quantization_version": 2}
+    keys = {"general.type": "model", "general.name": name, "general.quantization_version": 2}
     keys |= {f"{architecture}.{key}": value for key, value in _settings(checkpoint, plan).items()}
     for ours, key in gguf_keys.SAMPLING.items():
         if (value := checkpoint.sampling_defaults.values.get(ours)) is not None:
             keys[f"general.sampling.{key}"] = value if ours == "top_k" else float(value)
-    keys |= {f"tokenizer.{key}": value for key, value in _tokenizer(checkpoint.vocabulary).items()}
+    keys |= _tokenizer(checkpoint.vocabulary)
 
     writer, stacks = gguf.GGUFWriter(path, architecture), _stacks(tensors)
     try:
@@ -93,6 +93,9 @@ def _settings(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         "num_key_value_heads": first.kv_heads,
         "sliding_window": max(w or 0 for w in windows) or None,
     }
+    if config.text("model_type") == "granite":
+        values["attention_multiplier"] = first.scale
+        values.setdefault("logits_scaling", 1.0)
     values["layer_norm_eps" if norm.centered else "rms_norm_eps"] = norm.eps
     keys = {
         key: kind(values[ours])
@@ -103,8 +106,9 @@ def _settings(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     keys["attention.value_length"] = first.head_size
     if (scaling := rope.text("rope_type", "default")) != "default":
         keys["rope.scaling.type"] = scaling
-    if scaling in gguf_keys.ATTENTION_FACTORS and "attention_factor" in rope:
-        keys[gguf_keys.ATTENTION_FACTORS[scaling]] = float(rope.number("attention_factor"))
+    if config.text("model_type") == "smollm3":
+        rotated = {op.out for op in plan.ops if isinstance(op, Rotary)}
+        keys["attention.rope_pattern"] = [op.q in rotated for op in attentions]
     if any(windows) and not all(windows):
         keys["attention.sliding_window_pattern"] = [window is not None for window in windows]
     if config.text("model_type") == "gemma3_text":
@@ -135,7 +139,8 @@ def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
     roles["bos"] = next(
         (token for token in (roles["cls"], roles["bos"], vocabulary.bos) if token is not None), None
     )
-    roles |= zip(("eot", "eom"), sorted(vocabulary.end_tokens - {roles["eos"]}), strict=False)
+    other_ends = sorted(token for token in vocabulary.end_tokens if token != roles["eos"])
+    roles |= zip(("eot", "eom"), other_ends, strict=False)
     keys: dict[str, Any] = {f"{role}_token_id": token for role, token in roles.items()}
     keys |= {
         "model": table.algorithm,
@@ -147,13 +152,16 @@ def _tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
         "token_type": list(map(int, table.types)),
         "add_bos_token": vocabulary.add_bos,
         "add_eos_token": vocabulary.add_eos,
+        "normalizer.strip_accents": table.strip_accents,
+        "normalizer.nfc": table.nfc or None,
     }
     if table.algorithm == "llama":
         keys |= {"scores": table.scores, "add_space_prefix": table.add_space_prefix}
     if table.algorithm == "bert":
         keys |= {"token_type_count": 2, "normalizer.lowercase": table.lowercase, "add_bos_token": True}
     templates = {
-        "chat_template" + ("" if name == "default" else f".{name}"): text
+        "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): text
         for name, text in vocabulary.chat_templates.items()
     }
-    return {f"ggml.{key}": value for key, value in keys.items()} | templates
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return keys | templates | {gguf_keys.MORE_END_TOKENS: other_ends[2:]}

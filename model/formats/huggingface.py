@@ -9,6 +9,7 @@ from octavo.model.errors import ModelError
 from octavo.model.formats import huggingface_names, jlama, safetensors
 from octavo.model.formats.files import optional_json, read_json
 from octavo.model.formats.huggingface_config import read_config
+from octavo.model.formats.huggingface_heads import check_labels
 from octavo.model.formats.huggingface_vocabulary import read_vocabulary
 from octavo.model.formats.sentence_transformers import read_readout
 from octavo.model.tensor import Tensor
@@ -22,6 +23,8 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     stored, family = jlama.with_scales(folder, _tensors(folder)), config.text("model_type")
     tensors = dict(huggingface_names.translate(tensor, family) for tensor in stored)
     readout = read_readout(folder, config)
+    if "cls.output.weight" in tensors:
+        check_labels(config, readout.labels)
     sampling = {key: generation.values[key] for key in _SAMPLING if key in generation}
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from octavo.model.checkpoint import Config
+from octavo.model.checkpoint import Config, supported_family
 from octavo.model.errors import ModelError
 from octavo.model.formats.files import read_json
+from octavo.model.formats.huggingface_heads import check_head
 
 _OTHER_SPELLINGS = {
     "n_embd": "hidden_size",
@@ -22,11 +23,15 @@ _ROPE_TYPES = {"su": "longrope"}
 # What transformers assumes of a key that is absent, where that differs from what architectures assume.
 GEMMA_2 = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "sliding_window": 4096}
 _GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "num_attention_heads": 8}
+_QWEN = {"sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},
     "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
     "phi3": {"rms_norm_eps": 1e-5},
-    "qwen3_moe": {"norm_topk_prob": False},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"norm_topk_prob": False},
+    "smollm3": {"rope_theta": 2e6},
     "gemma": {"head_dim": 256},
     "gemma2": _GEMMA | GEMMA_2,
     "gemma3_text": _GEMMA
@@ -35,6 +40,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def read_config(folder: Path) -> Config:
+    """Refuses what the settings alone show that Octavo cannot run, which spares a download of the weights."""
+    refuse_adapter(folder)
     path = folder / "config.json"
     config = Config(path, read_json(path))
     if "quantization_config" in config:
@@ -43,15 +50,32 @@ def read_config(folder: Path) -> Config:
     values = dict(config.values)
     if config.text("model_type") == "gemma3":  # also sees images, and Octavo runs its text model
         values |= {**config.section("text_config").values, "model_type": "gemma3_text"}
-    family = values["model_type"]
+    family = supported_family(path, values["model_type"])
+    check_head(config)
+    if values.get("per_layer_config"):
+        raise ModelError(path, "unsupported: per_layer_config gives some layers settings of their own")
     values = _DEFAULTS.get(family, {}) | {
         _OTHER_SPELLINGS.get(key, key): value for key, value in values.items()
     }
-    if family.startswith("gemma"):  # the first ones say "gelu", but were trained with the approximation
+    if family == "gemma":  # they say "gelu", but were trained with the approximation
         values["hidden_act"] = "gelu_pytorch_tanh"
+    elif family.startswith("gemma"):
+        values["hidden_act"] = values.get("hidden_activation")
+    elif family == "llama":  # one that was made from a Mistral may state a window, which transformers ignores
+        values["sliding_window"] = None
     if values.get("use_bidirectional_attention"):
         values["is_causal"] = False
     return Config(path, values | _rope(Config(path, values)))
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Refuses a folder with a PEFT adapter, which transformers would apply to the weights."""
+    if (path := folder / "adapter_config.json").exists():
+        cause = (
+            "unsupported: Octavo cannot apply an adapter; merge it with PEFT's merge_and_unload, "
+            "or remove this file to run the weights without it"
+        )
+        raise ModelError(path, cause)
 
 
 def _rope(config: Config) -> dict[str, Any]:

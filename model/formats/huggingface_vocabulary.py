@@ -39,9 +39,13 @@ def read_vocabulary(folder: Path, path: Path | None = None) -> Vocabulary:
         definition,
         roles,
         bos=next(iter(_ids(config, "bos_token_id")), None),
-        add_bos=settings.flag("add_bos_token", False) if "add_bos_token" in settings else None,
+        add_bos=settings.optional_flag("add_bos_token"),
         add_eos=settings.flag("add_eos_token", False),
-        end_tokens=frozenset(_ids(config, "eos_token_id") + _ids(generation, "eos_token_id")),
+        end_tokens=frozenset(
+            token
+            for each in (config, config.section("text_config"), generation)
+            for token in _ids(each, "eos_token_id")
+        ),
         chat_templates=_chat_templates(folder, settings),
     )
 
@@ -76,7 +80,13 @@ def _word_pieces(path: Path, settings: Config) -> PieceTable:
     words, controls = read_text(path).removesuffix("\n").split("\n"), _BERT_ROLES.values()
     pieces = [word if word in controls else word_piece(word) for word in words]
     types: list[int] = [PieceType.CONTROL if word in controls else PieceType.NORMAL for word in words]
-    return PieceTable("bert", pieces, types, lowercase=settings.flag("do_lower_case", True))
+    return PieceTable(
+        "bert",
+        pieces,
+        types,
+        lowercase=settings.flag("do_lower_case", True),
+        strip_accents=settings.optional_flag("strip_accents"),
+    )
 
 
 def _ids(config: Config, key: str) -> list[int]:
@@ -85,9 +95,12 @@ def _ids(config: Config, key: str) -> list[int]:
 
 
 def _chat_templates(folder: Path, settings: Config) -> dict[str, str]:
+    """By name, from the first that has any of chat_template.jinja, chat_template.json and the settings."""
     if (path := folder / "chat_template.jinja").exists():
         others = sorted(folder.glob("additional_chat_templates/*.jinja"))
         return {"default": read_text(path)} | {other.stem: read_text(other) for other in others}
+    if "chat_template" in (legacy := optional_json(folder / "chat_template.json")):
+        settings = legacy
     if isinstance(settings.values.get("chat_template"), list):
         entries = (Config(settings.source, entry) for entry in settings.items("chat_template", dict))
         return {entry.text("name"): entry.text("template") for entry in entries}

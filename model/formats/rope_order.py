@@ -1,6 +1,7 @@
 """The order of Q's and K's rows in llama.cpp's and llama2.c's files, where RoPE pairs are neighbours."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.model.checkpoint import Config
 from octavo.model.errors import ModelError
@@ -9,21 +10,26 @@ from octavo.model.tensor import Tensor
 
 def reordered(tensors: dict[str, Tensor], config: Config, *, interleave: bool = False) -> dict[str, Tensor]:
     """From interleaved to half-split, or the other way. Whole rows move, so nothing is decoded."""
-    heads = config.size("num_attention_heads")
-    counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
-
-    def reorder(tensor: Tensor, count: int) -> Tensor:
-        if len(tensor.shape) > 2 or tensor.shape[0] % (2 * count):
-            raise ModelError(
-                config.source, f"damaged: tensor {tensor.name} does not divide into {count} heads"
-            )
-        rows = np.arange(tensor.shape[0]).reshape(count, -1)
-        turned = config.section("rope_parameters").size("rotary_dim", rows.shape[1])
-        order = np.hstack([rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:]]).ravel()
-        return tensor.select(np.argsort(order) if interleave else order)
-
-    modules = {name: name.split(".")[-2:][0] for name in tensors}
-    return {
-        name: reorder(t, counts[modules[name]]) if modules[name] in counts else t
-        for name, t in tensors.items()
+    q_heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", q_heads)
+    # For each module: how many heads it has, and how many of them, from the first on, RoPE turns.
+    layouts = {
+        "attn_q": (q_heads, q_heads),
+        "attn_k": (kv_heads, kv_heads),
+        "attn_qkv": (q_heads + 2 * kv_heads, q_heads + kv_heads),
     }
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if layout := layouts.get(name.split(".")[-2:][0]):
+            order = _half_split_order(tensor, config, *layout)
+            result[name] = tensor.select(np.argsort(order) if interleave else order)
+    return result
+
+
+def _half_split_order(tensor: Tensor, config: Config, heads: int, turned_heads: int) -> NDArray[np.intp]:
+    if len(tensor.shape) > 2 or tensor.shape[0] % (2 * heads):
+        raise ModelError(config.source, f"damaged: tensor {tensor.name} does not divide into {heads} heads")
+    rows = np.arange(tensor.shape[0]).reshape(heads, -1)
+    turned = config.section("rope_parameters").size("rotary_dim", rows.shape[1])
+    split = np.hstack([rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:]])
+    return np.vstack([split[:turned_heads], rows[turned_heads:]]).ravel()

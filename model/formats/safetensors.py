@@ -34,6 +34,8 @@ def _tensor(path: Path, data_start: int, name: str, entry: Any) -> Tensor:
         ):
             if dtype not in _TYPES:
                 raise ModelError(path, f"unsupported type {dtype} of tensor {name}; use F32, F16 or BF16")
+            if not shape or 0 in shape:
+                raise ModelError(path, f"unsupported: tensor {name} is a scalar or is empty")
             tensor = Tensor.in_file(name, _TYPES[dtype], tuple(shape), path, data_start + start)
             if tensor.nbytes == end - start:
                 return tensor

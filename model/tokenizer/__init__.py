@@ -6,7 +6,7 @@ import tokenizers
 
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, piece_tables, token_bytes
-from octavo.model.vocabulary import END_SPELLINGS, PieceTable, Vocabulary
+from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary
 
 _UNSETTLED = 256  # more than the tokens before a cut that the text after it could change
 
@@ -20,7 +20,9 @@ class Tokenizer:
         definition, usual_bos = vocabulary.definition, None
         if isinstance(definition, PieceTable):
             usual_bos = piece_tables.adds_bos(definition)
-            definition = piece_tables.to_definition(definition, vocabulary.source)
+            definition = piece_tables.to_definition(
+                vocabulary.with_ends_marked(definition), vocabulary.source
+            )
         self._encoder = _encoder(definition, vocabulary)
         added = self._encoder.get_added_tokens_decoder()
         if (count := self._encoder.get_vocab_size(with_added_tokens=False)) > size + len(added):
@@ -46,7 +48,12 @@ class Tokenizer:
             self._role("eos_token", None, size)
         ]:
             self._encoder.post_processor = self._framing(vocabulary, "", size)
-        ends = {token for token in added if added[token].content in END_SPELLINGS}
+        kinds = {True: PieceType.CONTROL, False: PieceType.USER_DEFINED}
+        ends = {
+            token
+            for token, entry in added.items()
+            if vocabulary.ends_by_spelling(token, entry.content, kinds[entry.special])
+        }
         if {"<|return|>", "<|call|>"} <= self._added.keys():  # there it ends only one channel of a turn
             ends.discard(self._added.get("<|end|>"))
         ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}

@@ -20,7 +20,7 @@ def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
     """With exactly `size` pieces, as llama.cpp demands."""
     definition = vocabulary.definition
     table = definition if isinstance(definition, PieceTable) else _equivalent(definition, vocabulary, size)
-    table = table.regularized()
+    table = vocabulary.with_ends_marked(table).regularized()
     more = range(len(table.pieces), size)
     return replace(
         table,
@@ -63,9 +63,12 @@ def _candidates(original: Any, model: dict[str, Any], size: int) -> Iterator[Pie
     types = [kind(token, piece) for token, piece in enumerate(pieces)]
     pieces = [piece or f"[PAD{token}]" for token, piece in enumerate(pieces)]
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())]
+    # The trial may not show what becomes of an accent, since a vocabulary need not have accented pieces.
+    accented = original.normalizer.normalize_str("e\u0301") if original.normalizer else None
     if isinstance(original.model, tokenizers.models.WordPiece):
         pieces = [word_piece(p) if t == PieceType.NORMAL else p for p, t in zip(pieces, types, strict=True)]
-        yield from (PieceTable("bert", pieces, types, lowercase=lower) for lower in (True, False))
+        for lowercase in (True, False):
+            yield PieceTable("bert", pieces, types, lowercase=lowercase, strip_accents=accented == "e")
     elif model.get("byte_fallback"):
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         scores = [-float(ranks.get(piece, len(merges))) for piece in pieces]
@@ -81,5 +84,10 @@ def _candidates(original: Any, model: dict[str, Any], size: int) -> Iterator[Pie
             same_words = [word for word, _ in splitter.pre_tokenize_str(_TRIAL)] == words
             if same_words and splitting.whole_pieces == bool(model.get("ignore_merges")):
                 yield PieceTable(
-                    "gpt2", pieces, types, merges=list(map(" ".join, merges)), pre_tokenizer=name
+                    "gpt2",
+                    pieces,
+                    types,
+                    merges=list(map(" ".join, merges)),
+                    pre_tokenizer=name,
+                    nfc=accented == "\u00e9",
                 )

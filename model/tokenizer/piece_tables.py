@@ -13,7 +13,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 
 def adds_bos(table: PieceTable) -> bool:
     """What holds if the file does not say."""
-    splitting = SPLITTINGS.get(table.pre_tokenizer)
+    splitting = SPLITTINGS.get(table.pre_tokenizer or "default")
     return table.algorithm == "llama" or bool(splitting and splitting.adds_bos)
 
 
@@ -46,7 +46,7 @@ def _word_pieces(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]:
             return piece
         return piece[1:] if piece.startswith("▁") else f"##{piece}"
 
-    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": table.strip_accents}
     model = {
         "type": "WordPiece",
         "unk_token": "[UNK]",
@@ -70,7 +70,7 @@ def pre_tokenizer(splitting: Splitting) -> dict[str, Any]:
 
 
 def _byte_level(table: PieceTable, ids: dict[str, int], source: Path) -> dict[str, Any]:
-    splitting = SPLITTINGS.get(table.pre_tokenizer)
+    splitting = SPLITTINGS.get(table.pre_tokenizer or "default")
     if splitting is None:
         cause = f"unsupported pre-tokenizer {table.pre_tokenizer}; give --tokenizer with a tokenizer.json"
         raise ModelError(source, cause)
@@ -79,6 +79,7 @@ def _byte_level(table: PieceTable, ids: dict[str, int], source: Path) -> dict[st
     if not merges:
         raise ModelError(source, "missing merges of the tokenizer")
     return {
+        "normalizer": {"type": "NFC"} if table.nfc else None,
         "pre_tokenizer": pre_tokenizer(splitting),
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitting.whole_pieces},
         "decoder": _BYTE_LEVEL,
