@@ -1,9 +1,10 @@
 """Writes the expected values in this folder. It needs torch and transformers, which the tests do not.
 
-Run it from the project's root: python -m tests.golden.make
+Run it from the project's root: python -m tests.golden.make [random_models | real_models | ...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from tests.support import sampling, tiny
 from tests.support.real import CHATS, GPT2, MINILM, PASSAGE, PROMPTS, QUERY, RERANKER, SMOLLM, TEXTS
 
-SMALL = {
+SIZES = {
     "vocab_size": tiny.VOCAB_SIZE,
     "hidden_size": 96,
     "intermediate_size": 160,
@@ -26,8 +27,12 @@ SMALL = {
     "head_dim": 32,
     "max_position_embeddings": 256,
 }
+# A usual epsilon is lost among activations of this size, and so a wrong one would be too.
+EPSILON = 0.003
+SMALL = SIZES | {"rms_norm_eps": EPSILON}
 TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
 GPT2_SIZES = {"vocab_size": tiny.VOCAB_SIZE, "n_embd": 96, "n_layer": 2, "n_head": 2, "n_positions": 256}
+SMALL_GPT2 = GPT2_SIZES | {"layer_norm_epsilon": EPSILON}
 
 
 def rope(kind, **parameters):
@@ -36,14 +41,19 @@ def rope(kind, **parameters):
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 CASES = {
-    "llama": ("llama", SMALL | {"tie_word_embeddings": True}),
-    "llama-biases": ("llama", SMALL | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    "llama": ("llama", SIZES | {"tie_word_embeddings": True}),
+    "llama-biases": (
+        "llama",
+        # Llama has no sliding window, whatever its configuration says.
+        SMALL | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1, "sliding_window": 13},
+    ),
     "llama-linear-rope": ("llama", SMALL | rope("linear", factor=4.0)),
     "llama-llama3-rope": ("llama", SMALL | rope("llama3", factor=8.0, **LLAMA3)),
-    "gpt2": ("gpt2", GPT2_SIZES),
+    "gpt2": ("gpt2", SMALL_GPT2),
     "gpt2-odd-sizes": (
         "gpt2",
-        GPT2_SIZES | {"n_embd": 70, "n_inner": 99, "scale_attn_by_inverse_layer_idx": True},
+        SMALL_GPT2
+        | {"n_embd": 70, "n_inner": 99, "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
     ),
 }
 SLIDING = SMALL | {"sliding_window": 13}
@@ -60,9 +70,21 @@ LAYERED_ROPE = {
     "full_attention": rope("linear", factor=8.0),
     "sliding_attention": rope("default", rope_theta=50.0),
 }
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 CASES |= {
-    "llama-yarn": ("llama", SMALL | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    # transformers ignores `attn_factor`, which some published configurations have.
+    "llama-yarn": ("llama", SMALL | rope("yarn", **YARN, attn_factor=0.878)),
+    "llama-yarn-ramp": ("llama", SMALL | rope("yarn", **YARN, beta_fast=4.0, beta_slow=0.5, truncate=False)),
+    "llama-yarn-magnitude": ("llama", SMALL | rope("yarn", **YARN, attention_factor=0.9)),
+    "llama-yarn-mscale": (
+        "llama",
+        # So long an original context that the usual ramp starts after the first pair.
+        SMALL
+        | rope("yarn", factor=4.0, original_max_position_embeddings=1024, mscale=2.0, mscale_all_dim=0.5),
+    ),
     "smollm3": ("smollm3", SMALL | {"num_hidden_layers": 4}),
+    "smollm3-listed": ("smollm3", SMALL | {"no_rope_layers": [0, 1]}),
+    "smollm3-sliding": ("smollm3", SLIDING | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
     "mistral": ("mistral", SMALL),
     "mistral-sliding": ("mistral", SLIDING),
     "mixtral": ("mixtral", SMALL | EXPERTS | {"num_local_experts": 4}),
@@ -79,7 +101,7 @@ CASES |= {
     ),
     "gemma": ("gemma", SMALL),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0}),
-    "gemma2-scalar": ("gemma2", GEMMA | {"query_pre_attn_scalar": 24}),
+    "gemma2-scalar": ("gemma2", GEMMA | {"query_pre_attn_scalar": 24, "hidden_activation": "gelu"}),
     "gemma3": (
         "gemma3_text",
         GEMMA
@@ -102,7 +124,8 @@ CASES |= {
     "phi3": ("phi3", PHI),
     "phi3-longrope": ("phi3", PHI | rope("longrope", partial_rotary_factor=0.75, **LONGROPE)),
 }
-BERT = {key: value for key, value in SMALL.items() if key not in ("head_dim", "num_key_value_heads")}
+BERT_SIZES = {key: value for key, value in SIZES.items() if key not in ("head_dim", "num_key_value_heads")}
+BERT = BERT_SIZES | {"layer_norm_eps": EPSILON}
 ENCODERS = {
     "bert": (transformers.AutoModel, BERT),
     "bert-classifier": (
@@ -150,6 +173,20 @@ def random_models():
             expected[f"{case}.logits"] = output.logits[0].numpy()
     write_lines("families.json", saved)
     np.savez_compressed(tiny.GOLDEN / "families.npz", **expected)
+
+
+def defaults():
+    """For each family: a configuration of sizes alone, and the same as transformers fills it in."""
+    sizes = {*SIZES, *GPT2_SIZES, "num_experts", "num_local_experts", "moe_intermediate_size", *EXPERTS}
+    switches = {"qwen2-sliding": {"use_sliding_window": True, "max_window_layers": 1}}
+    cases = CASES | {"bert": ("bert", BERT)}
+    saved = {}
+    for case in [*(case for case in cases if "-" not in case), "qwen3-moe", *switches]:
+        family, settings = cases[case]
+        stated = {key: value for key, value in settings.items() if key in sizes} | switches.get(case, {})
+        filled = AutoConfig.for_model(family, **stated, **TOKEN_IDS).to_diff_dict()
+        saved[case] = {"stated": {"model_type": family, **stated}, "filled": filled}
+    write_lines("defaults.json", saved)
 
 
 def real_encoders():
@@ -218,7 +255,6 @@ def write_lines(name, entries):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        random_models()
-        real_models()
-        real_encoders()
-        distributions()
+        for part in (random_models, defaults, real_models, real_encoders, distributions):
+            if part.__name__ in sys.argv or len(sys.argv) == 1:
+                part()

@@ -1,8 +1,11 @@
 """A model that cannot run is refused with one line that names the file and the cause."""
 
 import os
+import struct
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
@@ -55,6 +58,17 @@ def test_truncated_anywhere(folder, file):
         ({"hidden_act": "relu9"}, "unsupported activation relu9"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "unsupported RoPE type dynamic"),
         ({"quantization_config": {"quant_method": "awq"}}, "unsupported quantization awq"),
+        (
+            {"model_type": "novel", "rope_scaling": [2], "id2label": {"0": 1}},
+            "unsupported architecture novel",
+        ),
+        ({"layer_types": ["chunked_attention"] * 2}, "unsupported layer type chunked_attention"),
+        ({"per_layer_config": {"1": {"head_dim": 64}}}, "unsupported: per_layer_config"),
+        (
+            {"architectures": ["LlamaForSequenceClassification"]},
+            "LlamaForSequenceClassification is a classifier",
+        ),
+        ({"architectures": ["LlamaForTokenClassification"]}, "is a token classifier"),
         ({"is_causal": False}, "bidirectional"),
         ({"model_type": "qwen3"}, "missing tensor blk.0.attn_q_norm"),
         ({"hidden_size": None}, "missing setting hidden_size"),
@@ -93,3 +107,72 @@ def test_not_a_model(folder):
 def test_unknown_pre_tokenizer(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", **{"tokenizer.ggml.pre": "novel"})
     assert refusal(path).startswith(f"{path}: unsupported pre-tokenizer novel")
+
+
+TAGS = {"0": "O", "1": "B-PER", "2": "I-PER"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (
+            {"architectures": ["BertForTokenClassification"]},
+            "BertForTokenClassification is a token classifier",
+        ),
+        ({"architectures": ["BertForQuestionAnswering"]}, "is a question-answering model"),
+        ({"architectures": ["BertForMultipleChoice"]}, "is a multiple-choice model"),
+        ({"architectures": None, "id2label": TAGS}, "such as B-PER, are a token classifier's"),
+        ({"architectures": ["BertNer"], "id2label": TAGS}, "are a token classifier's"),
+        ({"type_vocab_size": 1}, "one token type"),
+    ],
+)
+def test_a_bert_for_another_task(tmp_path, changes, cause):
+    tiny.edit_json(tiny.write_model(tmp_path, "bert-classifier") / "config.json", **changes)
+    assert "unsupported" in (message := refusal(tmp_path)) and cause in message
+
+
+def test_a_classifier_of_texts_may_have_any_labels(tmp_path):
+    tiny.edit_json(tiny.write_model(tmp_path, "bert-classifier") / "config.json", id2label=TAGS)
+    assert load_model(str(tmp_path)).label_count == 3
+
+
+def test_a_classifier_with_no_pooler(tmp_path):
+    path = tiny.write_model(tmp_path, "bert-classifier") / "model.safetensors"
+    save_file({name: values for name, values in load_file(path).items() if "pooler" not in name}, path)
+    assert "unsupported: a classifier with no pooler" in refusal(tmp_path)
+
+
+def test_an_adapter_beside_the_weights(folder):
+    tiny.write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 8})
+    assert refusal(folder).startswith(f"{folder / 'adapter_config.json'}: unsupported: Octavo cannot apply")
+
+
+def test_a_scalar_is_no_damage(folder):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {"logit_scale": np.ones((), np.float32)}, path)
+    assert "unsupported: tensor logit_scale is a scalar" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"{arch}.attention.head_count_kv": [2, 0]}, "attention.head_count_kv differs from layer to layer"),
+        ({"{arch}.feed_forward_length": [160, 320]}, "feed_forward_length differs from layer to layer"),
+        ({"{arch}.attention.value_length": 16}, "32 elements in its keys and 16 in its values"),
+        ({"{arch}.rope.scaling.finetuned": False}, "no RoPE"),
+        ({"general.architecture": "lfm2", "lfm2.attention.head_count_kv": [0, 2]}, "architecture lfm2"),
+        ({"general.architecture": "clip", "tokenizer.ggml.tokens": None}, "architecture clip"),
+        ({"general.type": "adapter"}, "of type adapter"),
+        ({"prism.hadamard.version": 1}, "Hadamard"),
+        ({"general.tags": [["a"], ["b"]]}, "an array of arrays"),
+    ],
+)
+def test_a_sound_gguf_that_octavo_cannot_run_is_not_called_damaged(tmp_path, keys, cause):
+    path = write_gguf(tmp_path / "model.gguf", "granite", **keys)
+    assert (message := refusal(path)).startswith(f"{path}: unsupported") and cause in message
+
+
+def test_a_ggml_file_of_gpt_2_is_not_called_damaged(tmp_path):
+    path = tmp_path / "model"
+    path.write_bytes(b"lmgg" + struct.pack("<7I", 50257, 1024, 768, 12, 12, 1, 50257))
+    assert refusal(path).startswith(f"{path}: unsupported")

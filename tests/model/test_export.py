@@ -12,7 +12,8 @@ from octavo.model.errors import ModelError
 from octavo.model.export import export
 from octavo.model.loader import load_model
 from tests.support import tiny
-from tests.support.backends import all_logits
+from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
+from tests.support.gguf_files import converted, digest_of, settings_of, write_gguf
 from tests.support.real import SMOLLM, TEXTS
 
 BEYOND_GGUF = ["gpt2-odd-sizes", "gemma2-scalar", "qwen3-moe-mixed"]
@@ -20,19 +21,62 @@ BEYOND_GGUF = ["gpt2-odd-sizes", "gemma2-scalar", "qwen3-moe-mixed"]
 
 @pytest.mark.parametrize("case", tiny.families())
 def test_the_file_is_the_same_model_or_is_not_written(tmp_path, case):
-    model, path = load_model(str(tiny.write_model(tmp_path / "source", case)), "q4_0"), tmp_path / "out.gguf"
+    model = load_model(str(tiny.write_model(tmp_path / "source", case)), "q4_0", kv_type="f32")
+    path = tmp_path / "out.gguf"
     if case in BEYOND_GGUF:
         with pytest.raises(ModelError, match="GGUF cannot state"):
             export(model, path, lambda *_: None)
         assert [each.name for each in tmp_path.iterdir()] == ["source"]
         return
     export(model, path, lambda *_: None)
-    written = load_model(str(path))
+    written = load_model(str(path), kv_type="f32")
     expected, actual = (all_logits(each.plan, tiny.tokens(30)) for each in (model, written))
-    assert np.abs(actual - expected).max() < 0.005 * expected.std()  # settings are rounded to float32
+    assert np.abs(actual - expected).max() < FLOAT_ERROR * expected.std()  # settings are rounded to float32
     assert [written.tokenizer.encode(text) for text in TEXTS] == [
         model.tokenizer.encode(text) for text in TEXTS
     ]
+
+
+def exported(source, path):
+    export(load_model(str(source), "none"), path, lambda *_: None)
+    return gguf.GGUFReader(path)
+
+
+@pytest.mark.parametrize("case", [case for case in converted() if "+" not in case and case != "bert"])
+def test_the_file_is_what_the_converter_of_llama_cpp_writes(tmp_path, case):
+    """Reading it back cannot show a mistake that the reader shares. Only our BERT keeps its pooler."""
+    reader = exported(tiny.write_model(tmp_path, case), tmp_path / "out.gguf")
+    expected = converted()[case]
+    assert digest_of(reader) == expected["digest"]
+    for tensor in reader.tensors:
+        if tensor.name.startswith("rope_"):
+            assert tensor.data == pytest.approx(expected["rope"][tensor.name], rel=1e-6)
+    settings = settings_of(reader)
+    for key, value in expected["settings"].items():
+        if not key.endswith((".vocab_size", ".yarn_attn_factor")):  # llama.cpp has no need of them
+            assert settings.get(key) == (pytest.approx(value) if type(value) is float else value), key
+
+
+def test_a_yarn_magnitude_is_stated_so_that_llama_cpp_applies_it(tmp_path):
+    """llama.cpp multiplies 1 + 0.1 ln(factor) by attn_factor, and ignores yarn_attn_factor."""
+    settings = settings_of(
+        exported(tiny.write_model(tmp_path, "llama-yarn-magnitude"), tmp_path / "out.gguf")
+    )
+    assert settings["llama.rope.scaling.attn_factor"] * (1 + 0.1 * np.log(4)) == pytest.approx(0.9)
+    assert "llama.rope.scaling.yarn_attn_factor" not in settings
+
+
+def test_a_granite_states_the_scales_that_its_configuration_left_out(tmp_path):
+    config = tiny.write_model(tmp_path, "granite") / "config.json"
+    tiny.edit_json(config, attention_multiplier=None, logits_scaling=None)
+    settings = settings_of(exported(tmp_path, tmp_path / "out.gguf"))
+    assert settings["granite.attention.scale"] == settings["granite.logit_scale"] == 1
+
+
+@pytest.mark.parametrize("case", ["llama-biases+fused", "qwen3-moe", "llama-yarn", "phi3-longrope"])
+def test_a_gguf_can_be_the_source(tmp_path, case):
+    exported(write_gguf(tmp_path / "source.gguf", case), tmp_path / "out.gguf")
+    assert logit_error(tmp_path / "out.gguf", case.removesuffix("+fused")) < FLOAT_ERROR
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, tiny_llama):

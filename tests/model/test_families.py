@@ -7,39 +7,90 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from octavo.model.architectures import build_plan
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.batch import Chunk
+from octavo.model.checkpoint import FAMILIES
+from octavo.model.fingerprint import sampled_fingerprint
+from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
 from octavo.model.quantization import weight_types
 from tests.support import gpus, tiny
-from tests.support.backends import all_logits
-from tests.support.gguf_files import write_gguf
+from tests.support.backends import FLOAT_ERROR, HALF_CACHE_ERROR, all_logits, logit_error, one_sequence
+
+DEFAULTS = json.loads((tiny.GOLDEN / "defaults.json").read_text())
+# These differ from another case only in constants, which every back end takes from the plan.
+ONLY_CONSTANTS = ("llama-yarn-", "smollm3-")
+RUNS = [
+    pytest.param(case, backend, marks=[pytest.mark.slow] if backend == "webgpu" else [])
+    for case in tiny.families()
+    for backend in ("numpy", "cpu", "webgpu")
+    if backend == "numpy" or not case.startswith(ONLY_CONSTANTS)
+]
 
 
-def error(path, case, backend="numpy", quantization="none"):
-    """The largest error, as a share of the logits' spread."""
-    expected = np.load(tiny.GOLDEN / "families.npz")[case]
-    actual = all_logits(load_model(str(path), quantization).plan, tiny.tokens(50), backend)
-    return np.abs(actual[:, ::10] - expected).max() / expected.std()
+def test_every_family_has_a_case():
+    assert {saved["config"]["model_type"] for saved in tiny.families().values()} == set(FAMILIES)
+    assert {saved["stated"]["model_type"] for saved in DEFAULTS.values()} == set(FAMILIES)
 
 
-FLOAT_ERROR = 0.005  # from keeping keys and values in float16
-
-
-@pytest.mark.parametrize("backend", ["numpy", "cpu", pytest.param("webgpu", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", tiny.families())
+@pytest.mark.parametrize(("case", "backend"), RUNS)
 def test_logits_match_transformers(tmp_path, case, backend):
     if backend == "webgpu":
         gpus.require()
-    assert error(tiny.write_model(tmp_path, case), case, backend) < FLOAT_ERROR
+    assert logit_error(tiny.write_model(tmp_path, case), case, backend) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu", pytest.param("webgpu", marks=pytest.mark.slow)])
+def test_a_float16_cache_stays_close(tmp_path, backend):
+    if backend == "webgpu":
+        gpus.require()
+    error = logit_error(tiny.write_model(tmp_path, "gemma2"), "gemma2", backend, kv_type="f16")
+    assert FLOAT_ERROR < error < HALF_CACHE_ERROR
+
+
+def test_a_classifiers_logits_match_transformers(tmp_path):
+    plan = load_model(str(tiny.write_model(tmp_path, "bert-classifier")), kv_type="f32").plan
+    capacity = one_sequence(50)
+    logits = ReferenceBackend(plan, capacity).forward([Chunk(tiny.tokens(50), 0, range(capacity.pages), 50)])
+    expected = np.load(tiny.GOLDEN / "families.npz")["bert-classifier.logits"]
+    assert np.abs(logits[0] - expected).max() < FLOAT_ERROR * expected.std()
+
+
+@pytest.mark.parametrize("case", DEFAULTS)
+def test_a_setting_that_is_left_out_has_the_default_of_transformers(tmp_path, case):
+    """The plans are compared, since logits would not show an epsilon of 1e-12 or a window of 4096."""
+    tiny.write_model(tmp_path, case)
+    plans = []
+    for config in DEFAULTS[case].values():
+        tiny.write_json(tmp_path / "config.json", config | {"tie_word_embeddings": True})
+        plans.append(build_plan(read_checkpoint(tmp_path)))
+    assert sampled_fingerprint(plans[0]) == sampled_fingerprint(plans[1])
+
+
+@pytest.mark.parametrize("case", ["qwen2-sliding", "smollm3-sliding", "gemma2"])
+def test_layers_follow_the_familys_rule_where_no_list_names_them(tmp_path, case):
+    tiny.edit_json(tiny.write_model(tmp_path, case) / "config.json", layer_types=None, no_rope_layers=None)
+    assert logit_error(tmp_path, case) < FLOAT_ERROR
+
+
+def test_the_first_gemmas_say_gelu_and_mean_its_approximation(tmp_path):
+    tiny.edit_json(tiny.write_model(tmp_path, "gemma") / "config.json", hidden_act="gelu")
+    assert logit_error(tmp_path, "gemma") < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_floats_in_shards(tmp_path, case, dtype):
-    assert error(tiny.write_model(tmp_path, case, dtype=dtype, shards=3), case, "cpu") < FLOAT_ERROR
+    assert logit_error(tiny.write_model(tmp_path, case, dtype=dtype, shards=3), case, "cpu") < FLOAT_ERROR
 
 
 def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
-    plan = load_model(str(tiny.write_model(tmp_path, "phi3-longrope")), "none").limited_to(30).plan
+    plan = (
+        load_model(str(tiny.write_model(tmp_path, "phi3-longrope")), "none", kv_type="f32")
+        .limited_to(30)
+        .plan
+    )
     expected = np.load(tiny.GOLDEN / "families.npz")["phi3-longrope.short"]
     assert np.abs(all_logits(plan, tiny.tokens(30))[:, ::10] - expected).max() < FLOAT_ERROR * expected.std()
 
@@ -50,6 +101,7 @@ def test_gemma_3_as_it_is_published(tmp_path):
     old = {
         "rope_theta": 500.0,
         "rope_local_base_freq": 50.0,
+        "attn_logit_softcapping": 5.0,  # which transformers and llama.cpp ignore in this family
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     }
     text = {k: v for k, v in saved["config"].items() if k not in ("rope_parameters", "layer_types")} | old
@@ -60,7 +112,7 @@ def test_gemma_3_as_it_is_published(tmp_path):
         f"language_model.{name}": tiny.weight(name, shape, "gemma") for name, shape in saved["shapes"].items()
     }
     save_file(weights | {"vision_tower.head.weight": np.zeros(3, np.float32)}, tmp_path / "model.safetensors")
-    assert error(tmp_path, "gemma3") < FLOAT_ERROR
+    assert logit_error(tmp_path, "gemma3") < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("case", ["llama-linear-rope", "llama-llama3-rope", "llama-yarn", "phi3-longrope"])
@@ -69,13 +121,13 @@ def test_the_old_spelling_of_rope_scaling(tmp_path, case):
     scaling = json.loads(path.read_text())["rope_parameters"]
     theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     tiny.edit_json(path, rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
-    assert error(tmp_path, case) < FLOAT_ERROR
+    assert logit_error(tmp_path, case) < FLOAT_ERROR
 
 
 def test_json_with_a_bom_and_crlf(tmp_path):
     for path in tiny.write_model(tmp_path).glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n")
-    assert error(tmp_path, "llama") < FLOAT_ERROR
+    assert logit_error(tmp_path, "llama") < FLOAT_ERROR
 
 
 @pytest.mark.parametrize(
@@ -92,17 +144,3 @@ def test_json_with_a_bom_and_crlf(tmp_path):
 )
 def test_quantization_chooses_the_types(tmp_path, case, quantization, types):
     assert weight_types(load_model(str(tiny.write_model(tmp_path, case)), quantization).plan) == types
-
-
-@pytest.mark.parametrize("case", ["llama", "llama-biases", "llama-linear-rope", "gpt2"])
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
-def test_gguf(tmp_path, case, kind):
-    assert error(write_gguf(tmp_path / "model", case, kind), case) < FLOAT_ERROR
-
-
-@pytest.mark.parametrize("case", ["llama", "gpt2"])
-def test_a_quantized_gguf_runs_as_stored(tmp_path, case):
-    plan = load_model(str(write_gguf(tmp_path / "model.gguf", case, "Q4_0"))).plan
-    assert weight_types(plan) == ["Q4_0"]
-    expected, actual = (all_logits(plan, tiny.tokens(50), backend) for backend in ("numpy", "cpu"))
-    assert np.abs(actual - expected).mean() < 0.03 * expected.std()  # from rounding the inputs to int8

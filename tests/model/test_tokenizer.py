@@ -3,12 +3,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, BertWordPieceTokenizer, normalizers
 
+from octavo.model.export import export
 from octavo.model.formats import gguf, gguf_file
 from octavo.model.loader import load_model
 from octavo.model.tokenizer import Tokenizer
+from octavo.model.vocabulary import PieceType
 from tests.support import tiny
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import AS_OCTAVO_0_1, vocabulary_keys, write_gguf
 from tests.support.real import TEXTS
 
 VOCABULARIES = Path(__file__).parents[3] / "shared/data/vocab"
@@ -84,3 +87,117 @@ def test_exactly_one_bos(tmp_path):
     assert (
         tokenizer.encode("a") == tokenizer.encode("<|endoftext|>a") == [0, *tiny.tokenizer().encode("a").ids]
     )
+
+
+ADDED = 266  # the id of the first token that is added to the small tokenizer
+
+
+def folder_with(folder, *spellings, special=False):
+    made = tiny.tokenizer()
+    made.add_tokens([AddedToken(spelling, special=special, normalized=False) for spelling in spellings])
+    made.save(str(tiny.write_model(folder) / "tokenizer.json"))
+    return folder
+
+
+def with_its_gguf(source):
+    """The tokenizer of a model, and that of the file that `octavo quantize` makes of it."""
+    model = load_model(str(source))
+    path = (source if source.is_dir() else source.parent) / "out.gguf"
+    export(model, path, lambda *_: None)
+    return [model.tokenizer, load_model(str(path)).tokenizer]
+
+
+@pytest.mark.parametrize("spelling", ["</s>", "<eos>", "<EOT>"])
+def test_added_text_that_looks_like_an_end_token_is_text(tmp_path, spelling):
+    for tokenizer in with_its_gguf(folder_with(tmp_path, spelling)):
+        assert tokenizer.end_tokens == {0, 2}
+        assert ADDED not in tokenizer.control_tokens
+        assert tokenizer.encode_fragment(spelling) == [ADDED]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "special", "file", "changes"),
+    [
+        ("</s>", True, "config.json", {}),
+        ("<|eot_id|>", False, "config.json", {}),
+        ("</s>", False, "config.json", {"eos_token_id": [2, ADDED]}),
+        ("</s>", False, "config.json", {"text_config": {"eos_token_id": ADDED}}),
+        ("</s>", False, "tokenizer_config.json", {"eos_token": "</s>"}),
+        ("<end_of_turn>", False, "tokenizer_config.json", {"chat_template": "{{ messages }}<end_of_turn>"}),
+    ],
+)
+def test_a_token_that_the_model_marks_or_names_does_end(tmp_path, spelling, special, file, changes):
+    tiny.edit_json(folder_with(tmp_path, spelling, special=special) / file, **changes)
+    assert [each.end_tokens for each in with_its_gguf(tmp_path)] == [{0, 2, ADDED}] * 2
+
+
+def test_a_gguf_keeps_more_end_tokens_than_llama_cpp_has_keys_for(tmp_path):
+    tiny.edit_json(tiny.write_model(tmp_path) / "config.json", eos_token_id=[2, 10, 11, 12, 13])
+    assert [each.end_tokens for each in with_its_gguf(tmp_path)] == [{0, 2, 10, 11, 12, 13}] * 2
+
+
+@pytest.mark.parametrize("kind", [PieceType.NORMAL, PieceType.USER_DEFINED])
+def test_an_html_tag_in_a_gguf_is_text(tmp_path, kind):
+    """Qwen's is a normal piece, and Gemma's is user-defined."""
+    tokenizer = load_model(
+        str(write_gguf(tmp_path / "model.gguf", **vocabulary_keys({"</s>": kind})))
+    ).tokenizer
+    assert tokenizer.end_tokens == {0, 2}
+    assert ADDED not in tokenizer.control_tokens
+
+
+@pytest.mark.parametrize(("opener", "ends"), [(PieceType.USER_DEFINED, False), (PieceType.CONTROL, True)])
+def test_an_html_tag_that_octavo_0_1_wrote_as_an_end_token(tmp_path, opener, ends):
+    keys = vocabulary_keys({"</s>": PieceType.CONTROL, "<s>": opener}) | {
+        "tokenizer.ggml.eom_token_id": ADDED
+    }
+    tokenizer = load_model(str(write_gguf(tmp_path / "model.gguf", **keys, **AS_OCTAVO_0_1))).tokenizer
+    assert (ADDED in tokenizer.end_tokens) == (ADDED in tokenizer.control_tokens) == ends
+
+
+def test_a_gguf_that_names_no_pre_tokenizer_says_so(tmp_path, tiny_llama):
+    path = write_gguf(tmp_path / "model.gguf", **{"tokenizer.ggml.pre": None})
+    export(load_model(str(path)), tmp_path / "out.gguf", lambda *_: None)
+    for model in (
+        load_model(str(path)).limited_to(32),
+        load_model(str(tmp_path / "out.gguf")),
+        load_model(str(tiny_llama), tokenizer=str(path)),
+    ):
+        (note,) = model.checkpoint.notes
+        assert "tokenizer.ggml.pre" in note
+    assert load_model(str(path), tokenizer=str(tiny_llama)).checkpoint.notes == []
+
+
+def test_a_gguf_composes_accents_if_its_source_does(tmp_path):
+    """As Qwen's tokenizer does."""
+    made = tiny.tokenizer()
+    made.normalizer = normalizers.NFC()
+    made.save(str(tiny.write_model(tmp_path) / "tokenizer.json"))
+    converted = write_gguf(tmp_path / "model.gguf", **{"tokenizer.ggml.normalizer.nfc": True})
+    for tokenizer in (*with_its_gguf(tmp_path), load_model(str(converted)).tokenizer):
+        assert tokenizer.encode("e\u0301") == made.encode("\u00e9").ids
+
+
+@pytest.mark.parametrize("file", ["vocab.txt", "tokenizer.json"])
+@pytest.mark.parametrize("strip_accents", [None, False])
+def test_word_pieces_keep_accents_if_told_to(tmp_path, file, strip_accents):
+    (tiny.write_model(tmp_path, "bert") / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ne\né\n", "utf-8")
+    tiny.write_json(tmp_path / "tokenizer_config.json", {"strip_accents": strip_accents})
+    original = BertWordPieceTokenizer(str(tmp_path / "vocab.txt"), strip_accents=strip_accents)
+    if file == "tokenizer.json":
+        original.save(str(tmp_path / file))
+    for tokenizer in with_its_gguf(tmp_path):
+        assert tokenizer.encode("É", bos=False) == original.encode("É", add_special_tokens=False).ids
+
+
+def test_which_file_gives_the_chat_template(tmp_path):
+    def templates():
+        return load_model(str(tmp_path)).tokenizer.chat_templates
+
+    tiny.write_json(tiny.write_model(tmp_path) / "chat_template.json", {})
+    assert templates() == {"default": tiny.CHATML}
+    tiny.write_json(tmp_path / "chat_template.json", {"chat_template": "json"})
+    assert templates() == {"default": "json"}
+    (tmp_path / "chat_template.jinja").write_text("jinja")
+    assert templates() == {"default": "jinja"}

@@ -12,7 +12,12 @@ from octavo.model.backends.cpu import isa
 from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.batch import Capacity, Chunk, pages_for
-from octavo.model.loader import start_backend
+from octavo.model.loader import load_model, start_backend
+from tests.support import tiny
+
+# The largest error that a logit may have, as a share of the logits' spread.
+FLOAT_ERROR = 2e-5  # with keys and values in float32, so that only the order of sums differs
+HALF_CACHE_ERROR = 0.005  # with them in float16. That would hide a wrong GELU or epsilon.
 
 
 def _unsigned_dot(steps, largest):
@@ -88,6 +93,13 @@ def all_logits(plan, tokens, backend="numpy"):
     with closing(start_backend(backend, plan, capacity, threads=2)) as started:
         logits = started.forward([Chunk(tokens, 0, range(capacity.pages), len(tokens))])
         return (logits if plan.causal else started.hidden()).copy()
+
+
+def logit_error(path, case, backend="numpy", kv_type="f32", tokenizer=None):
+    """The largest difference from transformers on a small random model, as a share of the spread."""
+    expected = np.load(tiny.GOLDEN / "families.npz")[case]
+    plan = load_model(str(path), "none", tokenizer=tokenizer, kv_type=kv_type).plan
+    return np.abs(all_logits(plan, tiny.tokens(50), backend)[:, ::10] - expected).max() / expected.std()
 
 
 def log_softmax(logits):

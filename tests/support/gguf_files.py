@@ -1,9 +1,38 @@
-"""Writes a small random model as llama.cpp's converter would, with the gguf package's own tensor names."""
+"""Writes a small random model as llama.cpp's converter did, which golden/converted.json records."""
+
+import hashlib
+import json
+import re
 
 import gguf
 import numpy as np
 
 from tests.support import tiny
+
+_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
+AS_OCTAVO_0_1 = {"general.name": "tiny", "general.quantization_version": 2}  # its only general keys
+
+
+def converted():
+    """By case. One whose name ends in +fused was converted with --fuse-qkv."""
+    return json.loads((tiny.GOLDEN / "converted.json").read_text())
+
+
+def settings_of(reader):
+    """A file's architecture, and the keys under its name."""
+    architecture = reader.fields["general.architecture"].contents()
+    keys = [key for key in reader.fields if key.startswith(f"{architecture}.")]
+    return {"general.architecture": architecture} | {key: reader.fields[key].contents() for key in keys}
+
+
+def digest_of(reader):
+    """Of the names, shapes and bytes of a file's weights."""
+    digest = hashlib.sha256()
+    for tensor in sorted(reader.tensors, key=lambda tensor: tensor.name):
+        if not tensor.name.startswith("rope_"):
+            digest.update(f"{tensor.name} {tensor.data.shape}".encode())
+            digest.update((tensor.data + 0).tobytes())  # adding 0 turns -0 into 0
+    return digest.hexdigest()[:16]
 
 
 def interleaved(values, head_size):
@@ -11,22 +40,21 @@ def interleaved(values, head_size):
 
 
 def write_gguf(path, case="llama", kind="F32", split=0, **overrides):
-    saved = tiny.families()[case]
-    config, family = saved["config"], saved["config"]["model_type"]
-    writer = gguf.GGUFWriter(path, family, split_max_tensors=split)
-    for key, value in (_settings(config) | _tokenizer() | overrides).items():
+    """An override's key may start with {arch}, and a value of None leaves the key out."""
+    record = converted()[case]
+    keys = record["settings"] | vocabulary_keys({})
+    architecture = keys.pop("general.architecture")
+    keys |= {key.replace("{arch}", architecture): value for key, value in overrides.items()}
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture), split_max_tensors=split)
+    for key, value in keys.items():
         if value is not None:
-            writer.add_key_value(key.replace("{arch}", family), value, gguf.GGUFValueType.get_type(value))
-    architecture = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names = gguf.get_tensor_name_map(architecture, 2)
-    for name, shape in saved["shapes"].items():
-        values = tiny.weight(name, shape)
-        if ".q_proj." in name or ".k_proj." in name:
-            values = interleaved(values, config["head_dim"])
-        if family == "gpt2" and ".c_" in name:
-            values = np.ascontiguousarray(values.T)
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    tensors = _tensors(case.removesuffix("+fused"), architecture)
+    if case.endswith("+fused"):
+        tensors = _fused(tensors)
+    tensors |= {name: np.array(values, np.float32) for name, values in record["rope"].items()}
+    for name, values in tensors.items():
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
-        name = names.get_name(name, (".weight", ".bias"))
         writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -35,28 +63,47 @@ def write_gguf(path, case="llama", kind="F32", split=0, **overrides):
     return path
 
 
-def _settings(config):
-    keys, rope = gguf.Keys, config.get("rope_parameters", {})
-    return {
-        keys.LLM.CONTEXT_LENGTH: config.get("max_position_embeddings") or config["n_positions"],
-        keys.LLM.EMBEDDING_LENGTH: config.get("hidden_size") or config["n_embd"],
-        keys.LLM.BLOCK_COUNT: 2,
-        keys.LLM.FEED_FORWARD_LENGTH: config.get("intermediate_size"),
-        keys.Attention.HEAD_COUNT: config.get("num_attention_heads") or config["n_head"],
-        keys.Attention.HEAD_COUNT_KV: config.get("num_key_value_heads"),
-        keys.Attention.KEY_LENGTH: config.get("head_dim"),
-        keys.Attention.LAYERNORM_RMS_EPS: config.get("rms_norm_eps"),
-        keys.Attention.LAYERNORM_EPS: config.get("layer_norm_epsilon"),
-        keys.Rope.FREQ_BASE: rope.get("rope_theta"),
-        keys.Rope.SCALING_FACTOR: rope.get("factor"),
-    }
+def _tensors(case, architecture):
+    saved = tiny.families()[case]
+    config = saved["config"]
+    number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.get("num_hidden_layers") or config["n_layer"])
+    tensors = {}
+    experts = {}
+    for name, shape in saved["shapes"].items():
+        values = tiny.weight(name, shape, architecture)
+        if architecture in ("llama", "granite", "smollm3") and re.search(r"\.[qk]_proj\.", name):
+            values = interleaved(values, config["head_dim"])
+        if architecture == "gpt2" and ".c_" in name:
+            values = np.ascontiguousarray(values.T)
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+            values = values + 1
+        if expert := _EXPERT.fullmatch(name):
+            stack = expert[1] + expert[3]
+            if architecture == "llama":  # the package knows Mixtral's experts by Mistral's own names
+                stack = stack.removeprefix("model.").replace("block_sparse_moe", "feed_forward")
+            experts.setdefault(stack, {})[int(expert[2])] = values
+        elif not name.startswith("pooler."):
+            tensors[name] = values
+    tensors |= {name: np.stack([each[n] for n in sorted(each)]) for name, each in experts.items()}
+    return {names.get_name(name, (".weight", ".bias")): values for name, values in tensors.items()}
 
 
-def _tokenizer():
+def _fused(tensors):
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+    return tensors
+
+
+def vocabulary_keys(added):
+    """The small tokenizer's keys, with more pieces. `added` gives the type of each."""
     keys, made = gguf.Keys.Tokenizer, tiny.tokenizer()
     pieces = [made.id_to_token(token) for token in range(made.get_vocab_size())]
-    padding = [f"[PAD{token}]" for token in range(len(pieces), tiny.VOCAB_SIZE)]
     types = [gguf.TokenType.CONTROL if p in tiny.CONTROL_TOKENS else gguf.TokenType.NORMAL for p in pieces]
+    pieces += added
+    types += added.values()
+    padding = [f"[PAD{token}]" for token in range(len(pieces), tiny.VOCAB_SIZE)]
     return {
         keys.MODEL: "gpt2",
         keys.PRE: "gpt-2",
