@@ -1,8 +1,9 @@
 # Each target makes the virtual environment that it needs. Example: make serve ARGS="--port 9000"
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 
-.PHONY: serve test lint
+.PHONY: serve test lint lowest
 
 serve: .venv/.run
 	@$(BIN)/octavo serve $(ARGS)
@@ -16,6 +17,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# uv compiles no bytecode, so the first process must be free to save it for the others.
+lowest: .venv/.lowest
+	PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest --quiet --noconftest -p no:cacheprovider \
+		.ci/test_dependencies.py tests/released
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Octavo needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -27,3 +33,9 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/.run
+
+.venv/.lowest: .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python $(LOWEST) httpx pytest
+	@touch $@
