@@ -14,8 +14,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from octavo.server.decoding.grammar.rules import json_rule
 from octavo.server.decoding.params import SamplingParams
-from octavo.server.decoding.rules import json_rule
 from octavo.server.engine.runtime import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
 from octavo.server.text.chat import Chat, Tool

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from octavo.server.errors import SettingsError
-from octavo.server.threads import LONGEST_GRAMMAR
 
 T = TypeVar("T")
 
@@ -96,11 +95,20 @@ class EngineSettings(ModelSettings):
     max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
     max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
     max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
+    max_prompt_tokens: int = _setting(
+        4_000_000, "The most tokens in all the prompts or inputs of a request.", within=(1, 10**12)
+    )
     max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
     max_stop_chars: int = _setting(1024, "The longest stop string.", within=(1, 10**6))
-    max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, LONGEST_GRAMMAR))
+    max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, 10**7))
     max_grammar_seconds: int = _setting(
         10, "How long a request's grammar may take to compile.", within=(1, 3600)
+    )
+    max_grammar_mb: int = _setting(
+        200, "The most megabytes that a request's grammar may take.", within=(16, 10**6)
+    )
+    max_template_seconds: int = _setting(
+        3, "How long the chat template may compute for a request.", within=(1, 3600)
     )
 
 
@@ -150,6 +158,9 @@ class AppSettings:
     )
     max_reply_logprobs: int = _setting(
         1_000_000, "The most log-probabilities in a reply that is not streamed.", within=(1, 10**10)
+    )
+    max_reply_bytes: int = _setting(
+        64 << 20, "The most text in a reply that is not streamed, or echoed in any.", within=(1, 10**12)
     )
     max_waiting_requests: int = _setting(
         1024, "The most requests that wait. Others get a 429.", within=(0, 10**6)

@@ -8,7 +8,8 @@ from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, piece_tables, token_bytes
 from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary
 
-_UNSETTLED = 256  # more than the tokens before a cut that the text after it could change
+_UNSETTLED = 256  # more than the tokens that cutting a text in two can add
+_LONGEST_SLICE = 1 << 16  # characters. Tokenizing takes some hundreds of bytes of memory for each token.
 
 
 class Tokenizer:
@@ -83,12 +84,16 @@ class Tokenizer:
         return self._ids("\n" + self.escape(text))[len(self._ids("\n")) :]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Looks only at a long text's start. Length alone proves nothing: a normalizer may drop text."""
-        size = 8 * (tokens + _UNSETTLED)
-        while 2 * size < len(text):
-            if len(self._ids(text[:size])) > tokens + _UNSETTLED:
+        """Counts a long text slice by slice, and stops once it has more than this many tokens.
+
+        Length alone proves nothing, since a normalizer may drop text.
+        """
+        size = min(8 * (tokens + _UNSETTLED), _LONGEST_SLICE)
+        counted = 0
+        for start in range(0, len(text) - 2 * size, size):
+            counted += max(0, len(self._ids(text[start : start + size])) - _UNSETTLED)
+            if counted > tokens:
                 return True
-            size *= 4
         return False
 
     def decode(self, tokens: list[int]) -> str:

@@ -7,7 +7,9 @@ text is then split into exactly the tokens that it would have if that control to
 
 import json
 import re
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
+from os.path import commonprefix
 from typing import Any
 
 # Noncharacters, which Unicode sets aside for a program's own use.
@@ -23,22 +25,28 @@ class Escaper:
     def __init__(self, spellings: list[str]) -> None:
         # The start of a spelling counts too at the end of a text, since what the template puts next may
         # complete it. Templates often trim a text first.
-        starts = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
-        self._spellings, self._starts = frozenset(spellings), frozenset(starts)
-        self._lengths = sorted({len(spelling) for spelling in spellings})
-        openings = {re.escape(spelling[:2]) for spelling in spellings if len(spelling) > 1}
-        self._openings = re.compile(f"(?={'|'.join(openings)})." if openings else "(?!)", re.DOTALL)
+        self._starts = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
+        self._longest = max(map(len, spellings), default=0)
+        breakable = sorted(spelling for spelling in spellings if len(spelling) > 1)
+        self._first_characters = re.compile(f"(?={_any_of(breakable)})." if breakable else "(?!)", re.DOTALL)
 
     def __call__(self, text: str) -> str:
         text = escape_marker(text)
         end = len(text.rstrip())
-        longest = max(self._lengths, default=0)
-        cuts = {at + 1 for at in range(max(0, end - longest), end) if text[at:end] in self._starts}
-        for match in self._openings.finditer(text):
-            if any(text[match.start() : match.start() + n] in self._spellings for n in self._lengths):
-                cuts.add(match.end())
+        cuts = {at + 1 for at in range(max(0, end - self._longest), end) if text[at:end] in self._starts}
+        cuts.update(match.end() for match in self._first_characters.finditer(text))
         bounds = [0, *sorted(cuts), len(text)]
         return _BREAK.join(text[start:stop] for start, stop in pairwise(bounds))
+
+
+def _any_of(spellings: list[str]) -> str:
+    """Makes a regex of sorted spellings, as a trie, so that thousands take no longer to try than one."""
+    shared = commonprefix(spellings)  # noqa: RUF071 (these are not paths)
+    if shared == spellings[0]:  # it starts all the others
+        return re.escape(shared)
+    rests = [spelling[len(shared) :] for spelling in spellings]
+    branches = [_any_of(list(group)) for _, group in groupby(rests, key=itemgetter(0))]
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
 
 
 def with_unescaping(definition: dict[str, Any]) -> str:

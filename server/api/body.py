@@ -1,5 +1,6 @@
 """Reads a request's body as JSON, whatever its Content-Type, and checks it against a model."""
 
+import re
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -46,6 +47,9 @@ S = TypeVar("S", bound=Shape)
 T = TypeVar("T")
 
 _MOST_FAULTS = 1000  # listing many more, only to name the first, would stall the server
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*{")
+_GZIP = b"\x1f\x8b"
 
 
 async def read_body(http: Request, shape: type[S]) -> S:
@@ -54,8 +58,16 @@ async def read_body(http: Request, shape: type[S]) -> S:
         raw = await service.workers.while_serving(http.body())
     except ClientDisconnect:
         raise RequestError("The connection closed before the whole body came.", status=CLIENT_LEFT) from None
+    _refuse_compressed(raw, http.headers.get("content-encoding", "").lower())
     check = partial(_checked, raw, shape, service.settings)
     return check() if len(raw) < LARGE_BODY else cast(S, await service.workers.run(http, check))
+
+
+def _refuse_compressed(raw: bytes, encoding: str) -> None:
+    """The header alone proves nothing, since a proxy that unpacked the body may have left it."""
+    if raw.startswith(_GZIP) or (encoding in _COMPRESSIONS and not _JSON_START.match(raw)):
+        fault = f"The body is compressed with {encoding if encoding in _COMPRESSIONS else 'gzip'}."
+        raise RequestError(f"{fault} Send it uncompressed.", None, "unsupported_content_encoding", 415)
 
 
 def _checked(raw: bytes, shape: type[S], limits: HttpSettings) -> S:

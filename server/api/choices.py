@@ -34,7 +34,7 @@ class ChoicesDialect:
         self._usage = Usage()
 
     def whole(self, choices: list[Delta]) -> Json:
-        worded = [self._wording.whole_choice(choice) for choice in choices]
+        worded = (self._wording.whole_choice(choice) for choice in choices)
         usage = _usage(total_usage(choices))
         return {**self._head, "object": self._wording.whole_object, "choices": worded, "usage": usage}
 

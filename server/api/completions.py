@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
@@ -10,13 +11,15 @@ from octavo.server.api.body import documented, read_body
 from octavo.server.api.choices import ChoicesDialect, Wording
 from octavo.server.api.fields import GenerationBody, Prompts
 from octavo.server.api.logprobs import MOST_ALTERNATIVES, legacy_logprobs
-from octavo.server.api.replies import Json, reply
+from octavo.server.api.replies import Json, check_logprob_count, reply
 from octavo.server.api.service import Served
 from octavo.server.api.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.decoding.params import Integer
 from octavo.server.engine.intake import Intake
 from octavo.server.engine.request import Delta
 from octavo.server.engine.request import Request as EngineRequest
+from octavo.server.errors import RequestError
+from octavo.server.settings import AppSettings
 
 router = APIRouter()
 
@@ -43,15 +46,15 @@ async def create_completion(http: Request, service: Served) -> Response:
     """Continues a text."""
     body = await read_body(http, CompletionBody)
     model = service.accept(body)
-    request = await service.workers.run(http, _request, body, service.runtime.intake)
+    request = await service.workers.run(http, _request, body, service.runtime.intake, service.settings)
     dialect = ChoicesDialect(
         _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
     )
     return await reply(http, service, request, dialect, stream=body.stream)
 
 
-def _request(body: CompletionBody, intake: Intake) -> EngineRequest:
-    return intake.completion(
+def _request(body: CompletionBody, intake: Intake, limits: AppSettings) -> EngineRequest:
+    request = intake.completion(
         body.prompt,
         body.params(max_tokens=body.max_tokens),
         content=content_rule("response_format", body.response_format, body.structured_outputs),
@@ -59,6 +62,20 @@ def _request(body: CompletionBody, intake: Intake) -> EngineRequest:
         echo=body.echo,
         suffix=body.suffix,
     )
+    if request.echoes:
+        _check_echoes(request, request.echoes, limits, stream=body.stream)
+    return request
+
+
+def _check_echoes(request: EngineRequest, echoes: list[str], limits: AppSettings, *, stream: bool) -> None:
+    """Each choice repeats its prompt, so a small request can ask for a reply of any size."""
+    n = request.params.n
+    if n * sum(len(pydantic_core.to_json(echo)) for echo in echoes) > limits.max_reply_bytes:
+        fault = f"The echoes of all the choices may come to at most {limits.max_reply_bytes:,} bytes."
+        raise RequestError(fault, "echo", hint="Split the request, or raise --max-reply-bytes.")
+    if request.logprobs is not None and not stream:
+        scored = n * sum(len(prompt) - 1 for prompt in request.prompts)
+        check_logprob_count(scored * (1 + request.logprobs), limits)
 
 
 def _wording(tokenizer: Tokenizer) -> Wording:

@@ -46,7 +46,7 @@ async def create_embeddings(http: Request, service: Served) -> Response:
         return {
             "object": "list",
             "model": name,
-            "data": list(map(entry, deltas)),
+            "data": (entry(delta) for delta in deltas),
             "usage": input_usage(deltas),
         }
 

@@ -1,6 +1,7 @@
 """Parses a body within limits. Parsing holds the GIL, and takes thirty times the body's size in memory."""
 
 import codecs
+import re
 from typing import Any
 
 import pydantic_core
@@ -8,6 +9,8 @@ import pydantic_core
 from octavo.server.errors import RequestError
 
 _CONTAINER = 10  # what an array or an object counts as, in values
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def parse(raw: bytes, deepest: int, most_values: int) -> Any:
@@ -16,8 +19,7 @@ def parse(raw: bytes, deepest: int, most_values: int) -> Any:
         message = f"The body may have {counted}. Split it, or raise --max-json-values."
         raise RequestError(message, None, "request_too_large", 413)
     try:
-        # Unlike the standard parser, this one refuses NaN, half a surrogate pair and bottomless nesting.
-        value = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
     if _containers(raw) > deepest and _depth(value) > deepest:
@@ -25,6 +27,21 @@ def parse(raw: bytes, deepest: int, most_values: int) -> Any:
             f"The body may nest at most {deepest} deep. The server's --max-json-depth sets that."
         )
     return value
+
+
+def from_json(raw: bytes) -> Any:
+    """Raises ValueError, also for NaN and bottomless nesting, which the standard parser lets through.
+
+    Half a surrogate pair reads as U+FFFD. JavaScript writes one when it cuts a string inside an emoji.
+    """
+    try:
+        return pydantic_core.from_json(raw, allow_inf_nan=False)
+    except ValueError:
+        if not _LONE_SURROGATE.search(raw):
+            raise
+    # With escaped backslashes respelt, every backslash starts an escape.
+    mended = _LONE_SURROGATE.sub(lambda _: rb"\ufffd", raw.replace(rb"\\", rb"\u005c"))
+    return pydantic_core.from_json(mended, allow_inf_nan=False)
 
 
 def _containers(text: bytes) -> int:

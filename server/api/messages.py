@@ -3,11 +3,11 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import PlainValidator
 
 from octavo.server.api.body import Shape, required
 from octavo.server.api.fields import REFUSED_IN_MESSAGES, refuse_extras
+from octavo.server.api.json_limits import from_json
 from octavo.server.text.template import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -52,7 +52,7 @@ class ToolCall(Shape):
         arguments = self.function.arguments or {}
         if isinstance(arguments, str):
             with suppress(ValueError):  # a call that was cut off stays as its text
-                arguments = pydantic_core.from_json(arguments, allow_inf_nan=False)
+                arguments = from_json(arguments.encode())
         return {
             "id": self.id,
             "type": "function",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from octavo.server.api.fields import ModelBody
+from octavo.server.api.fields import ModelBody, PoolingBody
 from octavo.server.api.workers import Workers
 from octavo.server.engine.bridge import Bridge
 from octavo.server.engine.runtime import Runtime
@@ -34,6 +34,7 @@ class Service:
     is_routed: bool = False  # a router has asked for a prompt's tokens
     is_leaving: bool = False  # /health says so, but requests are still taken
     _ignored: set[str] = field(default_factory=set)
+    _has_warned_of_name: bool = False
 
     def accept(self, body: ModelBody) -> str:
         """Logs each ignored field the first time that it comes. Returns the model's name for the reply."""
@@ -41,17 +42,38 @@ class Service:
             if name[:80] not in self._ignored and len(self._ignored) < _MOST_LOGGED:
                 self._ignored.add(name[:80])
                 log.info("Ignoring the request field %r, now and from here on", name[:80])
+        if isinstance(body, PoolingBody):
+            return self._pooling_name(body.model)
         return self.model_name(body.model)
 
     def model_name(self, asked: str | None) -> str:
         names = served_names(self.runtime, self.settings)
         if not asked or asked in names or "*" in self.settings.served_model_name:
             return asked or names[0]
-        message = (
-            f"The model {asked!r:.200} is not served here. Use {' or '.join(map(repr, names))}, "
-            "leave it out, or start the server with --served-model-name '*' to accept any name."
-        )
-        raise RequestError(message, "model", "model_not_found", 404)
+        any_name = "start the server with --served-model-name '*' to accept any name"
+        raise _not_served(asked, names, f", leave it out, or {any_name}")
+
+    def _pooling_name(self, asked: str | None) -> str:
+        """One model's vectors and scores mean nothing beside another's, so a reply never takes its name."""
+        names = served_names(self.runtime, self.settings)
+        if not asked or asked in names:
+            return asked or names[0]
+        if "*" not in self.settings.served_model_name:
+            raise _not_served(asked, names, ", or leave it out")
+        if not self._has_warned_of_name:
+            self._has_warned_of_name = True
+            log.warning(
+                "A request asked %r for vectors or scores, and %r answered. The two models' cannot be mixed.",
+                asked[:200],
+                names[0],
+            )
+        return names[0]
+
+
+def _not_served(asked: str, names: list[str], alternatives: str) -> RequestError:
+    served = " or ".join(map(repr, names))
+    message = f"The model {asked!r:.200} is not served here. Use {served}{alternatives}."
+    return RequestError(message, "model", "model_not_found", 404)
 
 
 async def _service(http: Request) -> Service:

@@ -12,6 +12,7 @@ router = APIRouter()
 
 
 @router.get("/v1/models")
+@router.get("/v1/models/", include_in_schema=False)
 async def list_models(service: Served) -> Json:
     """The model, under each name that it is served as."""
     names = served_names(service.runtime, service.settings)

@@ -2,19 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from octavo.server.api.body import Shape, required
-from octavo.server.decoding import rules
-from octavo.server.decoding.grammar import Rule
+from octavo.server.api.json_limits import from_json
+from octavo.server.decoding.grammar import rules
+from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.errors import RequestError
 
 _ANY_OBJECT = {"type": "object"}
 
 
 def _parsed(value: Any) -> Any:
-    return pydantic_core.from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+    return from_json(value.encode()) if isinstance(value, str) else value
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]  # vLLM's clients may send it as a string

@@ -47,15 +47,15 @@ async def detokenize(http: Request, service: Served) -> Response:
 
 
 def _detokenize(tokens: list[int], runtime: Runtime) -> Response:
-    runtime.intake.check_tokens(tokens, "tokens")
-    runtime.intake.check_countable(len(tokens), "tokens")
+    runtime.intake.prompts.check_ids(tokens, "tokens")
+    runtime.intake.prompts.check_countable(len(tokens), "tokens")
     return JSONResponse({"prompt": runtime.model.tokenizer.decode(tokens)})
 
 
 def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
     refuse_extras(body, REFUSED_IN_TOKENIZE)
     tokenizer = runtime.model.tokenizer
-    runtime.intake.countable(body.prompt or "", "prompt")
+    runtime.intake.prompts.unless_uncountable(body.prompt or "", "prompt")
     if (
         body.prompt is not None
         and body.messages is None

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
+from octavo.server.decoding.grammar.matcher import Grammar
+from octavo.server.decoding.grammar.workers import MOST_WAITING_TO_COMPILE
 from octavo.server.engine.bridge import Bridge
 from octavo.server.errors import CLIENT_LEFT, RequestError
 
@@ -16,11 +18,15 @@ LARGE_BODY = 1 << 15  # bytes
 
 
 class Workers:
-    """Threads for templates, tokenizing and grammars. Large requests have their own, and queue only there."""
+    """Threads for templates and tokenizing. Large requests have their own, and queue only there.
+
+    So do grammars, whose threads only wait for a worker process. Slow grammars can never take all of those.
+    """
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._small, self._large = (ThreadPoolExecutor(count, "octavo-intake") for count in (16, 2))
+        self._grammars = ThreadPoolExecutor(2 * MOST_WAITING_TO_COMPILE, "octavo-grammar")
 
     async def run(self, http: Request, function: Callable[..., T], *arguments: Any) -> T:
         """Work that has not begun when its client leaves is never done."""
@@ -28,11 +34,15 @@ class Workers:
         work = asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
         return await while_connected(http, self.while_serving(work))
 
+    async def compile(self, http: Request, grammar: Grammar) -> None:
+        work = asyncio.get_running_loop().run_in_executor(self._grammars, grammar.compile)
+        await while_connected(http, self.while_serving(work))
+
     async def while_serving(self, work: Awaitable[T]) -> T:
         return await _unless(work, self._bridge.ending())
 
     def close(self) -> None:
-        for pool in (self._small, self._large):
+        for pool in (self._small, self._large, self._grammars):
             pool.shutdown(wait=False, cancel_futures=True)
 
 

@@ -88,8 +88,8 @@ class _Local:
         self._bridge = BlockingBridge(blueprint.start(progress=True))
 
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[Piece]:
+        from octavo.server.decoding.grammar.rules import json_rule
         from octavo.server.decoding.params import SamplingParams
-        from octavo.server.decoding.rules import json_rule
         from octavo.server.text.chat import Chat
 
         intake, params = self._bridge.runtime.intake, SamplingParams(**_sampling(settings))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from octavo.model.quant import Floats
 from octavo.model.softmax import Softmax
 from octavo.server.decoding import distribution
-from octavo.server.decoding.grammar import Grammar
+from octavo.server.decoding.grammar.matcher import Matcher
 from octavo.server.decoding.logprobs import faulty_logits
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.penalties import Penalties
@@ -23,30 +23,17 @@ class Sampler:
         prompt: list[int],
         softmax: Softmax,
         end_tokens: Collection[int] = (),
-        grammar: Grammar | None = None,
+        matcher: Matcher | None = None,
     ) -> None:
         """`sample` tells apart the choices of one prompt, which share a seed."""
         self._params, self._penalties = params, Penalties(params, prompt)
         # Python promises that this generator's numbers stay the same in later versions. NumPy does not.
         self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample}")
         self._softmax, self._end_tokens, self._count = softmax, end_tokens, 0
-        self._matcher = grammar.start() if grammar else None
-
-    @property
-    def complete(self) -> bool:
-        """Whether the grammar allows nothing more."""
-        return self._matcher is not None and self._matcher.complete
-
-    def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about."""
-        return self._matcher.forced() if self._matcher else []
-
-    def rule_out(self, alternative: str) -> None:
-        if self._matcher:
-            self._matcher.rule_out(alternative)
+        self._matcher = matcher
 
     def sample(self, logits: Floats) -> int:
-        """Overwrites `logits`. The token counts as emitted."""
+        """Overwrites `logits`. The token counts as emitted, but the caller advances the matcher."""
         if self._params.logit_bias:
             tokens, biases = self._params.bias_arrays
             logits[tokens] += biases
@@ -58,8 +45,6 @@ class Sampler:
         token = self._draw(logits)
         self._count += 1
         self._penalties.record(token)
-        if self._matcher:
-            self._matcher.advance(token)
         return token
 
     def _draw(self, logits: Floats) -> int:

@@ -6,6 +6,7 @@ Nothing else crosses between the two, but for the counters that the metrics read
 import asyncio
 import logging
 import queue
+import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -15,7 +16,6 @@ from octavo.model.errors import BackendLost
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
-from octavo.server.threads import start_deep_thread
 
 log = logging.getLogger("octavo")
 
@@ -35,7 +35,8 @@ class Bridge:
         # The engine's thread writes these two.
         self._step_began: float | None = None
         self.load = engine.load()
-        self._thread = start_deep_thread(self._run, "octavo-engine")
+        self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
+        self._thread.start()
 
     @property
     def fault(self) -> RequestError | None:

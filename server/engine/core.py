@@ -2,16 +2,18 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from octavo.model.backends import Backend
 from octavo.model.errors import BackendLost
 from octavo.model.loader import Model
-from octavo.model.quant import Floats
+from octavo.server.engine.blocked import BlockedChoices, Outcome
 from octavo.server.engine.choice import Choice
 from octavo.server.engine.pooling import Pooling
-from octavo.server.engine.request import Event, Request
+from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.engine.sizing import doubling_depth
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.pages import PageStore
@@ -19,6 +21,9 @@ from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
 log = logging.getLogger("octavo")
+
+# How long a step waits for grammars' workers, unless it took longer itself. The late miss the next step.
+_GRAMMAR_PATIENCE_SECONDS = 0.01
 
 
 @dataclass
@@ -57,6 +62,8 @@ class Engine:
         self._requests: dict[Request, _Progress] = {}
         self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first
         self._paused: dict[Request, _Progress] = {}
+        self._blocked = BlockedChoices()
+        self._unsettled: set[Sequence] = set()  # those that have drafts in this step
         self._left_waiting = False  # by the last step, for lack of slots or pages
 
     @property
@@ -87,6 +94,9 @@ class Engine:
             progress = self._paused[request] = self._requests.pop(request)
             for sequence in progress.live:
                 self.scheduler.remove(sequence)
+            if request.grammar:
+                self._blocked.drop(request.grammar)
+                request.grammar.release()
 
     def resume(self, request: Request) -> None:
         if request in self._paused:
@@ -94,35 +104,58 @@ class Engine:
             self._unstarted[request] = None
             for sequence in progress.live:
                 self.scheduler.add(sequence)
+                self._note_if_blocked(self._choices[sequence])
 
     def step(self) -> list[Event]:
         """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
-        events = [event for request in list(self._unstarted) for event in self._start_choices(request)]
+        events = self._start_choices() + self._unblock(self._blocked.answered())
         step, self._left_waiting = self.scheduler.schedule(), bool(self.scheduler.waiting)
         if not step:
-            return events
+            return events + self._unblock(self._blocked.answered(_GRAMMAR_PATIENCE_SECONDS))
         started = time.perf_counter()
         try:
             logits = self.backend.forward([work.chunk for work in step])
         except BaseException as error:
             requests = dict.fromkeys(self._choices[work.sequence].request for work in step)
             return events + [self._fail(request, error) for request in requests]
-        self.scheduler.complete(step, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self.scheduler.complete(step, seconds)
 
+        self._unsettled = {work.sequence for work in step if work.drafts}
         row = 0
         for sequence, chunk, drafts in step:
             row += chunk.outputs
+            self.drafted += drafts
             # A sequence is gone if another choice of its request has just failed.
             if chunk.outputs and sequence in self._choices:
                 choice = self._choices[sequence]
                 rows = self.backend.hidden() if choice.request.task == "embed" else logits
-                events += self._advance(choice, rows[row - chunk.outputs : row], drafts)
+                events += self._advance(choice, partial(choice.advance, rows[row - chunk.outputs : row]))
+        events += self._unblock(self._blocked.awaited(max(_GRAMMAR_PATIENCE_SECONDS, seconds)))
+        for sequence in self._unsettled & self._choices.keys():
+            self._settle(sequence)
+        self._unsettled.clear()
         return events
 
-    def _start_choices(self, request: Request) -> list[Event]:
-        """No more exist at a time than could run, so a request for thousands takes no more memory or time."""
-        progress, capacity = self._requests[request], self.backend.capacity
-        while progress.started < request.choices and len(progress.live) < capacity.sequences:
+    def _start_choices(self) -> list[Event]:
+        """Makes choices for each request's share of the slots, and for any slots that are left over.
+
+        No more exist than could run, so a request for thousands takes no more memory or time.
+        """
+        if not self._unstarted:
+            return []
+        slots = self.backend.capacity.sequences
+        share = max(1, slots // len(self._requests))
+        events = [event for request in list(self._unstarted) for event in self._top_up(request, share)]
+        for request in list(self._unstarted):
+            if (spare := slots - len(self.scheduler.running) - len(self.scheduler.waiting)) <= 0:
+                break
+            events += self._top_up(request, len(self._requests[request].live) + spare)
+        return events
+
+    def _top_up(self, request: Request, most_live: int) -> list[Event]:
+        progress = self._requests[request]
+        while progress.started < request.choices and len(progress.live) < most_live:
             try:
                 choice = self._make_choice(request, progress.started)
             except BaseException as error:
@@ -140,19 +173,39 @@ class Engine:
             return Choice(request, index, self._model.tokenizer, self.backend, self.speculates)
         return Pooling(request, index)
 
-    def _advance(self, choice: Choice | Pooling, logits: Floats, drafts: int) -> list[Event]:
-        known = len(choice.sequence.tokens)
+    def _advance(self, choice: Choice | Pooling, advance: Callable[[], Delta]) -> list[Event]:
+        sequence = choice.sequence
+        known = len(sequence.tokens)
         try:
-            delta = choice.advance(logits)
+            delta = advance()
         except BaseException as error:
             return [self._fail(choice.request, error)]
-        self.generated += len(choice.sequence.tokens) - known
-        if drafts:
-            self.drafted, self.accepted = self.drafted + drafts, self.accepted + choice.sequence.gap - 1
-            self.scheduler.settle(choice.sequence)
+        self.generated += len(sequence.tokens) - known
         if delta.finish_reason:
-            self._remove(choice.sequence)
+            self._remove(sequence)
+        else:
+            self._note_if_blocked(choice)
         return [(choice.request, delta)] if delta else []
+
+    def _settle(self, sequence: Sequence) -> None:
+        choice = self._choices[sequence]
+        assert isinstance(choice, Choice)
+        choice.drop_rows()
+        self.accepted += sequence.gap - 1
+        self.scheduler.settle(sequence)
+
+    def _note_if_blocked(self, choice: Choice | Pooling) -> None:
+        if choice.sequence.blocked and isinstance(choice, Choice):
+            self._blocked.add(choice)
+
+    def _unblock(self, outcomes: Iterable[Outcome]) -> list[Event]:
+        events: list[Event] = []
+        for choice, error in outcomes:
+            if error is not None:
+                events.append(self._fail(choice.request, error))
+            elif choice.sequence in self._choices:
+                events += self._advance(choice, choice.proceed)
+        return events
 
     def _fail(self, request: Request, error: BaseException) -> Event:
         """A panic in a Rust library is no Exception, but it too is the fault of one request."""
@@ -165,9 +218,16 @@ class Engine:
         return request, RequestError("The engine failed on this request. Its log has the cause.", status=500)
 
     def _remove(self, sequence: Sequence) -> None:
-        request = self._choices.pop(sequence).request
+        if sequence in self._unsettled:  # so that the prefix cache gets the pages that its drafts filled
+            self._settle(sequence)
+        choice = self._choices.pop(sequence)
+        if isinstance(choice, Choice):
+            choice.close()
         self.scheduler.remove(sequence)
+        request = choice.request
         live = self._requests[request].live
         del live[sequence]
         if not live and request not in self._unstarted:
             del self._requests[request]
+            if request.grammar:
+                request.grammar.release()

@@ -8,9 +8,12 @@ from pydantic import ValidationError
 
 from octavo.model.errors import ModelError
 from octavo.model.loader import Model
-from octavo.server.decoding.grammar import GrammarCompiler, Rule
+from octavo.server.decoding.grammar.matcher import Grammar
+from octavo.server.decoding.grammar.messages import Definition, Limits, Rule
+from octavo.server.decoding.grammar.rules import arguments_rule
+from octavo.server.decoding.grammar.workers import GrammarWorkers
 from octavo.server.decoding.params import SamplingParams
-from octavo.server.decoding.rules import json_rule
+from octavo.server.engine.prompts import PromptEncoder, characters_in
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
 from octavo.server.settings import EngineSettings
@@ -18,17 +21,21 @@ from octavo.server.text.chat import Chat, ChatFormat, Tool
 from octavo.server.text.infill import infill_prompt
 from octavo.server.text.reply_form import END_THINK, THINK, ReplyForm
 
-_MOST_TOKENIZED = 1 << 18  # tokens that /tokenize always takes, since it is how a client finds an excess
 _MOST_CHARACTERS_PER_TOKEN = 32  # of a prediction, which is only a hint
+_LONGEST_PREDICTION = 1 << 18  # characters
 
 
 class Intake:
-    """Safe to use from several threads. Long prompts and schemas are slow: keep it off the event loop."""
+    """Safe to use from several threads. Long prompts and schemas are slow: keep it off the event loop.
+
+    A request's grammar is not compiled yet. Do that before the engine gets it, or the engine waits for it.
+    """
 
     def __init__(
         self, model: Model, chat_format: ChatFormat | None, context: int, limits: EngineSettings
     ) -> None:
-        self._limits, self._most_counted = limits, max(_MOST_TOKENIZED, 2 * context)
+        self._limits = limits
+        self.prompts = PromptEncoder(model, context, limits.max_prompt_tokens)
         self._tokenizer, self._vocab_size = model.tokenizer, model.plan.vocab_size
         self.chat_format, self.context, self._model = chat_format, context, model
         self._defaults = _sampling_defaults(model)
@@ -36,9 +43,8 @@ class Intake:
         self._markers = {
             text: token for text in spellings if (token := model.tokenizer.find(text)) is not None
         }
-        self._compiler = GrammarCompiler(
-            model.tokenizer, self._markers, limits.max_schema_chars, limits.max_grammar_seconds
-        )
+        grammar_limits = Limits(limits.max_grammar_seconds, limits.max_grammar_mb)
+        self._grammar_workers = GrammarWorkers(model.tokenizer, self._markers, grammar_limits)
 
     def completion(
         self,
@@ -57,20 +63,21 @@ class Intake:
         )
         if suffix and echo:
             raise RequestError("suffix cannot be used with echo. Leave one out.", "suffix")
-        if suffix:
-            prompts = [infill_prompt(self._tokenizer, prompt, suffix) for prompt in prompts]
-        checked = [
-            self._checked(
-                self._tokenizer.encode(self._hopeful(p, "prompt")) if isinstance(p, str) else p,
-                params,
-                "prompt",
-            )
-            for p in prompts
-        ]
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        self.prompts.check_total_text([*texts, *[suffix] * len(prompts)], "prompt")
+        checked = []
+        total = 0
+        for prompt in prompts:
+            if suffix:
+                prompt = infill_prompt(self._tokenizer, prompt, suffix)
+            ids = self.prompts.text(prompt, "prompt") if isinstance(prompt, str) else prompt
+            checked.append(self.prompts.checked(ids, "prompt", has_reply=params.max_tokens != 0))
+            total += len(ids)
+            self.prompts.check_total_tokens(total, "prompt")
         echoes = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in prompts] if echo else None
         form = ReplyForm(structured=content is not None)
         request = Request(checked, params, form=form, logprobs=logprobs, echoes=echoes)
-        return self._constrained(request, content, [])
+        return self._with_stop_tokens(self._constrained(request, content, []))
 
     def chat(
         self,
@@ -84,9 +91,11 @@ class Intake:
         self._check_generates()
         chat_format, tools = self._chat_format(), _callable(chat)
         if len(chat.messages) > self.context:
-            raise self._far_too_long("messages")
-        params, prompt = self._resolved(params), self._hopeful(chat_format.render(chat), "messages")
-        ids = self._checked(self._tokenizer.encode_escaped(prompt), params, "messages")
+            raise self.prompts.far_too_long("messages")
+        params = self._resolved(params)
+        prompt = self.prompts.unless_too_long(self._rendered(chat), "messages")
+        ids = self._tokenizer.encode_escaped(prompt)
+        ids = self.prompts.checked(ids, "messages", has_reply=params.max_tokens != 0)
         form = ReplyForm(
             chat_format.reasoning(prompt, forced=bool(content) or chat.tool_choice == "required"),
             structured=content is not None,
@@ -98,10 +107,11 @@ class Intake:
         shown = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
         request = Request([ids], params, chat=True, form=form, shown=shown, logprobs=logprobs)
         if prediction:
-            start = prediction[: _MOST_CHARACTERS_PER_TOKEN * self.context]
+            start = prediction[: min(_MOST_CHARACTERS_PER_TOKEN * self.context, _LONGEST_PREDICTION)]
             guesses = self._tokenizer.encode_fragment(start)[: self.context]
             request = replace(request, prediction=[token for token in guesses if token < self._vocab_size])
-        return self._constrained(request, content, tools if chat.tool_choice != "none" else [])
+        request = self._constrained(request, content, tools if chat.tool_choice != "none" else [])
+        return self._with_stop_tokens(request)
 
     def pooled(
         self,
@@ -117,53 +127,37 @@ class Intake:
                 "This model has no classifier. Serve a cross-encoder, or use /v1/embeddings.", "model"
             )
         _at_most(len(inputs), self._limits.max_prompts, param, "items", "--max-prompts")
-        encoded = [self._whole(each, params, param) for each in inputs]
+        self.prompts.check_total_text([each for each in inputs if not isinstance(each, list)], param)
+        encoded = []
+        total = 0
+        for each in inputs:
+            encoded.append(self.prompts.whole(each, param))
+            total += len(encoded[-1][0])
+            self.prompts.check_total_tokens(total, param)
         usual = "last" if model.plan.causal else "cls"
         pooling = usual if task == "classify" else model.checkpoint.readout.pooling or usual
         prompts = [ids for ids, _ in encoded]
         return Request(prompts, params, task=task, pooling=pooling, second_texts=[at for _, at in encoded])
 
     def chat_tokens(self, chat: Chat) -> list[int]:
-        return self._tokenizer.encode_escaped(self.countable(self._chat_format().render(chat), "messages"))
+        return self._tokenizer.encode_escaped(
+            self.prompts.unless_uncountable(self._rendered(chat), "messages")
+        )
 
-    def countable(self, text: str, param: str) -> str:
-        """Tokenizing takes a hundred times a text's size in memory, so even counting has a limit."""
-        if self._tokenizer.surely_exceeds(text, self._most_counted):
-            self.check_countable(self._most_counted + 1, param)
-        return text
+    def close(self) -> None:
+        self._grammar_workers.close()
 
-    def check_countable(self, count: int, param: str) -> None:
-        if count > self._most_counted:
-            raise RequestError(f"{param} has over {self._most_counted:,} tokens. Split it.", param)
+    def _rendered(self, chat: Chat) -> str:
+        tools = [vars(tool) for tool in chat.tools]
+        if characters_in([chat.messages, tools, chat.variables]) > self.prompts.longest_text:
+            raise self.prompts.far_too_long("messages")
+        return self._chat_format().render(chat)
 
-    def check_tokens(self, tokens: list[int], param: str) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(
-                    f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
-                )
-
-    def _whole(
-        self, item: str | tuple[str, str] | list[int], params: SamplingParams, param: str
-    ) -> tuple[list[int], int | None]:
-        if isinstance(item, list):
-            ids, second_text = item, None
-        else:
-            texts = [self._hopeful(text, param) for text in ([item] if isinstance(item, str) else item)]
-            ids, second_text = self._tokenizer.encode_whole(*texts)
-        if not ids:
-            raise RequestError(f"{param} has an empty item.", param)
-        return self._checked(ids, params, param), second_text
-
-    def _hopeful(self, text: str, param: str) -> str:
-        """Refuses a text that cannot possibly fit, without tokenizing all of it."""
-        if self._tokenizer.surely_exceeds(text, self.context):
-            raise self._far_too_long(param)
-        return text
-
-    def _far_too_long(self, param: str) -> RequestError:
-        message = f"This model's maximum context length is {self.context} tokens, but the input has far more."
-        return RequestError(f"{message} Shorten it.", param, "context_length_exceeded")
+    def _with_stop_tokens(self, request: Request) -> Request:
+        spelt = {token for stop in request.params.stop for token in self._tokenizer.encode(stop, bos=False)}
+        tokens = (spelt & self._tokenizer.control_tokens) - request.shown
+        spellings = {token: self._tokenizer.spell([token]).decode(errors="replace") for token in tokens}
+        return replace(request, stop_tokens={token: text for token, text in spellings.items() if text})
 
     def _check_generates(self) -> None:
         if not self._model.plan.generates:
@@ -184,10 +178,20 @@ class Intake:
                     f"{name} cannot be used with tools or structured output, whose grammar ends the reply."
                 )
                 raise RequestError(message, name)
-        rules = {f"tool_{n}": _arguments_rule(tool) for n, tool in enumerate(tools)}
-        grammar = self._compiler.compile(
-            request.form.grammars(), rules | ({"content": content} if content else {})
-        )
+        if not self._tokenizer.end_tokens:
+            raise RequestError("This model has no end token, so its output cannot be constrained.")
+        rules = {
+            f"tool_{n}": arguments_rule(
+                f"tools[{tool.name}].parameters", tool.parameters, lenient=not tool.strict
+            )
+            for n, tool in enumerate(tools)
+        }
+        rules |= {"content": content} if content else {}
+        for rule in rules.values():
+            if rule.characters > self._limits.max_schema_chars:
+                fault = f"{rule.param} may have at most {self._limits.max_schema_chars:,} characters."
+                raise RequestError(fault, rule.param, hint="The server's --max-schema-chars sets that.")
+        grammar = Grammar(Definition(request.form.grammars(), rules), self._grammar_workers)
         return replace(request, grammar=grammar, shown=frozenset(self._markers.values()))
 
     def _resolved(self, params: SamplingParams) -> SamplingParams:
@@ -195,8 +199,8 @@ class Intake:
         _at_most(len(params.stop), self._limits.max_stops, "stop", "strings", "--max-stops")
         longest = max(map(len, params.stop), default=0)
         _at_most(longest, self._limits.max_stop_chars, "stop", "characters in one", "--max-stop-chars")
-        self.check_tokens(list(params.logit_bias), "logit_bias")
-        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        self.prompts.check_ids(list(params.logit_bias), "logit_bias")
+        self.prompts.check_ids(params.stop_token_ids, "stop_token_ids")
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
             raise RequestError(f"min_tokens may be at most max_tokens, {params.max_tokens}.", "min_tokens")
         if (
@@ -208,21 +212,6 @@ class Intake:
             name: value for name, value in self._defaults.items() if name not in params.model_fields_set
         }
         return params.model_copy(update=unstated)
-
-    def _checked(self, prompt: list[int], params: SamplingParams, param: str) -> list[int]:
-        if not prompt:
-            if self._tokenizer.bos is None:
-                raise RequestError("The prompt is empty, and this model has no token to start from.", param)
-            prompt = [self._tokenizer.bos]
-        if len(prompt) + (params.max_tokens != 0) > self.context:
-            message = (
-                f"This model's maximum context length is {self.context} tokens"
-                f"{', reply included' * (params.max_tokens != 0)}, but the input has {len(prompt)}. "
-                "Shorten it."
-            )
-            raise RequestError(message, param, "context_length_exceeded")
-        self.check_tokens(prompt, param)
-        return prompt
 
 
 def _at_most(count: int, most: int, param: str, things: str, flag: str) -> None:
@@ -243,13 +232,6 @@ def _callable(chat: Chat) -> list[Tool]:
         raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
     # With `none`, a model is not shown the tools. It needs holding back only if it has seen calls.
     return tools if chat.tool_choice != "none" or chat.has_calls else []
-
-
-def _arguments_rule(tool: Tool) -> Rule:
-    schema, param = tool.parameters or {"properties": {}}, f"tools[{tool.name}].parameters"
-    if schema.get("type") not in (None, "object"):
-        raise RequestError(f'{param} must be a schema of type "object".', param)
-    return json_rule(param, schema | {"type": "object"}, lenient=not tool.strict)
 
 
 def _sampling_defaults(model: Model) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from octavo.model.quant import Floats
-from octavo.server.decoding.grammar import Grammar
+from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.logprobs import Score
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.errors import RequestError
@@ -24,6 +24,7 @@ class Request:
     form: ReplyForm = field(default_factory=ReplyForm)
     grammar: Grammar | None = None  # holds the reply to its form
     shown: frozenset[int] = frozenset()  # control tokens that are part of the form, and so are spelt out
+    stop_tokens: dict[int, str] = field(default_factory=dict)  # the other control tokens that stops spell
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     echoes: list[str] | None = None  # the prompts' texts, if the replies start with them
     prediction: list[int] = field(default_factory=list)  # what the reply may be much like
@@ -35,6 +36,12 @@ class Request:
     def choices(self) -> int:
         """They are numbered by prompt, then by sample."""
         return len(self.prompts) * self.params.n
+
+    def compiled(self) -> "Request":
+        """Returns the request once its grammar, if it has one, is known to work. That can take seconds."""
+        if self.grammar:
+            self.grammar.compile()
+        return self
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,10 @@ class Delta:
     finish_reason: FinishReason | None = None  # set in the choice's last delta, as is `usage`
     usage: Usage | None = None  # a prompt is counted with its first choice only
     vector: Floats | None = None  # pooled hidden states, or a classifier's logits
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + len(self.reasoning) + sum(len(call.arguments) for call in self.calls)
 
     def __bool__(self) -> bool:
         return bool(self.text or self.reasoning or self.calls or self.logprobs or self.finish_reason)

@@ -42,6 +42,7 @@ class Runtime:
     def close(self) -> None:
         if self.disk is not None:
             self.disk.close()
+        self.intake.close()
         self.engine.backend.close()
 
 
@@ -89,7 +90,9 @@ def free_memory(processes: int = 1) -> int:
 
 def blueprint_for(model: Model, capacity: Capacity, settings: EngineSettings) -> Blueprint:
     own_template = _template_source(settings.chat_template)
-    intake = Intake(model, _chat_format(model, own_template), capacity.context, settings)
+    intake = Intake(
+        model, _chat_format(model, own_template, settings.max_template_seconds), capacity.context, settings
+    )
     if settings.kv_cache_dir and not model.plan.causal:
         raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
     page_folder = private_folder(expanded(settings.kv_cache_dir)) if settings.kv_cache_dir else None
@@ -121,11 +124,11 @@ def _template_source(setting: str | None) -> str | None:
     return read_text(expanded(setting))
 
 
-def _chat_format(model: Model, own: str | None) -> ChatFormat | None:
+def _chat_format(model: Model, own: str | None, seconds: float) -> ChatFormat | None:
     tokenizer = model.tokenizer
     sources = tokenizer.chat_templates if own is None else {"default": own}
     try:
-        templates = {name: ChatTemplate(source, tokenizer.roles) for name, source in sources.items()}
+        templates = {name: ChatTemplate(source, tokenizer.roles, seconds) for name, source in sources.items()}
         return ChatFormat(templates, tokenizer.escape) if "default" in templates else None
     except TemplateSyntaxError as error:
         fault = f"not valid Jinja at line {error.lineno}: {error.message}"

@@ -17,7 +17,7 @@ from octavo.server.api.logprobs import MOST_ALTERNATIVES
 from octavo.server.api.messages import ChatMessage
 from octavo.server.api.structured import ResponseFormat, Schema, StructuredOutputs, content_rule
 from octavo.server.api.tools import ChatFields, Effort
-from octavo.server.decoding.grammar import Rule
+from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.params import Integer, SamplingParams
 from octavo.server.errors import RequestError, SettingsError
 

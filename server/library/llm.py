@@ -76,8 +76,9 @@ class LLM:
     ) -> None:
         refuse_unknown(settings, [setting.name for setting in fields(EngineSettings)])
         with in_python_terms():
-            # The limit on prompts guards a server against its clients, and here there are none.
-            chosen = settings_from(EngineSettings, {"max_prompts": 10**6, **settings})
+            # The limits on prompts guard a server against its clients, and here there are none.
+            unlimited = {"max_prompts": 10**6, "max_prompt_tokens": 10**12}
+            chosen = settings_from(EngineSettings, unlimited | settings)
             runtime = start_runtime(os.fspath(model), chosen, progress=progress)
         self.model: str = runtime.model.name
         self.max_model_len: int = runtime.intake.context
@@ -178,9 +179,11 @@ class LLM:
         return requests
 
     def _completion(self, prompts: list[str | list[int]], params: object, given: CheckedOptions) -> Request:
-        return self._runtime.intake.completion(
+        intake = self._runtime.intake
+        request = intake.completion(
             prompts, _params(params), content=given.content(), logprobs=given.logprobs
         )
+        return request.compiled()
 
     def _embedding(self, texts: list[str | list[int]]) -> Request:
         try:
@@ -201,7 +204,7 @@ class LLM:
         )
         return self._runtime.intake.chat(
             chat, _params(params), content=given.content(), logprobs=given.logprobs
-        )
+        ).compiled()
 
     def _pieces(self, request: Request) -> Generator[Output]:
         tokenizer = self._runtime.model.tokenizer

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from octavo.model.batch import Chunk
 
 _SECONDS_WHILE_DECODING = 0.1  # the pause that a prompt may put between the tokens of somebody's stream
+_SECONDS_FOR_ONE_REQUEST = 0.04  # its part of that pause, if the streams are others'
+_EFFICIENT_TOKENS = 64  # but it may always have this many, below which each costs noticeably more
 _SECONDS_OTHERWISE = 1.0  # how long a new request, or a cancellation, may have to wait
 _FEWEST_PROMPT_TOKENS = 16  # with fewer, a step spends most of its time on reading the weights
 _FIRST_GUESS = 1 / 128  # seconds for a token
@@ -21,6 +23,11 @@ class Budget:
         seconds = _SECONDS_WHILE_DECODING if decodes else _SECONDS_OTHERWISE
         left = seconds / (self._seconds_per_token or _FIRST_GUESS) - sum(map(self._cost, decodes))
         return max(_FEWEST_PROMPT_TOKENS, int(left / self._cost(depth)))
+
+    def request_tokens(self, depth: int) -> int:
+        """The most prompt tokens that one request may have in a step in which others decode."""
+        seconds_per_token = (self._seconds_per_token or _FIRST_GUESS) * self._cost(depth)
+        return max(_EFFICIENT_TOKENS, int(_SECONDS_FOR_ONE_REQUEST / seconds_per_token))
 
     def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
         sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]

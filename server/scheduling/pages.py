@@ -67,6 +67,13 @@ class PageManager:
         """The available pages that the sequence takes to compute all its tokens."""
         return sequence.missing_pages - sum(page in self._holders for page in self._lookup(sequence))
 
+    def would_fit(self, sequence: Sequence, beside: list[Sequence]) -> bool:
+        """Says whether the sequence could compute all its tokens if only these others held pages."""
+        shared = self._lookup(sequence)
+        held = set(shared).union(*(other.pages for other in beside))
+        missing = sum(each.missing_pages for each in (sequence, *beside)) - len(shared)
+        return len(held) + missing <= self.size
+
     def awaited_hash(self, sequence: Sequence) -> bytes | None:
         """The hash of the page that the sequence computes next, if it could be shared."""
         number = sequence.computed // PAGE_SIZE

@@ -1,16 +1,23 @@
 """Continuous batching: each step closes the gaps of the running sequences, decodes first."""
 
 import math
-from collections import Counter, OrderedDict
+from bisect import insort
+from collections import Counter
+from collections.abc import Hashable
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
 from typing import NamedTuple
 
 from octavo.model.batch import PAGE_SIZE, Capacity, Chunk
+from octavo.server.scheduling import shares
 from octavo.server.scheduling.budget import Budget
 from octavo.server.scheduling.pages import PageManager, PageStore
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
 _MOST_ROWS_WITH_DRAFTS, _MOST_DRAFTING = 8, 2
+_MOST_LOOKUPS = 4  # of sequences that then do not fit, in one step. Each walks through the prefix cache.
+_ARRIVAL = attrgetter("arrival")
 
 
 class Work(NamedTuple):
@@ -24,8 +31,9 @@ class Scheduler:
 
     A chunk with drafts may yield several tokens. Append them all, and then call `settle`.
 
-    The sequence that has run longest is never preempted and gains in every step, and one sequence always fits
-    the pool. So every sequence ends.
+    Requests share the slots evenly, and a sequence may pass an older one that does not fit yet. The oldest
+    running sequence gives way only to one that is older still, and one sequence always fits the pool. So
+    every sequence ends.
     """
 
     def __init__(
@@ -42,28 +50,35 @@ class Scheduler:
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity, self._budget = capacity, Budget(doubling_depth)
         self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole, store)
-        self.running: list[Sequence] = []  # in order of admission
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # the preempted, then in order of arrival
+        self.running: list[Sequence] = []  # in order of arrival
+        self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
+        self._arrivals = self._steps = 0
+        self._last_steps: dict[Hashable, int] = {}  # of an encoder's running requests
         self._owed = 0  # pages that the running sequences need and do not hold yet
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # since the start
 
     def add(self, sequence: Sequence) -> None:
         assert 0 < len(sequence.tokens) <= self._capacity.context
-        self.waiting[sequence] = None
+        sequence.arrival = self._arrivals
+        self._arrivals += 1
+        self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        else:
+        if sequence in self.running:
             self.running.remove(sequence)
             self.pages.release(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def schedule(self) -> list[Work]:
-        """The step is empty only while every sequence is loading stored pages."""
-        self._preempt_and_admit()
-        shares = self._whole_shares() if self._whole else self._shares()
-        step, spare_outputs = [], self._capacity.outputs - len(shares)  # one row is set aside for each
-        for sequence, share in shares.items():
+        """The step is empty only while every sequence is blocked, or is loading stored pages."""
+        self._preempt_for_running()
+        self._admit_waiting()
+        self._steps += 1
+        counts = self._whole_shares() if self._whole else self._shares()
+        step, spare_outputs = [], self._capacity.outputs - len(counts)  # one row is set aside for each
+        for sequence, share in counts.items():
+            sequence.last_step = self._steps
             start = sequence.computed
             end = min(start + share, sequence.wanted_from + 1 + spare_outputs)
             outputs = max(0, end - sequence.wanted_from)
@@ -104,84 +119,106 @@ class Scheduler:
                 step[number] = Work(sequence, longer, len(drafts))
         return step
 
-    def _preempt_and_admit(self) -> None:
+    def _preempt_for_running(self) -> None:
         """Leaves enough pages available for all the tokens that the running sequences have."""
         for sequence in self.running:
             if sequence.gap > 1:
                 self.pages.adopt(sequence)
         self._owed = sum(sequence.missing_pages for sequence in self.running)
         while self._owed > self.pages.available:
-            self._preempt(self._spare_sibling() or self.running[-1])
+            self._preempt((self._spare_siblings(1) or self.running[-1:])[0])
 
-        # Each group gets one sequence, at the expense of others' siblings, before any gets a second.
-        groups = {sequence.group for sequence in self.running}
-        while first := next((sequence for sequence in self.waiting if sequence.group not in groups), None):
-            while not self._fits(first):
-                if (sibling := self._spare_sibling()) is None:
-                    return
-                self._preempt(sibling)
-            self._admit(first)
-            groups.add(first.group)
-        while self.waiting and self._fits(oldest := next(iter(self.waiting))):
-            self._admit(oldest)
-
-    def _spare_sibling(self) -> Sequence | None:
-        """The newest sequence of the largest group, unless it is the group's only one."""
+    def _admit_waiting(self) -> None:
+        """Admits for the request that has the fewest sequences running, and of those for the oldest."""
+        if not self.waiting:
+            return
+        queues = shares.by_request(self.waiting)
         sizes = Counter(sequence.group for sequence in self.running)
-        newest = max(reversed(self.running), key=lambda sequence: sizes[sequence.group], default=None)
-        return newest if newest and sizes[newest.group] > 1 else None
+        turns = [(sizes[group], queue[0].arrival, queue) for group, queue in queues.items()]
+        heapify(turns)
+        lookups = _MOST_LOOKUPS
+        while turns:
+            size, _, queue = heappop(turns)
+            if lookups <= 0 and self._owed + queue[0].missing_pages > self.pages.available:
+                continue
+            if self._make_room(queue[0], size):
+                self._admit(queue.pop(0))
+                if queue:
+                    heappush(turns, (size + 1, queue[0].arrival, queue))
+            elif len(self.running) == self._capacity.sequences and lookups <= 0:
+                return
+            else:
+                lookups -= 1
+
+    def _make_room(self, sequence: Sequence, siblings_running: int) -> bool:
+        """Preempts those with a weaker claim until the sequence fits, or nobody if that frees too little."""
+        if self._fits(sequence):
+            return True
+        victims = dict.fromkeys(self._spare_siblings(siblings_running + 1))
+        if not siblings_running:  # those that passed it
+            victims |= dict.fromkeys(
+                each for each in reversed(self.running) if each.arrival > sequence.arrival
+            )
+        survivors = [each for each in self.running if each not in victims]
+        if not victims or not self.pages.would_fit(sequence, survivors):
+            return False
+        for victim in victims:
+            self._preempt(victim)
+            if self._fits(sequence):
+                break
+        return True
+
+    def _spare_siblings(self, kept: int) -> list[Sequence]:
+        """Lists all but the first `kept` running sequences of each request, the largest's newest first."""
+        groups = shares.by_request(self.running).values()
+        ranked = [(rank, each.arrival, each) for group in groups for rank, each in enumerate(group[kept:])]
+        return [sequence for _, _, sequence in sorted(ranked, reverse=True)]
 
     def _fits(self, sequence: Sequence) -> bool:
         has_slot = len(self.running) < self._capacity.sequences
         return has_slot and self._owed + self.pages.cost(sequence) <= self.pages.available
 
     def _admit(self, sequence: Sequence) -> None:
-        del self.waiting[sequence]
-        self.running.append(sequence)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_ARRIVAL)
         self.pages.adopt(sequence)
         self._owed += sequence.missing_pages
 
     def _preempt(self, sequence: Sequence) -> None:
         self._owed -= sequence.missing_pages
         self.remove(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        insort(self.waiting, sequence, key=_ARRIVAL)
         self.preemptions += 1
 
     def _shares(self) -> dict[Sequence, int]:
+        """Says how many tokens each sequence computes in this step."""
         ready = self._ready()
-        shares = {sequence: 1 for sequence in ready if sequence.gap == 1}
+        decodes = shares.decodes(ready)
+        counts = dict.fromkeys(decodes, 1)
         if prompts := [sequence for sequence in ready if sequence.gap > 1]:
             depth = max(sequence.computed for sequence in prompts)
-            tokens = self._budget.prompt_tokens([sequence.computed for sequence in shares], depth)
-            shares |= _share_out(prompts, min(tokens, self._capacity.tokens - len(shares)))
-        return shares
+            tokens = self._budget.prompt_tokens([sequence.computed for sequence in decodes], depth)
+            decoding = {sequence.group for sequence in decodes}
+            cap = self._budget.request_tokens(depth)
+            caps = {sequence.group: cap for sequence in prompts if not decoding <= {sequence.group}}
+            counts |= shares.prompt_chunks(prompts, min(tokens, self._capacity.tokens - len(counts)), caps)
+        return counts
 
     def _whole_shares(self) -> dict[Sequence, int]:
-        """The oldest, and then the shortest of the rest while they fit."""
-        shares, room = {}, min(self._capacity.tokens, self._capacity.outputs)
-        for sequence in (*self.running[:1], *sorted(self.running[1:], key=lambda sequence: sequence.gap)):
-            if (room := room - sequence.gap) >= 0:
-                shares[sequence] = sequence.gap
-        return shares
+        room = min(self._capacity.tokens, self._capacity.outputs)
+        picked = shares.whole_inputs(self.running, room, self._last_steps)
+        self._last_steps = {each.group: self._last_steps.get(each.group, -1) for each in self.running}
+        self._last_steps |= {each.group: self._steps for each in picked}
+        return {sequence: sequence.gap for sequence in picked}
 
     def _ready(self) -> list[Sequence]:
         """Of the sequences that need the same page next, the oldest computes it and the rest wait."""
         ready, claimed, loading = [], set(), self.pages.restore(self.running)
         for sequence in self.running:
+            if sequence.blocked or sequence in loading:
+                continue
             awaited = self.pages.awaited_hash(sequence)
-            if sequence not in loading and (awaited is None or awaited not in claimed):
+            if awaited is None or awaited not in claimed:
                 ready.append(sequence)
                 claimed.add(awaited)
         return ready
-
-
-def _share_out(prompts: list[Sequence], tokens: int) -> dict[Sequence, int]:
-    """The oldest prompt is sure of half, so none starves. The rest goes to the shortest, so they pass it."""
-    shares = {prompts[0]: min(prompts[0].gap, (tokens + 1) // 2)}
-    tokens -= shares[prompts[0]]
-    for sequence in sorted(prompts, key=lambda sequence: sequence.gap):
-        if extra := min(tokens, sequence.gap - shares.get(sequence, 0)):
-            shares[sequence] = shares.get(sequence, 0) + extra
-            tokens -= extra
-    return shares

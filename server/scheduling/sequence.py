@@ -20,6 +20,9 @@ class Sequence:
         self.drafts: list[int] = []  # guesses at the tokens that follow
         self.second_text: int | None = None  # where that starts, if the prompt is a pair of texts
         self.pages: list[int] = []
+        self.blocked = False  # its grammar has yet to say what may come next, so it takes no step
+        self.arrival = 0  # its place in the order in which the scheduler got its sequences
+        self.last_step = -1  # the number of the latest step that it took
         self.cached_tokens: int | None = None  # how many it found in the prefix cache before it first ran
         self._hashes = [sha256(salt.encode()).digest()]
 

@@ -10,9 +10,9 @@ _SPELLINGS = (
 )
 
 
-def infill_prompt(tokenizer: Tokenizer, prefix: str | list[int], suffix: str) -> list[int]:
+def infill_prompt(tokenizer: Tokenizer, prefix: str | list[int], suffix: str) -> str:
     for before, between, after in _SPELLINGS:
         if all(tokenizer.find(marker) is not None for marker in (before, between, after)):
             text = prefix if isinstance(prefix, str) else tokenizer.decode(prefix)
-            return tokenizer.encode(before + text + between + suffix + after)
+            return before + text + between + suffix + after
     raise RequestError("suffix needs a model with fill-in-the-middle tokens. Leave it out.", "suffix")

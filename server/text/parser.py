@@ -1,8 +1,7 @@
 """Splits a reply into reasoning, content and tool calls as it arrives, wherever its pieces happen to end."""
 
-import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from octavo.server.text.detokenizer import utf8_decoder
@@ -37,7 +36,7 @@ class ReplyParser:
     """
 
     def __init__(self, form: ReplyForm) -> None:
-        self._form, self._triggers = form, [trigger.encode() for trigger in form.triggers]
+        self._form, self._triggers = form, form.trigger_bytes
         self._answer = self._head if form.tool_choice == "required" else self._content
         starts = {
             Reasoning.NEVER: self._answer,
@@ -74,7 +73,7 @@ class ReplyParser:
         """Space may come before a tag or a call, but where a grammar allows some, it is content."""
         return self._buffer if self._form.structured else self._buffer.lstrip(_SPACE)
 
-    def _before(self, markers: list[bytes], final: bool) -> tuple[int, bool]:
+    def _before(self, markers: Sequence[bytes], final: bool) -> tuple[int, bool]:
         """How much surely comes before a marker and the space that leads to it, and whether one is there."""
         at = first_of(markers, self._buffer)
         if at is None and final:
@@ -116,21 +115,17 @@ class ReplyParser:
             parts.content += self._take(size)
         else:
             start = self._beginning()
-            called = start.startswith(tuple(self._triggers))
+            called = start.startswith(self._triggers)
             undecided = not final and any(trigger.startswith(start) for trigger in self._triggers)
             if not called and not undecided:
-                self._triggers = []  # a call could only have come first
+                self._triggers = ()  # a call could only have come first
                 parts.content += self._take(len(self._buffer))
         if called:
             self._state = self._head
         return called
 
     def _head(self, parts: Parts, final: bool) -> bool:
-        syntax = self._form.syntax
-        starts, names = (
-            "|".join(map(re.escape, each)) for each in ((*syntax.openings, syntax.between), self._form.tools)
-        )
-        head = re.search(f"(?:{starts})({names}){re.escape(syntax.middle)}".encode(), self._buffer)
+        head = self._form.call_head.search(self._buffer)
         if head:
             self._take(head.end())
             parts.calls.append(CallDelta(self.calls, "", f"call_{secrets.token_hex(12)}", head[1].decode()))

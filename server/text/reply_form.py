@@ -1,8 +1,10 @@
 """What a reply may consist of: reasoning, then content, tool calls or both. And the grammar for that."""
 
 import json
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Literal
 
 from octavo.server.text.tool_syntax import HERMES, ToolSyntax
@@ -51,6 +53,18 @@ class ReplyForm:
         after = syntax.middle if self.structured else syntax.middle[:1]
         heads = (start + name + after for start in syntax.openings for name in self.tools)
         return (*heads, *syntax.triggers)
+
+    @cached_property
+    def trigger_bytes(self) -> tuple[bytes, ...]:
+        return tuple(trigger.encode() for trigger in self.triggers)
+
+    @cached_property
+    def call_head(self) -> re.Pattern[bytes]:
+        """Matches a call up to its arguments, and captures the tool's name."""
+        syntax = self.syntax
+        starts = "|".join(map(re.escape, (*syntax.openings, syntax.between)))
+        names = "|".join(map(re.escape, self.tools))
+        return re.compile(f"(?:{starts})({names}){re.escape(syntax.middle)}".encode())
 
     def grammars(self) -> dict[str, str]:
         """In Lark. A reply must match one of them."""

@@ -10,8 +10,8 @@ import pytest
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.api import json_limits
-from octavo.server.decoding.grammar import GrammarCompiler
 from octavo.server.decoding.params import SamplingParams
+from tests.support import tiny
 from tests.support.servers import HEAD, Turnstile, error_of, eventually, hosting, serving
 
 # Megabytes of events, which is more than the sockets between the two ends will hold.
@@ -34,7 +34,7 @@ def strict(tiny_llama):
         ({"stop": "x" * 1024}, {"stop": "x" * 1025}, "--max-stop-chars"),
         (
             {"structured_outputs": {"regex": "a"}},
-            {"structured_outputs": {"regex": "a" * 200}},
+            {"structured_outputs": {"regex": "a" * 201}},
             "--max-schema-chars",
         ),
     ],
@@ -42,17 +42,6 @@ def strict(tiny_llama):
 def test_a_refusal_names_its_flag(strict, within, beyond, flag):
     assert strict.complete(max_tokens=1, **within).choices
     assert flag in strict.refusal("/v1/completions", **{"prompt": "a"} | beyond).message
-
-
-def test_slow_grammars_are_given_up_and_cannot_pile_up(strict, monkeypatch):
-    over, body = threading.Event(), {"prompt": "a", "structured_outputs": {"regex": "a"}}
-    monkeypatch.setattr(GrammarCompiler, "_compile", lambda *_: over.wait(60))
-    for _ in range(2):
-        assert "--max-grammar-seconds" in strict.refusal("/v1/completions", **body).message
-    assert strict.refusal("/v1/completions", 429, **body).code == "server_overloaded"
-    over.set()
-    monkeypatch.undo()
-    assert strict.complete(**body).choices[0].text == "a"
 
 
 def test_a_body_is_counted_as_it_arrives(tiny_runtime):
@@ -82,7 +71,7 @@ def test_a_hopeless_prompt_is_not_tokenized_whole(server, monkeypatch, route, fi
     seen, ids = [], Tokenizer._ids
     monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: seen.append(len(text)) or ids(self, text))
     monkeypatch.setattr(Tokenizer, "encode_whole", None)
-    assert server.refusal(route, **{field: "word " * 2_000_000}).code == "context_length_exceeded"
+    assert server.refusal(route, **{field: "word " * 400_000}).code == "context_length_exceeded"
     assert 0 < sum(seen) < 10_000
 
 
@@ -203,3 +192,59 @@ def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):
     with hosting(tiny_runtime) as server:
         assert server.refusal("/v1/completions", 429, prompt="a" * 300_000).code == "server_overloaded"
         assert server.complete().choices
+
+
+def test_a_long_text_is_counted_in_slices(server, monkeypatch):
+    sizes, ids = [], Tokenizer._ids
+    monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text))
+    assert "over 262,144 tokens" in server.refusal("/tokenize", prompt="1" * 2_000_000).message
+    assert max(sizes) <= 65_536
+    assert sum(sizes) < 400_000
+
+
+@pytest.mark.parametrize(
+    "body", [{"prompt": " " * 3_000_000}, {"messages": [{"role": "user", "content": " " * 3_000_000}]}]
+)
+def test_a_text_of_megabytes_is_not_tokenized(server, monkeypatch, body):
+    monkeypatch.setattr(Tokenizer, "_ids", None)
+    assert server.refusal("/tokenize", **body).param == next(iter(body))
+
+
+def test_the_prompts_of_a_request_have_a_limit_in_all(tiny_llama):
+    with serving(tiny_llama, backend="numpy", max_prompt_tokens=20) as server:
+        assert server.complete([[5] * 10] * 2, max_tokens=1).choices
+        for route, body in [
+            ("/v1/completions", {"prompt": [[5] * 7] * 3}),
+            ("/v1/embeddings", {"input": [[5] * 7] * 3}),
+            ("/v1/rerank", {"query": "a" * 15, "documents": ["b"] * 9}),
+        ]:
+            assert "--max-prompt-tokens" in server.refusal(route, **body).message
+
+
+def test_the_text_of_a_reply_has_a_limit(tiny_runtime):
+    letters = {"logit_bias": {str(tiny.tokenizer().token_to_id("a")): 100}}
+    with hosting(tiny_runtime, max_reply_bytes=50) as server:
+        assert server.complete(max_tokens=50, **letters).choices[0].text == "a" * 50
+        assert server.complete(max_tokens=51, stream=True, **letters)
+        for body in ({"max_tokens": 51}, {"echo": True, "n": 6, "stream": True, "max_tokens": 0}):
+            refusal = server.refusal("/v1/completions", prompt="b" * 10, **letters, **body)
+            assert "--max-reply-bytes" in refusal.message
+
+
+def test_choices_are_made_only_as_they_can_run(tiny_runtime):
+    engine = tiny_runtime.engine
+    params = SamplingParams(n=100, max_tokens=3, ignore_eos=True)
+    requests = [tiny_runtime.intake.completion([[token]], params) for token in range(5, 10)]
+    for request in requests:
+        engine.add(request)
+    finished = 0
+    while engine.busy:
+        finished += sum(bool(delta.finish_reason) for _, delta in engine.step())
+        assert len(engine.scheduler.running) + len(engine.scheduler.waiting) <= 2 * 64
+    assert finished == 500
+
+
+def test_a_request_may_have_512_tools(server):
+    tools = [{"function": {"name": f"f{number}"}} for number in range(513)]
+    refusal = server.refusal("/v1/chat/completions", messages=[{"role": "user", "content": ""}], tools=tools)
+    assert (refusal.param, "512" in refusal.message) == ("tools", True)

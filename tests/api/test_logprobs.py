@@ -84,3 +84,16 @@ def test_bytes_join_to_the_content_even_for_part_of_a_character(tmp_path):
         (choice,) = server.chat(logprobs=True, stop="he").choices
     assert choice.message.content == "é t"
     assert [each.bytes for each in choice.logprobs.content] == [[0xC3], [0xA9], list(b" t")]
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_offsets_index_the_text_after_bytes_that_make_no_character(server, echo):
+    pieces = server.runtime.model.tokenizer.token_bytes
+    likely = {str(pieces.index(piece)): 100 for piece in (b"\xe6", b"\x9d", b"\xf0", b"a", b"b")}
+    prompt = [pieces.index(piece) for piece in (b"\xe6", b"a", b"\xe6")]
+    fields = {"logit_bias": likely, "temperature": 2, "seed": 1, "n": 4, "max_tokens": 60, "logprobs": 0}
+    for choice in server.complete(prompt, echo=echo, **fields).choices:
+        places = zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
+        letters = [(offset, token) for token, offset in places if token in ("a", "b")]
+        assert letters == [(offset, letter) for offset, letter in enumerate(choice.text) if letter in "ab"]
+        assert "\ufffd" in choice.text

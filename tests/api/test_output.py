@@ -132,3 +132,11 @@ def test_a_silent_stream_gets_comments_unless_they_are_off(tmp_path, monkeypatch
         text = server.http.post("/v1/completions", json={"prompt": "a", "stream": True, "max_tokens": 1}).text
     assert text.startswith(":") == commented
     assert [line for line in text.splitlines() if line.startswith("data:")][-1] == "data: [DONE]"
+
+
+def test_a_stop_string_may_spell_a_control_token(server):
+    biased = {"logit_bias": {str(tiny.CONTROL_TOKENS.index("<|im_start|>")): 100}, "max_tokens": 5}
+    assert server.complete(**biased).choices[0].finish_reason == "length"
+    for ask in (server.complete, server.chat):
+        reply = ask(stop=["<|im_start|>"], **biased)
+        assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 1)

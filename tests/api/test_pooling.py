@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
-from tests.support.servers import serving, strict
+from tests.support.servers import hosting, serving, strict
 
 REAL, RANDOM = np.load(tiny.GOLDEN / "encoders.npz"), np.load(tiny.GOLDEN / "families.npz")
 
@@ -110,3 +110,16 @@ def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
 )
 def test_refused(minilm, route, body, cause):
     assert cause in minilm.refusal(route, **body).message
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("/v1/embeddings", {"input": "x"}), ("/v1/rerank", {"query": "x", "documents": ["y"]})],
+)
+def test_a_vector_never_goes_out_under_another_models_name(tiny_runtime, caplog, route, body):
+    with hosting(tiny_runtime) as server:
+        assert "'*'" not in server.refusal(route, 404, model="other", **body).message
+    with hosting(tiny_runtime, served_model_name=("*",)) as server:
+        names = [server.http.post(route, json={"model": "other", **body}).json()["model"] for _ in range(2)]
+    assert names == [server.model] * 2
+    assert caplog.text.count("'other'") == 1

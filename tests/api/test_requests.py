@@ -1,6 +1,7 @@
 """What the server accepts, and how it refuses the rest."""
 
 import codecs
+import gzip
 
 import jsonschema
 import openai
@@ -51,7 +52,7 @@ def test_null_is_the_same_as_leaving_out(server):
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 9999]
+    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800}', b'{"top_p": NaN}', b"[" * 9999]
 )
 def test_a_malformed_body(server, body):
     response = server.http.post(COMPLETIONS, content=body)
@@ -199,10 +200,11 @@ def test_one_model(smollm):
     assert error_of(smollm.http.get("/v1/models/other")).code == "model_not_found"
 
 
-def test_unknown_fields_and_hints_are_ignored_and_logged_once(server, caplog):
+def test_unknown_fields_and_hints_are_ignored_and_logged_once(tiny_runtime, caplog):
     caplog.set_level("INFO", "octavo")
     ignored = {"new\nfield": 1, "user": "u", "metadata": {"a": "b"}, "service_tier": "auto"}
-    assert server.chat(**ignored).choices == server.chat(**ignored).choices == server.chat().choices
+    with hosting(tiny_runtime) as server:
+        assert server.chat(**ignored).choices == server.chat(**ignored).choices == server.chat().choices
     assert [caplog.text.count(repr(name)) for name in ignored] == [1] * 4
 
 
@@ -248,3 +250,28 @@ def test_the_openapi_document_describes_the_bodies(server):
     jsonschema.validate({"messages": HELLO, "tool_choice": "none"}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"messages": HELLO, "top_logprobs": "many"}, schema)
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (r"done \ud83d", "done \ufffd"),
+        (r"\uDE00\ud83d\ud83d\ude00", "\ufffd\ufffd😀"),
+        (r"\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+    ],
+)
+def test_half_of_a_surrogate_pair_reads_as_a_replacement_character(server, sent, read):
+    reply = server.http.post("/tokenize", content=f'{{"prompt": "{sent}"}}')
+    assert reply.json()["tokens"] == tiny.tokenizer().encode(read).ids
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content-Encoding": "gzip"}])
+def test_a_compressed_body_is_called_that(server, headers):
+    body = b'{"prompt": "a"}'
+    refused = server.http.post("/tokenize", content=gzip.compress(body), headers=headers)
+    assert (refused.status_code, "gzip" in error_of(refused).message) == (415, True)
+    assert server.http.post("/tokenize", content=body, headers=headers).status_code == 200
+
+
+def test_the_list_of_models_may_end_in_a_slash(server):
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()

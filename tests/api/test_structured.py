@@ -119,7 +119,7 @@ def test_json_object_allows_eight_spaces_in_a_row_and_no_more(tmp_path):
         {"response_format": as_format({"$ref": "#"})},
         {"response_format": as_format({"enum": [{"id": 1234567890123456789}]})},
         {"structured_outputs": {"regex": r"[^\s\S]"}},
-        {"structured_outputs": {"regex": "a" * 200_000}},
+        {"structured_outputs": {"regex": "a" * 200_001}},
         {"stop_token_ids": [5], "structured_outputs": {"regex": "a"}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "yaml"}},
@@ -172,3 +172,51 @@ def test_parse_with_the_async_client_and_its_stream_helper(smollm):
     whole, streamed = (reply.choices[0].message.parsed for reply in asyncio.run(ask()))
     assert isinstance(whole, Dog)
     assert whole == streamed
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    with scripted(tmp_path_factory.mktemp("scripted"), "hermes") as server:
+        yield server
+
+
+def as_tool(schema):
+    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+
+def called(server, arguments, schema):
+    script = f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+    ((_, arguments),) = said(server, script, tools=as_tool(schema))[2]
+    return arguments
+
+
+@pytest.mark.parametrize(
+    "string", [r"Montr\u00e9al \u00C9", r"\ud83e\udd99", r"a\/b \\/ \\\/ /", r"\" \b\f\n\r\t \u0000"]
+)
+def test_every_escape_of_json_is_allowed(model, string):
+    text = f'{{"a": "{string}"}}'
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}}
+    assert said(model, text, response_format={"type": "json_object"})[1] == text
+    assert said(model, text, response_format=as_format(schema))[1] == text
+    assert called(model, text, schema) == text
+
+
+def test_an_escaped_slash_is_json_only(model):
+    assert said(model, r"\/", structured_outputs={"regex": r"\\u002f"})[1] == r"\u002f"
+
+
+def test_an_object_that_lists_no_properties_is_open_unless_it_is_a_tools_arguments(model):
+    empty = {"type": "object", "properties": {}}
+    schema = {"type": "object", "properties": {"args": empty}}
+    text = '{"args": {"q": "tea"}}'
+    assert said(model, text, response_format=as_format(schema))[1] == text
+    assert said(model, text, response_format=as_format(empty))[1] == text
+    assert called(model, text, schema) == text
+    assert called(model, text, empty) == "{}"
+
+
+def test_a_schema_is_measured_as_it_was_sent(server):
+    schema = {"properties": {f"k{n}": {"properties": {"a": {}}} for n in range(5500)}}
+    schema = {"$defs": {"unused": schema}, "const": 1}
+    assert 130_000 < len(json.dumps(schema, separators=(",", ":"))) < 200_000
+    assert server.complete(response_format=as_format(schema)).choices[0].text == "1"

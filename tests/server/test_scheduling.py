@@ -1,6 +1,7 @@
 """The scheduler and the page manager, with a stand-in for the model that checks what each page holds."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -227,3 +228,75 @@ def test_the_budget_shrinks_with_depth():
     budget.record([Chunk([0] * 100, 950, [], 0)], seconds=0.1)  # so a shallow token takes half a millisecond
     assert [budget.prompt_tokens([], depth) for depth in (0, 3000)] == pytest.approx([2000, 500], abs=1)
     assert budget.prompt_tokens([9000] * 10, 1000) == pytest.approx(50, abs=1)
+
+
+def test_a_step_is_shared_among_requests_before_their_sequences():
+    simulation = Simulation(tokens=40, sequences=16)
+    for token in range(12):
+        simulation.add([token] * 18, group="batch")
+    chat = simulation.add([99] * 20)
+    assert simulation.step()[chat] == 20
+
+
+def test_an_encoders_requests_take_turns():
+    scheduler = Scheduler(Capacity(tokens=64, outputs=64, sequences=16, context=64, pages=64), whole=True)
+    for group in ["batch"] * 10 + ["other"]:
+        scheduler.add(Sequence([1] * 60, wanted_from=0, group=group))
+    order = []
+    for _ in range(3):
+        (work,) = step = scheduler.schedule()
+        scheduler.complete(step, 0.001)
+        scheduler.remove(work.sequence)
+        order.append(work.sequence.group)
+    assert order == ["batch", "other", "batch"]
+
+
+def test_slots_are_shared_evenly():
+    simulation = Simulation(sequences=8)
+    for group in ("first", "second"):
+        for token in range(20):
+            simulation.add([token], 100, group=group)
+        simulation.step()
+    assert Counter(sequence.group for sequence in simulation.step()) == {"first": 4, "second": 4}
+
+
+def test_a_request_with_many_choices_does_not_slow_anothers_steps():
+    simulation = Simulation(sequences=64, outputs=64)
+    many = [simulation.add([token], 10, group="many") for token in range(48)]
+    one = simulation.add([99], 10)
+    simulation.step()
+    steps = [simulation.step() for _ in range(3)]
+    assert [(len(step), one in step) for step in steps] == [(17, True)] * 3
+    assert {sequence for step in steps for sequence in step} == {*many, one}
+
+
+def test_nobody_is_preempted_if_that_would_free_too_little():
+    simulation = Simulation(pages=64, context=1024, tokens=1024)
+    for _ in range(8):
+        simulation.add([1] * 400, 40, group="many")
+    simulation.step()
+    simulation.add([2] * 700)
+    steps = 1
+    while simulation.lengths:
+        simulation.step()
+        steps += 1
+    assert simulation.scheduler.preemptions == 0
+    assert steps <= 44
+
+
+def test_a_short_request_passes_one_that_does_not_fit_yet():
+    simulation = Simulation(pages=8, context=128)
+    simulation.add([1] * 64, 10)
+    simulation.step()
+    long, short = simulation.add([2] * 100), simulation.add([3] * 10)
+    step = simulation.step()
+    assert (long in step, short in step) == (False, True)
+
+
+def test_a_blocked_sequence_keeps_its_place_and_takes_no_step():
+    simulation = Simulation()
+    blocked, other = simulation.add([1], 10), simulation.add([2], 10)
+    simulation.step()
+    blocked.blocked = True
+    assert simulation.step() == {other: 1}
+    assert blocked in simulation.scheduler.running

@@ -60,3 +60,45 @@ def test_templates_have_what_transformers_gives_them(source, expected):
 def test_templates_are_sandboxed(source):
     with pytest.raises(RequestError, match="unsafe"):
         ChatTemplate(source, {}).render([], {})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+    ],
+)
+def test_a_template_has_a_time_limit(source):
+    with pytest.raises(RequestError, match="took over"):
+        ChatTemplate(source, {}, seconds=0.05).render([], {})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ ' ' * 10**11 }}",
+        "{{ [0] * 10**11 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a'.ljust(10**11) }}",
+        "{{ 'a' | center(10**11) }}",
+        "{{ [[1]] | tojson(indent=10**11) }}",
+        "{% set s = namespace(a='a') %}{% for _ in range(99) %}{% set s.a = s.a ~ s.a %}{% endfor %}",
+        "{% set a = 'a' * 10**7 %}{% for _ in range(99999) %}{{ a }}{% endfor %}",
+    ],
+)
+def test_a_template_has_a_size_limit(source):
+    with pytest.raises(RequestError, match="made over"):
+        ChatTemplate(source, {}).render([], {})
+
+
+def test_a_stop_may_mix_text_and_control_tokens():
+    finder = StopFinder(["a<end>b"], {7: "<end>"})
+    assert [finder.push(b"x", 7), finder.push(b"a"), finder.push(b"", 7)] == [b"x", b"", b""]
+    assert (finder.push(b"b"), finder.found) == (b"", True)
+
+
+def test_many_long_stops_hold_back_only_what_could_start_one():
+    finder = StopFinder(["a" * 1020 + f"{number:04}" for number in range(64)])
+    assert b"".join(finder.push(b"a" * 10) for _ in range(110)) == b"a" * 80
+    assert (finder.push(b"0063"), finder.found) == (b"", True)

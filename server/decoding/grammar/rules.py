@@ -7,11 +7,15 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from octavo.server.decoding.grammar import Rule
+from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.errors import RequestError
 
-# A weak model that is free to write whitespace may never write anything else.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,8}"}
+_JSON_OPTIONS = {
+    # A weak model that is free to write whitespace may never write anything else.
+    "whitespace_pattern": r"[ \t\r\n]{1,8}",
+    # Otherwise a model that starts to write \u00e9 is forced to end it as some control character.
+    "json_allow_general_unicode_escapes": True,
+}
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 _HOLD_A_SCHEMA = (
     "items",
@@ -30,6 +34,7 @@ _COMBINE = ("$ref", "anyOf", "oneOf")
 
 def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> Rule:
     """`lenient` passes over keywords that llguidance cannot enforce, which are otherwise an error."""
+    characters = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
     schema = copy.deepcopy(schema)
     nodes = list(_schemas(schema))
     for node in nodes:
@@ -37,21 +42,36 @@ def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> R
         _keep_exact(node, param)
     for node in () if any(map(_merges, nodes)) else nodes:
         _close(node)
-    return Rule(param, {"json_schema": schema | {"x-guidance": _JSON_OPTIONS | {"lenient": lenient}}})
+    options = _JSON_OPTIONS | {"lenient": lenient}
+    return Rule(param, {"json_schema": schema | {"x-guidance": options}}, characters)
+
+
+def arguments_rule(param: str, schema: dict[str, Any] | None, *, lenient: bool) -> Rule:
+    """For a tool's arguments, which are an object. A tool that lists no parameters takes none."""
+    schema = schema or {"properties": {}}
+    if schema.get("type") not in (None, "object"):
+        raise RequestError(f'{param} must be a schema of type "object".', param)
+    rule = json_rule(param, schema | {"type": "object"}, lenient=lenient)
+    root = rule.definition["json_schema"]
+    if root.get("properties") == {} and not _merges(root) and not _needs_other_keys(root):
+        root["additionalProperties"] = False
+    return rule
 
 
 def regex_rule(param: str, regex: str) -> Rule:
-    return lark_rule(param, f"start: /{regex_to_lark(regex, 'dw')}/" if regex else 'start: ""')
+    lark = f"start: /{regex_to_lark(regex, 'dw')}/" if regex else 'start: ""'
+    return Rule(param, {"lark_grammar": lark}, len(regex))
 
 
 def choice_rule(param: str, choices: list[str]) -> Rule:
-    return lark_rule(
-        param, "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in choices)
+    quoted = [json.dumps(choice, ensure_ascii=False) for choice in choices]
+    return Rule(
+        param, {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(quoted)}, sum(map(len, quoted))
     )
 
 
 def lark_rule(param: str, lark: str) -> Rule:
-    return Rule(param, {"lark_grammar": lark})
+    return Rule(param, {"lark_grammar": lark}, len(lark))
 
 
 def _schemas(node: Any) -> Iterator[dict[str, Any]]:
@@ -106,10 +126,14 @@ def _merges(schema: dict[str, Any]) -> bool:
 
 
 def _close(schema: dict[str, Any]) -> None:
-    """An object that lists its properties gets no others. They would be valid, but nobody wants them."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(properties, dict) and isinstance(required, list):
-        needs_others = any(key in schema for key in _ADD_KEYS) or any(
-            str(k) not in properties for k in required
-        )
-        schema |= {} if needs_others else {"additionalProperties": False}
+    """An object that lists some properties gets no others. They would be valid, but nobody wants them."""
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and properties and not _needs_other_keys(schema):
+        schema["additionalProperties"] = False
+
+
+def _needs_other_keys(schema: dict[str, Any]) -> bool:
+    required = schema.get("required", [])
+    if not isinstance(required, list) or any(key in schema for key in _ADD_KEYS):
+        return True
+    return any(str(key) not in schema["properties"] for key in required)

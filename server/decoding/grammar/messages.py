@@ -1,0 +1,71 @@
+"""What the server and a grammar worker tell each other. Each request has a channel to itself.
+
+The server sends a `Definition`. The worker answers `Started`, and then the `Allowed` of an empty reply. After
+that, it answers each `Advance` with an `Allowed`, in order. A `Refusal` or a `Killed` is the last message.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+START = -1  # stands for a choice in the `Allowed` that all choices start from
+SHARED, PRIVATE = b"s", b"p"  # what the fork server is sent with a request's socket: the worker to give it
+TOKEN_SECONDS = 2  # of CPU time, which a private worker may spend on one token
+
+
+class Limits(NamedTuple):
+    compile_seconds: float
+    megabytes: int  # by which a worker may grow
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A grammar that came from one field of a request."""
+
+    param: str
+    definition: dict[str, Any]  # as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}
+    characters: int  # of the field as it was sent, without the white space between JSON's tokens
+
+
+class Definition(NamedTuple):
+    """A reply must match one of the alternatives: Lark grammars, in which `@name` stands for a rule.
+
+    They are separate because llguidance's lexer never backs up, so in one grammar a JSON answer and a tool
+    call that begin alike would shut each other out.
+    """
+
+    alternatives: dict[str, str]
+    rules: dict[str, Rule]
+
+
+class Advance(NamedTuple):
+    choice: int
+    events: list[int | str]  # a token that was emitted, or the name of an alternative that is ruled out
+
+
+class Forget(NamedTuple):
+    choice: int
+
+
+class Started(NamedTuple):
+    """If the worker dies before its next message, this request's grammar was the cause."""
+
+
+class Allowed(NamedTuple):
+    """What may come next in one choice."""
+
+    choice: int
+    complete: bool  # nothing but an end token
+    mask: bytes  # a bit for each token, lowest first
+    forced: list[int]  # the next tokens, as far as the grammar leaves no choice about them
+    seconds: float  # of CPU time that this took
+
+
+class Refusal(NamedTuple):
+    fault: str
+    param: str | None = None
+
+
+class Killed(NamedTuple):
+    """Sent by the fork server for a private worker that was ended by a signal."""
+
+    signal: int

@@ -1,0 +1,72 @@
+"""Shares one step's tokens among requests first, and then among each request's sequences.
+
+Every list here is in order of arrival.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+from octavo.server.scheduling.sequence import Sequence
+
+K = TypeVar("K")
+
+# A request decodes at most this many times the rows of the smallest. A step of 16 is efficient already.
+_MOST_ROWS_FOR_EACH = 16
+
+
+def by_request(sequences: Iterable[Sequence]) -> dict[Hashable, list[Sequence]]:
+    groups: dict[Hashable, list[Sequence]] = {}
+    for sequence in sequences:
+        groups.setdefault(sequence.group, []).append(sequence)
+    return groups
+
+
+def decodes(ready: list[Sequence]) -> list[Sequence]:
+    """Picks the sequences that get one token. Those of a request that has too many take turns."""
+    if len(ready) <= _MOST_ROWS_FOR_EACH:
+        return [sequence for sequence in ready if sequence.gap == 1]
+    groups = by_request(ready).values()
+    most = _MOST_ROWS_FOR_EACH * min(map(len, groups))
+    picked = []
+    for group in groups:
+        decoding = [sequence for sequence in group if sequence.gap == 1]
+        if len(decoding) > most:
+            decoding.sort(key=lambda sequence: sequence.last_step)
+        picked += decoding[:most]
+    return picked
+
+
+def prompt_chunks(prompts: list[Sequence], tokens: int, caps: Mapping[Hashable, int]) -> dict[Sequence, int]:
+    """Shares the tokens among the prompts. A request that is in `caps` gets no more than that."""
+    groups = by_request(prompts)
+    demands = {key: sum(sequence.gap for sequence in group) for key, group in groups.items()}
+    shares: dict[Sequence, int] = {}
+    for key, share in _share_out(demands, tokens, caps).items():
+        shares |= _share_out({sequence: sequence.gap for sequence in groups[key]}, share, {})
+    return shares
+
+
+def whole_inputs(running: list[Sequence], tokens: int, last_steps: Mapping[Hashable, int]) -> list[Sequence]:
+    """Picks an encoder's inputs: each request's oldest in turn, and then the shortest, while they fit."""
+    groups = by_request(running)
+    firsts = [groups[key][0] for key in sorted(groups, key=lambda key: last_steps.get(key, -1))]
+    others = sorted((each for group in groups.values() for each in group[1:]), key=lambda each: each.gap)
+    picked = []
+    for sequence in (*firsts, *others):
+        if sequence.gap <= tokens:
+            tokens -= sequence.gap
+            picked.append(sequence)
+    return picked
+
+
+def _share_out(demands: dict[K, int], tokens: int, caps: Mapping[K, int]) -> dict[K, int]:
+    """The oldest is sure of half, so none starves. The rest goes to the smallest, so that they pass it."""
+    most = {key: min(demand, caps.get(key, demand)) for key, demand in demands.items()}
+    oldest = next(iter(demands))
+    shares = {oldest: min(most[oldest], (tokens + 1) // 2)}
+    tokens -= shares[oldest]
+    for key in sorted(demands, key=demands.__getitem__):
+        if extra := min(tokens, most[key] - shares.get(key, 0)):
+            shares[key] = shares.get(key, 0) + extra
+            tokens -= extra
+    return shares
