@@ -1,4 +1,4 @@
-"""GET / and /web/{name}: the browser page. Its files are the same for everyone, so they need no key."""
+"""GET / and /web/...: the browser page. Its files are the same for everyone, so they need no key."""
 
 from hashlib import sha256
 from pathlib import Path
@@ -8,9 +8,19 @@ from fastapi import APIRouter, HTTPException, Request, Response
 router = APIRouter(include_in_schema=False)
 
 # Not from `mimetypes`, which asks the host: a browser refuses a module that comes with the wrong type.
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _FOLDER = Path(__file__).parent.parent / "web"
-_ASSETS = {file.name: file for kind in ("css", "js", "svg") for file in _FOLDER.glob(f"*.{kind}")}
+_ASSETS = {
+    file.relative_to(_FOLDER).as_posix(): file
+    for pattern in ("*.css", "*.js", "*.svg", "vendor/*.mjs")
+    for file in _FOLDER.glob(pattern)
+}
 _POLICY = (
     "default-src 'self'",
     "base-uri 'none'",
@@ -38,6 +48,11 @@ def asset(name: str, http: Request) -> Response:
     if name not in _ASSETS:
         raise HTTPException(404)
     return _file(http, _ASSETS[name])
+
+
+@router.api_route("/web/vendor/{name}", methods=["GET", "HEAD"])
+def vendored_asset(name: str, http: Request) -> Response:
+    return asset(f"vendor/{name}", http)
 
 
 def _file(http: Request, file: Path) -> Response:

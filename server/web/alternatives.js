@@ -37,7 +37,10 @@ function onKey(event) {
   if (!event.target.matches(".shaded .text") || event.shiftKey || event.altKey || event.metaKey) return;
   const nodes = [...event.target.querySelectorAll(".token")];
   const at = nodes.indexOf(current);
-  const moves = { ArrowRight: at + 1, ArrowLeft: at < 0 ? Infinity : at - 1, Home: 0, End: Infinity };
+  // One direction for the whole reply, or the arrows would stick where two directions meet.
+  const isRightToLeft = event.target.firstElementChild?.dir === "rtl";
+  const [back, forward] = isRightToLeft ? ["ArrowRight", "ArrowLeft"] : ["ArrowLeft", "ArrowRight"];
+  const moves = { [forward]: at + 1, [back]: at < 0 ? Infinity : at - 1, Home: 0, End: Infinity };
   if (!(event.key in moves) || !nodes.length) return;
   event.preventDefault();
   const node = nodes[Math.max(0, Math.min(nodes.length - 1, moves[event.key]))];
@@ -63,7 +66,8 @@ function table({ name, logprob, top }) {
   const isChosen = ([other, otherLogprob]) => other === name && otherLogprob === logprob;
   const rows = (top.some(isChosen) ? top : [...top, [name, logprob]]).map((entry) => {
     const probability = Math.exp(entry[1]);
-    const cells = [element("code", {}, visible(entry[0])), element("span", {}, percent(probability))];
+    const token = element("code", { dir: "auto" }, visible(entry[0]));
+    const cells = [token, element("span", {}, percent(probability))];
     const row = element("li", { className: isChosen(entry) ? "chosen" : "" }, ...cells);
     row.style.setProperty("--share", `${100 * probability}%`);
     return row;

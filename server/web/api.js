@@ -1,48 +1,44 @@
 // Talking to the server: the key, errors and server-sent events.
 
+import { literal } from "./json.js";
+import { recall, remember } from "./storage.js";
+
 // The folder above this module's, whatever prefix the server is mounted under.
 export const BASE_URL = new URL("..", import.meta.url).href;
 
-const KEY_ITEM = `octavo-key ${BASE_URL}`;
 const STATS_TIMEOUT_MS = 10_000;
+const OUTAGE_STATUSES = [502, 503, 504];
 
 export class ApiError extends Error {
-  constructor(message, { status = 0, param = null, code = null } = {}) {
+  // An outage says nothing of the request, and is over once the server answers again.
+  constructor(message, { status = 0, param = null, code = null, isOutage = false } = {}) {
     super(message);
-    Object.assign(this, { status, param, code });
+    Object.assign(this, { status, param, code, isOutage });
   }
 }
 
-// Where a browser blocks storage, even looking at it throws. The key then lasts until a reload.
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
-
-let key = withStorage((storage) => storage.getItem(KEY_ITEM));
+let key = recall("key");
 
 export const hasKey = () => Boolean(key);
 
 export function setKey(given) {
   key = given;
-  withStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
+  remember("key", key);
 }
 
 async function send(route, { body, signal }) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const options = { method: body ? "POST" : "GET", body: body && literal(body), headers, signal };
   const response = await fetch(BASE_URL + route, { ...options, cache: "no-store" }).catch(() => {
-    throw new ApiError("The server does not answer.");
+    throw new ApiError("The server does not answer.", { isOutage: true });
   });
   if (response.ok) return response;
   // A proxy's errors need not be JSON.
   const error = (await response.json().catch(() => null))?.error;
   const message = error?.message ?? `The server answered with HTTP ${response.status}.`;
-  throw new ApiError(message, { ...error, status: response.status });
+  const { status } = response;
+  throw new ApiError(message, { ...error, status, isOutage: OUTAGE_STATUSES.includes(status) });
 }
 
 export async function getStats() {

@@ -5,15 +5,34 @@ import { announce, element } from "./dom.js";
 import { Reply } from "./reply.js";
 import { ReplyView } from "./reply-view.js";
 import { readSettings, systemPrompt } from "./settings.js";
+import { recall, remember } from "./storage.js";
+import { drawTrees, plainParagraph } from "./text-view.js";
+
+const REST = 2; // after a draw, this many times as long is left for the reader's scrolling and typing
 
 export class Conversation {
   node = element("div");
-  draft = ""; // what was in the box when the other mode was chosen
-  #turns = []; // each has the user's text, the reply to it, and their node
+  #draft;
+  #turns = []; // each has the user's text, the reply to it, the replies that it continues, and their node
 
   // `change` is given each function that alters the page, so that it can look after the scrolling.
   constructor(mode, change, actions) {
     Object.assign(this, { mode, change, actions });
+    this.#draft = recall(`${mode}-draft`) ?? "";
+  }
+
+  // What is in the box while this mode is chosen.
+  get draft() {
+    return this.#draft;
+  }
+
+  set draft(text) {
+    this.#draft = text;
+    remember(`${this.mode}-draft`, text);
+  }
+
+  get hasUnshadedReply() {
+    return Boolean(this.last) && !this.last.reply.hasProbabilities;
   }
 
   get last() {
@@ -39,22 +58,20 @@ export class Conversation {
   }
 
   // If it fails or is stopped before anything is written, it puts the turns back as they were, and throws.
-  async send(model, text, replacesLast, signal) {
+  async send(model, { text, replacesLast = false, earlier = [] }, signal) {
     const reply = new Reply(this.request(model, text, replacesLast));
-    const [view, before] = [new ReplyView(reply), this.#turns];
-    const said = this.mode === "chat" ? [element("p", { className: "said", dir: "auto" }, text)] : [];
-    const node = element("div", { className: "turn" }, ...said, view.node);
+    const view = new ReplyView(reply, earlier);
+    const before = this.#turns;
+    const node = element("div", { className: "turn" }, view.node);
+    if (this.mode === "chat") node.prepend(bubbleOf(text));
     view.draw();
-    this.#show([...this.#kept(replacesLast), { text, reply, node }]);
+    this.#show([...this.#kept(replacesLast), { text, reply, earlier, node }]);
 
-    let frame = 0; // tokens can come faster than a screen shows them
+    const redraw = throttled(() => this.change(() => view.draw()));
     try {
       for await (const chunk of stream(reply.request, signal)) {
         reply.add(chunk);
-        frame ||= requestAnimationFrame(() => {
-          frame = 0;
-          this.change(() => view.draw());
-        });
+        redraw.request();
       }
     } catch (error) {
       if (reply.isEmpty) {
@@ -64,7 +81,7 @@ export class Conversation {
       if (signal.aborted) reply.stopped = true;
       else reply.error = error.message;
     } finally {
-      cancelAnimationFrame(frame);
+      redraw.cancel();
     }
     this.change(() => view.finish(model, this.actions));
     announce(reply.error || reply.text);
@@ -81,4 +98,25 @@ export class Conversation {
       this.#turns = turns;
     });
   }
+}
+
+function bubbleOf(text) {
+  const bubble = element("div", { className: "said" });
+  drawTrees(bubble, [plainParagraph(text)]);
+  return bubble;
+}
+
+// Calls `draw` at most once a frame, since tokens can come faster than that, and less often if it is slow.
+function throttled(draw) {
+  let frame = 0;
+  let restsUntil = 0;
+  const request = () => (frame ||= requestAnimationFrame(onFrame));
+  const onFrame = () => {
+    frame = 0;
+    const began = performance.now();
+    if (began < restsUntil) return request();
+    draw();
+    restsUntil = performance.now() + REST * (performance.now() - began);
+  };
+  return { request, cancel: () => cancelAnimationFrame(frame) };
 }

@@ -12,11 +12,21 @@ const OPENING =
 // Four, because a browser opens six connections to a server, and the chat and the polling need one each.
 const ENDINGS = ["The paper", "The ink", "The binder", "The reader"];
 const TOKENS = 64;
+const EXPLANATION = byId("crowd-result").textContent;
+
+let showsOutage = false;
+
+// Takes back the report of an outage, now that the server answers.
+export function endCrowdOutage() {
+  if (showsOutage) byId("crowd-result").textContent = EXPLANATION;
+  showsOutage = false;
+}
 
 export async function runCrowd(model) {
   const [button, result] = [byId("crowd"), byId("crowd-result")];
   if (button.ariaDisabled === "true") return; // `disabled` would drop the keyboard's focus
   button.ariaDisabled = "true";
+  showsOutage = false;
   const opening = OPENING.slice(0, model.context / 2); // no token is shorter than a character
   const began = performance.now();
   try {
@@ -30,6 +40,7 @@ export async function runCrowd(model) {
       `${count(cached)} of ${count(sum((usage) => usage.prompt_tokens))} prompt tokens were reused.`;
   } catch (error) {
     result.textContent = error.message;
+    showsOutage = Boolean(error.isOutage);
   } finally {
     button.ariaDisabled = "false";
   }

@@ -12,10 +12,13 @@ export const quietButton = (label, onclick) =>
   element("button", { type: "button", className: "quiet", onclick }, label);
 
 // Changes as little as it can, so that a selection survives and a screen reader does not repeat itself.
+export function setData(textNode, text) {
+  if (!text.startsWith(textNode.data)) textNode.data = text;
+  else if (text !== textNode.data) textNode.appendData(text.slice(textNode.length));
+}
+
 export function setText(parent, text) {
-  const node = parent.firstChild ?? parent.appendChild(new Text());
-  if (!text.startsWith(node.data)) node.data = text;
-  else if (text !== node.data) node.appendData(text.slice(node.length));
+  setData(parent.firstChild ?? parent.appendChild(new Text()), text);
 }
 
 // For a message that takes no room while there is nothing to say.

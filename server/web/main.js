@@ -1,14 +1,14 @@
 // Starts the page, polls the server, and shows what fits its answer: the key form, the workspace or neither.
 
 import { getStats, hasKey, setKey } from "./api.js";
-import { runCrowd } from "./crowd.js";
+import { endCrowdOutage, runCrowd } from "./crowd.js";
 import { byId, element, setNotice } from "./dom.js";
 import { count } from "./format.js";
 import { drawLive } from "./live.js";
 import { startSettings } from "./settings.js";
 import { curl } from "./snippets.js";
 import { codeBlock } from "./text-view.js";
-import { focusDraft, setModel, startWorkspace } from "./workspace.js";
+import { endOutage, focusDraft, setModel, startWorkspace } from "./workspace.js";
 
 const POLL_MS = 500;
 const RETRY_MS = 2000;
@@ -38,6 +38,10 @@ async function poll() {
     const stats = await getStats();
     showModel(stats.model);
     drawLive(stats);
+    if (!stats.fault) {
+      endOutage(!byId("connection").hidden);
+      endCrowdOutage();
+    }
     showFault(stats.fault ?? "");
     timer = setTimeout(poll, POLL_MS);
   } catch (error) {
@@ -114,7 +118,10 @@ byId("key-form").onsubmit = (event) => {
 };
 document.addEventListener("visibilitychange", () => byId("key-form").hidden && poll());
 const roomForPanel = matchMedia("(min-width: 48rem)");
-roomForPanel.onchange = () => openPanel(roomForPanel.matches ? "live" : "");
+// A phone on its side is wide enough for a panel, but its reply needs the room. The height is not watched,
+// since a keyboard changes it.
+const isTall = () => matchMedia("(min-height: 30rem)").matches;
+roomForPanel.onchange = () => openPanel(roomForPanel.matches && isTall() ? "live" : "");
 roomForPanel.onchange();
 startSettings();
 startWorkspace();

@@ -2,20 +2,29 @@
 
 import { copyButton } from "./clipboard.js";
 import { showCode } from "./code-dialog.js";
-import { element, quietButton, setNotice, setText } from "./dom.js";
+import { element, quietButton, setNotice } from "./dom.js";
 import { count, counted, duration, rate } from "./format.js";
-import { blocksOf, wholeBlock } from "./markup.js";
-import { drawText } from "./text-view.js";
+import { MarkdownReader } from "./markdown.js";
+import { drawTrees, plainParagraph } from "./text-view.js";
+import { codeBranch, leaf } from "./tree.js";
+
+// Under a line of text, a lone dash makes a heading of it. It is nearly always the start of a list.
+const UNDECIDED_LINE = /\n *- ?$/;
+const LAST_LINE_HOLDERS = "ul, ol, li, blockquote, div, table, thead, tbody, tr, figure, pre, :has(> .line)";
 
 export class ReplyView {
-  #thought = element("p", { dir: "auto" });
+  #thought = element("div");
   #reasoning = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.#thought);
   #text = element("div", { className: "text" });
+  #markdown = new MarkdownReader();
+  #caret = null; // the element at whose end the next text will come
   node = element("article", { className: "reply", ariaBusy: "true" }, this.#reasoning, this.#text);
 
-  constructor(reply) {
+  // `earlier` are the replies that a completion continues. Their texts end its prompt.
+  constructor(reply, earlier) {
     this.reply = reply;
-    if (reply.request.body.logprobs) {
+    this.earlier = earlier;
+    if ([...earlier, reply].some((each) => each.hasProbabilities)) {
       this.#text.tabIndex = 0;
       this.#text.setAttribute("role", "group");
       this.#text.ariaLabel = "Reply. The left and right arrows show each token's alternatives.";
@@ -23,15 +32,17 @@ export class ReplyView {
   }
 
   draw() {
-    const { reasoning, text } = this.reply;
+    const { reasoning } = this.reply;
     if (reasoning && this.#reasoning.hidden) Object.assign(this.#reasoning, { hidden: false, open: true });
-    setText(this.#thought, reasoning.trim());
-    drawText(this.#text, text, this.#blocks(), this.reply.spans());
+    drawTrees(this.#thought, [plainParagraph(reasoning.trim())]);
+    drawTrees(this.#text, this.#trees(), this.#spans());
+    this.#moveCaret();
   }
 
   // `actions` has, by label, what can be done to a reply while it is the last.
   finish(model, actions) {
     const { reply } = this;
+    this.node.ariaBusy = "false";
     this.draw();
     const ending = element("p", { className: reply.error ? "error" : "ending" });
     setNotice(ending, endingOf(reply, model.context));
@@ -40,18 +51,34 @@ export class ReplyView {
       buttons.append(Object.assign(quietButton(label, act), { className: "quiet if-last" }));
     }
     buttons.append(
-      copyButton(() => reply.text),
+      copyButton(() => (reply.prompt ?? "") + reply.text),
       quietButton("Copy as curl or Python", () => showCode(reply.request)),
     );
     const speed = element("ul", { className: "speed" }, ...(reply.usage ? speedOf(reply) : []));
     this.node.append(ending, element("footer", {}, speed, buttons));
-    this.node.ariaBusy = "false";
   }
 
-  #blocks() {
-    const { text, request } = this.reply;
-    if ("prompt" in request.body) return [{ ...wholeBlock(text), lead: request.body.prompt }];
-    return request.body.response_format && text ? [wholeBlock(text, "json")] : blocksOf(text);
+  #trees() {
+    const { text, prompt, request } = this.reply;
+    if (prompt !== undefined) {
+      const typed = (this.earlier[0] ?? this.reply).prompt;
+      return [plainParagraph(prompt.slice(typed.length) + text, typed)];
+    }
+    if (request.body.response_format && text) return [codeBranch("json", [leaf(text, 0)])];
+    return this.#markdown.blocks(this.node.ariaBusy === "true" ? text.replace(UNDECIDED_LINE, "") : text);
+  }
+
+  #spans() {
+    return [...this.earlier, this.reply].flatMap((reply) => reply.spans());
+  }
+
+  #moveCaret() {
+    let last = this.#text.lastElementChild;
+    while (last?.lastElementChild && last.matches(LAST_LINE_HOLDERS)) last = last.lastElementChild;
+    if (last === this.#caret) return;
+    this.#caret?.classList.remove("caret");
+    last?.classList.add("caret");
+    this.#caret = last;
   }
 }
 
@@ -68,8 +95,8 @@ function speedOf({ usage, msToFirstToken, tokensPerSecond }) {
 
 function endingOf({ error, stopped, finishReason, usage, isEmpty }, context) {
   if (error) return error;
-  if (stopped) return "Stopped.";
+  if (stopped && !finishReason) return "Stopped.";
   if (finishReason !== "length") return isEmpty ? "The model ended without writing anything." : "";
-  if (usage.total_tokens < context) return "Cut off at Max tokens.";
+  if (!usage || usage.total_tokens < context) return "Cut off at Max tokens.";
   return `The context of ${counted(context, "token")} is full. Clear to start again.`;
 }

@@ -19,6 +19,15 @@ export class Reply {
     this.request = request;
   }
 
+  // The text that a completion continues. A chat has none.
+  get prompt() {
+    return this.request.body.prompt;
+  }
+
+  get hasProbabilities() {
+    return Boolean(this.request.body.logprobs);
+  }
+
   get isEmpty() {
     return !this.text && !this.reasoning;
   }
@@ -48,9 +57,11 @@ export class Reply {
     else if (choice.logprobs) this.#addCompletionTokens(choice.logprobs);
   }
 
-  // The stretch of text that each token wrote. The tokens that share one character share one span.
+  // The stretch of text that each token wrote, counted from the start of a completion's prompt. The tokens
+  // that share one character share one span.
   spans() {
-    const indexOf = (token) => this.#indices[token?.offset] ?? this.text.length;
+    const lead = this.prompt?.length ?? 0;
+    const indexOf = (token) => lead + (this.#indices[token?.offset] ?? this.text.length);
     const spans = [];
     let tokens = [];
     this.#tokens.forEach((token, number) => {

@@ -1,6 +1,9 @@
 // The settings panel, and the request fields that it stands for. The server checks their ranges.
 
-import { byId, element } from "./dom.js";
+import { byId, element, setNotice } from "./dom.js";
+import { parseAsTyped } from "./json.js";
+import { schemaHint } from "./schema-hint.js";
+import { recall, remember } from "./storage.js";
 
 const ALTERNATIVES = 5;
 const NUMBERS = [
@@ -23,11 +26,15 @@ const EXAMPLE_SCHEMA = `{
   "required": ["answer", "sure"]
 }`;
 
-// Each mode has its own, because a completion's default of 16 is too few to read.
-const maxTokens = { chat: "", completion: "128" };
-let shownMode = null;
 const CHAT_TEMPERATURE = "0.7"; // at the API's default of 1, small models ramble
-let hasOwnTemperature = false; // once the user has edited it, it stays in both modes
+
+// Each mode has its own, because a completion's default of 16 is too few to read.
+const maxTokens = {
+  chat: recall("chat-max_tokens") ?? "",
+  completion: recall("completion-max_tokens") ?? "128",
+};
+let shownMode = null;
+let hasOwnTemperature = recall("temperature") !== null; // once the user has edited it, it stays in both modes
 
 export function startSettings() {
   for (const { name, label, isSigned } of NUMBERS) {
@@ -36,18 +43,38 @@ export function startSettings() {
     const input = element("input", { id: name, inputMode, autocomplete: "off" });
     byId("numbers").append(element("label", {}, label, input));
   }
-  const [schema, example] = [byId("schema"), byId("schema-example")];
-  schema.oninput = () => (example.hidden = Boolean(schema.value)); // so that it overwrites nothing
-  example.onclick = () => {
-    Object.assign(schema, { value: EXAMPLE_SCHEMA, rows: 9 }).focus();
-    example.hidden = true;
+  for (const field of controls()) field.value = recall(field.id) ?? "";
+  byId("settings").oninput = (event) => onEdit(event.target);
+  byId("schema-example").onclick = () => {
+    Object.assign(byId("schema"), { value: EXAMPLE_SCHEMA, rows: 9 }).focus();
+    onEdit(byId("schema"));
   };
-  byId("temperature").oninput = () => (hasOwnTemperature = true);
-  byId("settings").oninput = (event) => event.target.removeAttribute("aria-invalid");
+  showSchemaHelp();
+}
+
+const controls = () => byId("settings").querySelectorAll("input, textarea");
+
+function onEdit(field) {
+  field.removeAttribute("aria-invalid");
+  remember(field.id === "max_tokens" ? `${shownMode}-max_tokens` : field.id, field.value);
+  if (field.id === "max_tokens") maxTokens[shownMode] = field.value;
+  if (field.id === "temperature") hasOwnTemperature = true;
+  if (field.id === "schema") showSchemaHelp();
+}
+
+function showSchemaHelp() {
+  const text = byId("schema").value;
+  byId("schema-example").hidden = Boolean(text); // so that it overwrites nothing
+  let schema = null;
+  try {
+    schema = parseSchema(text);
+  } catch {
+    // It may be half typed. Sending it says what is wrong.
+  }
+  setNotice(byId("schema-hint"), schema ? schemaHint(schema) : "");
 }
 
 export function showSettings(mode, defaults) {
-  if (shownMode) maxTokens[shownMode] = byId("max_tokens").value;
   shownMode = mode;
   byId("max_tokens").value = maxTokens[mode];
   if (!hasOwnTemperature) {
@@ -83,9 +110,7 @@ export function readSettings(mode) {
 
 export function markInvalid(param) {
   const id = param?.startsWith("response_format") ? "schema" : param;
-  for (const field of byId("settings").querySelectorAll("input, textarea")) {
-    field.setAttribute("aria-invalid", field.id === id);
-  }
+  for (const field of controls()) field.setAttribute("aria-invalid", field.id === id);
 }
 
 const invalid = (message, param) => Object.assign(new Error(message), { param });
@@ -97,9 +122,12 @@ function parseNumber(text, { name, label, isWhole }) {
 }
 
 function parseSchema(text) {
+  let schema;
   try {
-    return JSON.parse(text);
+    schema = parseAsTyped(text.trim());
   } catch (error) {
     throw invalid(`The schema is not valid JSON. ${error.message}`, "response_format");
   }
+  if (schema instanceof Map) return schema;
+  throw invalid('The schema must be a JSON object, such as {"type": "array"}.', "response_format");
 }

@@ -4,7 +4,10 @@ import { closeAlternatives, watchTokens } from "./alternatives.js";
 import { showCode } from "./code-dialog.js";
 import { Conversation } from "./conversation.js";
 import { byId, element, setNotice } from "./dom.js";
+import { keepingPlace, scrollToEnd, watchScrolling } from "./scrolling.js";
+import { showRunning, watchSendButton } from "./send-button.js";
 import { markInvalid, showSettings } from "./settings.js";
+import { recall, remember } from "./storage.js";
 
 const WORDS = {
   chat: {
@@ -20,11 +23,9 @@ const WORDS = {
     examples: ["Once upon a time", "def fibonacci(n):", "The three laws of motion are"],
   },
 };
-const FOLLOWING_PX = 4; // a reader further than this from the end is left where they are
 
-const [draft, scroller, problem, sendButton] = ["draft", "scroller", "problem", "send"].map(byId);
-const regenerate = () => send(conversation.last.text, true);
-const extend = () => send(conversation.last.text + conversation.last.reply.text, true);
+const draft = byId("draft");
+const shade = byId("shade");
 const conversations = {
   chat: new Conversation("chat", change, { Regenerate: regenerate }),
   completion: new Conversation("completion", change, { Regenerate: regenerate, Continue: extend }),
@@ -33,23 +34,26 @@ const conversations = {
 let model = null;
 let conversation = null;
 let running = null; // the AbortController of the reply that is being written
+let reported = null; // the error that is shown above the box
 
 export function startWorkspace() {
   watchTokens();
+  watchScrolling();
+  watchSendButton({ send: sendDraft, stop: () => running?.abort() });
   byId("modes").onchange = (event) => setMode(event.target.value);
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    if (running) running.abort();
-    else sendDraft();
-  };
   byId("clear").onclick = () => {
     conversation.clear();
     report(null);
     draft.focus();
   };
   byId("show-code").onclick = showDraftAsCode;
-  byId("shade").onchange = showShading;
-  draft.oninput = () => change(fitDraft);
+  shade.checked = recall("shade") === "true";
+  shade.onchange = () => {
+    remember("shade", String(shade.checked));
+    change(showShading);
+  };
+  draft.oninput = () => setDraft(conversation, draft.value);
+  draft.onclick = () => change(() => draft.classList.remove("folded"));
   draft.onkeydown = onDraftKey;
   document.addEventListener("keydown", (event) => {
     if (event.key !== "Escape" || event.isComposing || byId("code").open) return;
@@ -65,7 +69,15 @@ export function setModel(served) {
     radio.disabled = !model.tasks.includes(radio.value);
     radio.parentNode.title = radio.disabled ? "This model has no chat template." : "";
   }
-  setMode(model.tasks.includes(conversation?.mode) ? conversation.mode : model.tasks[0]);
+  const mode = conversation?.mode ?? recall("mode");
+  setMode(model.tasks.includes(mode) ? mode : model.tasks[0]);
+}
+
+// Takes back the report of an outage, now that the server answers. Unless the page has shown that the
+// server was away, the user still needs to know why nothing came.
+export function endOutage(wasShown) {
+  if (!reported?.isOutage) return;
+  report(wasShown ? null : new Error("The request did not get through. Send it again."));
 }
 
 export function focusDraft() {
@@ -75,7 +87,7 @@ export function focusDraft() {
 const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
 function setMode(mode) {
-  if (conversation) conversation.draft = draft.value;
+  remember("mode", mode);
   conversation = conversations[mode];
   const { label, title, text, examples } = WORDS[mode];
   byId("modes").querySelector(`[value=${mode}]`).checked = true;
@@ -87,12 +99,13 @@ function setMode(mode) {
   showSettings(mode, model.defaults);
   report(null);
   change(fitDraft);
+  scrollToEnd();
 }
 
 function exampleButton(words) {
   const onclick = () => {
-    if (conversation.mode === "completion") draft.value ||= words;
-    send(words);
+    if (conversation.mode === "completion") setDraft(conversation, draft.value || words);
+    send({ text: words });
   };
   return element("button", { type: "button", onclick }, words);
 }
@@ -104,31 +117,39 @@ function onDraftKey(event) {
   const sends = event.ctrlKey || event.metaKey || !(event.shiftKey || isTouch());
   if (event.key !== "Enter" || isComposing || !sends) return;
   event.preventDefault();
-  if (!running) sendDraft();
+  if (!running && !event.repeat) sendDraft();
 }
 
 async function sendDraft() {
-  const [text, sender] = [draft.value, conversation];
+  const text = draft.value;
+  const sender = conversation;
   if (!text.trim()) return draft.focus();
-  if (sender.mode === "completion") return send(text); // the prompt stays, to be edited and tried again
-  draft.value = "";
-  change(fitDraft);
-  if (await send(text)) return;
-  const restored = (typedSince) => (typedSince ? `${text}\n${typedSince}` : text);
-  if (sender === conversation) draft.value = restored(draft.value);
-  else sender.draft = restored(sender.draft);
-  change(fitDraft);
+  if (sender.mode === "completion") return send({ text }); // the prompt stays, to be edited and tried again
+  setDraft(sender, "");
+  if (!(await send({ text }))) setDraft(sender, sender.draft ? `${text}\n${sender.draft}` : text);
+}
+
+function regenerate() {
+  const { text, earlier } = conversation.last;
+  send({ text, earlier, replacesLast: true });
+}
+
+function extend() {
+  const { text, earlier, reply } = conversation.last;
+  send({ text: text + reply.text, earlier: [...earlier, reply], replacesLast: true });
 }
 
 // Says whether the text became a turn.
-async function send(text, replacesLast = false) {
+async function send(turn) {
   if (running) return false;
   report(null);
   setRunning(new AbortController());
+  if (isTouch()) draft.blur(); // which puts the keyboard away
   focusDraft(); // the button that was pressed may be about to go
-  scroller.scrollTop = scroller.scrollHeight;
+  draft.classList.add("folded"); // on a small screen, until it is touched or edited
+  scrollToEnd();
   try {
-    await conversation.send(model, text, replacesLast, running.signal);
+    await conversation.send(model, turn, running.signal);
     return true;
   } catch (error) {
     if (!running.signal.aborted) report(error);
@@ -150,29 +171,41 @@ function showDraftAsCode() {
 
 function setRunning(controller) {
   running = controller;
-  sendButton.textContent = running ? "Stop" : "Send";
+  showRunning(Boolean(running));
   byId("modes").inert = byId("clear").disabled = Boolean(running);
 }
 
 function report(error) {
+  reported = error;
   const isFull = error?.code === "context_length_exceeded" && conversation.mode === "chat";
   const hint = isFull && conversation.last ? " Or clear the conversation." : "";
-  change(() => setNotice(problem, error ? error.message + hint : ""));
+  change(() => setNotice(byId("problem"), error ? error.message + hint : ""));
   markInvalid(error?.param);
 }
 
 function showShading() {
-  byId("workspace").classList.toggle("shaded", byId("shade").checked);
+  byId("workspace").classList.toggle("shaded", shade.checked);
+}
+
+function setDraft(owner, text) {
+  owner.draft = text;
+  if (owner !== conversation) return;
+  if (draft.value !== text) draft.value = text; // or the caret would jump to the end
+  change(fitDraft);
 }
 
 function fitDraft() {
+  draft.classList.remove("folded");
   draft.style.height = "auto";
   if (draft.value) draft.style.height = `${draft.scrollHeight}px`;
 }
 
+// Runs a function that alters the conversation or the box, and brings what depends on them up to date.
 function change(alter) {
-  const isFollowing = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOWING_PX;
-  alter();
-  byId("welcome").hidden = Boolean(conversation.last);
-  if (isFollowing && conversation.last) scroller.scrollTop = scroller.scrollHeight;
+  keepingPlace(() => {
+    alter();
+    byId("welcome").hidden = Boolean(conversation.last);
+    const isTooLate = shade.checked && conversation.hasUnshadedReply;
+    setNotice(byId("shade-hint"), isTooLate ? "Shading applies from the next reply." : "");
+  });
 }

@@ -2,7 +2,9 @@
 
 import logging
 import re
+import tomllib
 from collections import Counter
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,9 +22,10 @@ WEB = Path(__file__).parents[2] / "server" / "web"
 
 def test_every_file_is_served_with_no_key_under_a_strict_policy(tiny_runtime):
     kinds = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+    kinds[".mjs"] = kinds[".js"]
     with hosting(tiny_runtime, api_key=("key",)) as server:
-        for file in WEB.glob("[!.]*"):
-            reply = server.http.get("/" if file.name == "index.html" else f"/web/{file.name}")
+        for file in [*WEB.glob("[!.]*.*"), *WEB.glob("vendor/*.mjs")]:
+            reply = server.http.get("/" if file.name == "index.html" else f"/web/{file.relative_to(WEB)}")
             assert reply.content == file.read_bytes()
             assert reply.headers["content-type"].startswith(kinds[file.suffix])
             assert reply.headers["x-content-type-options"] == "nosniff"
@@ -31,6 +34,18 @@ def test_every_file_is_served_with_no_key_under_a_strict_policy(tiny_runtime):
             assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|localStorage", reply.text)
         for path in ("/stats", "/web/", "/web/absent.js", "/web/main.js/"):
             assert server.http.get(path).status_code == 401
+
+
+def test_the_markdown_parser_is_the_recorded_release_and_is_packaged():
+    parser = (WEB / "vendor" / "markdown-it.esm.min.mjs").read_bytes()
+    record = (WEB / "vendor" / "README.md").read_text()
+    assert sha256(parser).hexdigest() in record
+    assert re.search(r"markdown-it [\d.]+", parser.decode())[0] in record
+
+    root = WEB.parents[1]
+    patterns = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    packaged = {file for pattern in patterns["octavo"] for file in root.glob(pattern)}
+    assert {WEB / "vendor" / "LICENSE.markdown-it", *WEB.rglob("*")} <= packaged
 
 
 def test_a_file_is_revalidated(server):
@@ -44,7 +59,7 @@ def test_a_file_is_revalidated(server):
 
 
 def test_no_other_file_is_served_and_none_is_listed(server):
-    for path in ("/web/absent.js", "/web/..%2Fsettings.py", "/web/%2E%2E"):
+    for path in ("/web/absent.js", "/web/..%2Fsettings.py", "/web/%2E%2E", "/web/vendor/README.md"):
         assert error_of(server.http.get(path)).code == "unknown_url"
     paths = server.app.openapi()["paths"]
     assert "/stats" in paths

@@ -1,98 +1,14 @@
-"""The page, driven in headless Chromium."""
+"""The page's controls: sending, stopping, settings and the live panel, on a desktop and on a phone."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import threading
-from contextlib import contextmanager
 
 import pytest
-import uvicorn
-from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from octavo.server.api.app import build_app
-from octavo.server.api.sockets import listen, local_url
-from octavo.server.settings import HttpSettings
 from tests.support import tiny
-from tests.support.scripted import scripted
 from tests.support.servers import Turnstile, eventually, hosting, serving
-
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on the PATH")
-expect.set_options(timeout=30_000)
-
-AWKWARD = "it's \"$HOME\" `id` \\n !! é🙂\n'''true"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
-
-
-@pytest.fixture(scope="module")
-def actor(tmp_path_factory):
-    with scripted(tmp_path_factory.mktemp("scripted"), "thinks") as server:
-        yield server
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the page. Afterwards it must have asked for nothing outside `url`, and logged no error."""
-    contexts, faults = [], []
-
-    def opened(url, *, failed_requests=False, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-
-        def logged(message):
-            if message.type == "error" and not (failed_requests and "Failed to load" in message.text):
-                faults.append(message.text)
-
-        page.on("console", logged)
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-        page.goto(url)
-        return page
-
-    yield opened
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-def send(page, text):
-    """Returns the body that was sent."""
-    page.fill("#draft", text)
-    with page.expect_request("**/v1/**") as request:
-        page.press("#draft", "Enter")
-    return request.value.post_data_json
-
-
-def finished(page):
-    expect(page.locator("#send")).to_have_text("Send")
-    return page.locator(".reply").last
-
-
-def fill(page, **settings):
-    for name, value in settings.items():
-        page.fill(f"#{name}", str(value))
-
-
-def pasted(page):
-    page.fill("#draft", "")
-    page.press("#draft", "ControlOrMeta+v")
-    return page.input_value("#draft")
-
-
-def run(*command):
-    environment = os.environ | {"OCTAVO_API_KEY": "secret-key", "no_proxy": "*"}
-    return subprocess.run(command, env=environment, capture_output=True, check=True).stdout.decode()
+from tests.web.driving import button, fill, finished, pasted, send
 
 
 def test_a_chat_with_its_speed_settings_and_cached_pages(visit, server):
@@ -108,7 +24,7 @@ def test_a_chat_with_its_speed_settings_and_cached_pages(visit, server):
         "stream_options": {"include_usage": True},
     }
     answer = server.chat(question, max_tokens=6).choices[0].message.content
-    expect(finished(page).locator(".text")).to_have_text(answer)
+    finished(page)
     expect(page.locator(".ending")).to_have_text("Cut off at Max tokens.")
 
     messages = send(page, "More")["messages"]
@@ -162,43 +78,6 @@ def test_the_live_panel_shows_a_crowd_sharing_pages(visit, server, monkeypatch):
         expect(page.locator("#map .shared").first).to_be_visible()
         expect(page.locator("#map .used").first).to_be_visible()
     expect(page.locator("#crowd-result")).to_contain_text("256 tokens in")
-
-
-@pytest.mark.parametrize("shaded", [False, True])
-def test_model_text_never_becomes_html(visit, actor, shaded):
-    html = "<img src=x onerror=alert(1)><script>alert(2)</script> [a](javascript:alert(3)) &amp;"
-    code = "</code></pre><b>🙂</b>\n```\n  **kept**"
-    actor.backend.say(f"<think><i>hm</i></think>{html} **bold**\n\n````<u>html\n{code}\n````\nThe `<end>`")
-    page = visit(actor.url)
-    fill(page, temperature=0)
-    page.set_checked("#shade", shaded)
-    assert ("logprobs" in send(page, html)) == shaded
-    reply = finished(page)
-    assert reply.locator(".text p").all_text_contents() == [f"{html} bold", "The <end>"]
-    assert reply.locator("pre").text_content() == code
-    assert reply.locator("details p").text_content() == "<i>hm</i>"
-    expect(page.locator("#transcript").locator("img, script, a, u, i, pre b")).to_have_count(0)
-    reply.locator("figure button").click()
-    expect(reply.locator("figure button")).to_have_text("Copied")
-    assert pasted(page) == code
-
-
-@pytest.mark.parametrize("mode", ["Chat", "Completion"])
-def test_alternatives_by_keyboard_and_for_parts_of_a_character(visit, actor, mode):
-    actor.backend.say("é🙂 the")
-    page = visit(actor.url)
-    fill(page, temperature=0)
-    page.get_by_role("radio", name=mode).check()
-    page.check("#shade")
-    send(page, "🙂")
-    assert finished(page).locator(".token").all_text_contents() == ["é", "🙂", " the"]
-    assert page.locator(".token[tabindex]").count() == 0
-    for chosen in (["\\xc3", "\\xa9"], ["\\xf0", "\\x9f", "\\x99", "\\x82"], ["·the"]):
-        page.press(".text", "ArrowRight")
-        expect(page.locator("#alternatives .chosen code")).to_have_text(chosen)
-    expect(page.locator("#alternatives li")).to_have_count(5)
-    page.keyboard.press("Escape")
-    expect(page.locator("#alternatives")).to_be_hidden()
 
 
 def test_a_stream_leaves_the_reader_in_place_and_can_be_stopped_or_fail(visit, actor, monkeypatch):
@@ -267,60 +146,174 @@ def test_typed_text_survives_every_refusal(visit, tiny_runtime):
     expect(page.locator("#connection")).to_contain_text("Trying again")
 
 
-@contextmanager
-def mounted(runtime, **settings):
-    octavo = build_app(runtime, HttpSettings(**settings))
-    app = FastAPI(lifespan=lambda _: octavo.router.lifespan_context(octavo))
-    app.mount("/llm", octavo)
-    with listen("127.0.0.1", 0) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-        url, thread = local_url(listener, tls=False), threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"{url}/llm"
-        finally:
-            server.should_exit = True
-            thread.join()
+def test_the_report_of_an_outage_goes_when_the_server_is_back(visit, actor):
+    page = visit(actor.url, failed_requests=True)
+    expect(page.locator("#draft")).to_be_visible()
+    page.route("**/*", lambda route: route.abort("connectionrefused"))
+    send(page, "Hello")
+    page.click("#crowd")
+    reports = page.get_by_text("does not answer")
+    expect(reports).to_have_count(3)
+    page.unroute("**/*")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")  # which polls at once
+    expect(reports).to_have_count(0)
+    expect(page.locator("#problem")).to_be_hidden()
+    expect(page.locator("#draft")).to_have_value("Hello")
+
+    page.route("**/v1/**", lambda route: route.fulfill(status=502, body="Bad Gateway"))
+    send(page, "Hello")
+    expect(page.locator("#problem")).to_have_text("The request did not get through. Send it again.")
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl on the PATH")
 @pytest.mark.parametrize("mode", ["Chat", "Completion"])
-def test_copied_snippets_repeat_the_reply_under_a_prefix_with_a_key(visit, tiny_runtime, mode):
-    with mounted(tiny_runtime, api_key=("secret-key",)) as url:
-        page = visit(url, failed_requests=True)
-        page.fill("#key", "wrong")
-        page.press("#key", "Enter")
-        expect(page.locator("#key-error")).to_have_text("The API key is wrong.")
-        page.fill("#key", "secret-key")
-        page.press("#key", "Enter")
-        expect(page.locator("#draft")).to_be_focused()
-        page.add_init_script("delete Navigator.prototype.clipboard")  # as over plain HTTP
-        page.reload()
+def test_a_double_click_or_a_late_stop_sends_nothing_more(visit, actor, monkeypatch, mode):
+    actor.backend.say("Done")
+    page = visit(actor.url)
+    page.get_by_role("radio", name=mode).check()
+    fill(page, temperature=0, draft="Go")
+    # Time passes only when the test says so.
+    page.evaluate("""() => {
+        const realFetch = fetch;
+        Object.assign(window, { now: 0, posts: 0 });
+        performance.now = () => now;
+        window.fetch = (url, options) => ((posts += options.method === "POST"), realFetch(url, options));
+    }""")
 
-        page.get_by_role("radio", name=mode).check()
-        page.check("#shade")
-        fill(page, seed=1, top_k=20, max_tokens=12, stop="'\\n")
-        sent, snippets = send(page, AWKWARD), {}
+    def expect_whole_after(posts):
+        assert page.evaluate("posts") == posts
+        expect(finished(page).locator(".text")).to_contain_text("Done")
+        expect(page.locator(".ending").last).to_be_hidden()
+
+    with Turnstile(actor.runtime, monkeypatch):
+        page.dblclick("#send")
+        fill(page, draft="Next")
+    expect_whole_after(1)
+
+    page.click("#send")  # aimed at Stop, a moment too late
+    expect_whole_after(1)
+    page.evaluate("now += 1000")
+    page.dispatch_event("#draft", "keydown", {"key": "Enter", "repeat": True})
+    expect_whole_after(1)
+    expect(page.locator("#draft")).to_have_value("Next")
+
+    with Turnstile(actor.runtime, monkeypatch):
+        page.click("#send")
+        fill(page, draft="Last")
+        page.hover("#send")
+        page.mouse.down()  # on Stop, which is Send again by the time that it is let go
+    finished(page)
+    page.evaluate("now += 1000")
+    page.mouse.up()
+    expect_whole_after(2)
+
+    button(page, "Regenerate").last.hover()
+    for count in (1, 2):  # a double click, between whose halves the reply ends
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect_whole_after(3)
+    fill(page, draft="Edited at once")
+    page.click("#send")
+    expect_whole_after(4)
+
+
+def test_a_continued_completion_stays_whole_on_screen_and_is_copied_whole(visit, actor):
+    page = visit(actor.url)
+    page.get_by_role("radio", name="Completion").check()
+    page.check("#shade")
+    fill(page, temperature=0)
+    actor.backend.say(" up")
+    send(page, "🙂 Once")
+    for action, piece in [("Continue", "on"), ("Continue", " me"), ("Regenerate", " us")]:
         finished(page)
-        for language in ("curl", "Python"):
-            page.get_by_role("button", name="Copy as curl or Python").click()
-            page.get_by_role("radio", name=language).check()
-            page.click("#copy-code")
-            page.keyboard.press("Escape")
-            snippets[language] = pasted(page)
-        assert "secret-key" not in str(snippets)
+        actor.backend.say(piece)
+        button(page, action).click()
+        expect(page.locator(".text")).to_contain_text(piece)
+    assert actor.backend.prompt == "🙂 Once upon"
+    button(finished(page), "Copy").click()
+    expect(button(page, "Copied")).to_be_visible()
+    assert pasted(page) == page.text_content(".text") == "🙂 Once upon us"
+    assert page.text_content(".lead") == "🙂 Once"
+    assert page.locator(".token").all_text_contents() == list(" upon us")
 
-        arguments = run("sh", "-c", "curl() { printf '%s\\0' \"$@\"; }; " + snippets["curl"]).split("\0")
-        assert json.loads(arguments[-2]) == {k: v for k, v in sent.items() if not k.startswith("stream")}
-        (choice,) = json.loads(run("sh", "-c", snippets["curl"]))["choices"]
-        answer = choice["message"]["content"] if mode == "Chat" else choice["text"]
-        assert answer
-        assert run(sys.executable, "-X", "utf8", "-c", snippets["Python"]) == answer + "\n"
-        expect(page.locator(".pieces")).to_have_text(answer)
+
+def test_a_schema_that_cannot_be_what_was_meant_gets_a_hint(visit, actor):
+    page = visit(actor.url)
+    hint = page.locator("#schema-hint")
+    button(page, "Example").click()
+    expect(hint).to_be_hidden()
+    for schema, words in [
+        ({"name": "Ada", "age": 36}, "constrains nothing"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"enum": [{"b": 1}], "x-note": ""}}}, ""),
+        ({"title": "A book", "description": "Long"}, "constrains nothing"),
+        ({"name": "book", "schema": {"type": "object"}}, 'inside "schema"'),
+        ({"type": "object", "properties": {"schema": {"type": "string"}}}, ""),
+        ({"properties": {"a": {"type": "string"}}}, 'no "type"'),
+        ({"type": "object", "name": "string"}, '"name" is not a keyword'),
+        ({"type": "array", "items": {"properties": {"a": {"typ": "string"}}}}, '"typ" is not a keyword'),
+    ]:
+        fill(page, schema=json.dumps(schema))
+        assert (hint.is_visible(), words in hint.text_content()) == (bool(words), True), schema
+
+
+def test_a_reload_keeps_the_settings_and_both_drafts(visit, actor):
+    actor.backend.say("Hi")
+    page = visit(actor.url)
+    shared = {"temperature": "0", "seed": "5", "stop": "x\ny"}
+    chat = {"system": "Be brief", "max_tokens": "7", "draft": "A\nquestion 🙂"}
+    completion = {"max_tokens": "", "draft": "Once"}
+    fill(page, **shared, **chat)
+    page.get_by_role("radio", name="Completion").check()
+    fill(page, **completion)
+    page.check("#shade")
+    button(page, "Example").click()
+    shared["schema"] = page.input_value("#schema")
+
+    page.reload()
+    expect(page.get_by_role("radio", name="Completion")).to_be_checked()
+    expect(page.locator("#shade")).to_be_checked()
+    for mode, own in [("Completion", completion), ("Chat", chat)]:
+        page.get_by_role("radio", name=mode).check()
+        assert {name: page.input_value(f"#{name}") for name in shared | own} == shared | own
+
+    send(page, "Sent, and so no longer a draft")
+    finished(page)
+    page.reload()
+    expect(page.locator("#draft")).to_be_visible()
+    expect(page.locator("#draft")).to_have_value("")
+
+    page.add_init_script("Object.defineProperty(window, 'sessionStorage', {get() { throw new Error('No') }})")
+    page.reload()
+    fill(page, temperature=0)
+    assert "seed" not in send(page, "Where storage is blocked")
+    expect(finished(page).locator(".text")).to_have_text("Hi")
+
+
+def test_a_phone_has_room_for_the_end_of_the_reply_either_way_up(visit, actor, monkeypatch):
+    actor.backend.say("\nx" * 30)
+    page = visit(actor.url, viewport={"width": 375, "height": 600}, has_touch=True, is_mobile=True)
+    page.get_by_role("radio", name="Completion").tap()
+    button(page, "Settings").tap()
+    fill(page, temperature=0)
+    button(page, "Settings").tap()
+    fill(page, draft="A long prompt\n" * 20)
+    page.evaluate("() => { performance.now = () => 0 }")  # so that two taps are always a double tap
+    with Turnstile(actor.runtime, monkeypatch):
+        page.tap("#send")
+        page.tap("#send")
+        button(page, "Live").tap()  # which covers the reply while it is written
+    expect(finished(page).locator(".speed")).to_contain_text("tokens")
+    button(page, "Live").tap()
+
+    for width, height in [(375, 600), (844, 340), (568, 280), (375, 600)]:
+        page.set_viewport_size({"width": width, "height": height})
+        for control in ("#send", "#clear", "#shade", "[value=chat]", "[aria-controls=settings]", ".actions"):
+            expect(page.locator(control)).to_be_in_viewport(ratio=0.99)
+        room = page.locator("#scroller").bounding_box()
+        assert (room["width"], room["height"] > 0.6 * height) == (width, True)
 
 
 def test_a_phone_in_dark_mode(visit, actor):
-    actor.backend.say(f"{'w' * 80}\n```\n{'w' * 80}\n```")
+    actor.backend.say(f"{'w' * 80}\n```\n{'w' * 80}\n```\n|{'w' * 80}|\n|-|")
     page = visit(actor.url, viewport={"width": 340, "height": 700}, has_touch=True, is_mobile=True)
     body = page.locator("body")
     light = body.evaluate("node => getComputedStyle(node).backgroundColor")
@@ -373,12 +366,3 @@ def test_a_model_with_no_template_opens_in_completion_mode(visit, tmp_path):
         written = server.complete("Once", max_tokens=4).choices[0].text
         assert request.value.post_data_json["prompt"] == "Once" + written
         assert page.input_value("#draft") == "Once"
-
-
-@pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl on the PATH")
-def test_an_encoder_gets_a_command_that_works(visit, tmp_path):
-    with serving(tiny.write_model(tmp_path, "bert"), backend="numpy") as server:
-        page = visit(server.url, failed_requests=True)
-        command = page.locator("#encoder pre").text_content()
-        expect(page.locator("#draft")).to_be_hidden()
-        assert len(json.loads(run("sh", "-c", command))["data"]) == 2

@@ -1,0 +1,1 @@
+"""The page, driven in browsers. This is a package so that its modules can share one Chromium."""

@@ -1,0 +1,49 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.scripted import scripted
+
+expect.set_options(timeout=30_000)
+
+
+# Not for the whole session: while Playwright is open, its event loop keeps `asyncio.run` from working.
+@pytest.fixture(scope="package")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on the PATH")
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture(scope="package")
+def actor(tmp_path_factory):
+    with scripted(tmp_path_factory.mktemp("scripted"), "thinks") as server:
+        yield server
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the page. Afterwards it must have asked for nothing outside `url`, and logged no error."""
+    contexts, faults = [], []
+
+    def opened(url, *, failed_requests=False, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+
+        def logged(message):
+            if message.type == "error" and not (failed_requests and "Failed to load" in message.text):
+                faults.append(message.text)
+
+        page.on("console", logged)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+        page.goto(url)
+        return page
+
+    yield opened
+    for context in contexts:
+        context.close()
+    assert faults == []
