@@ -7,15 +7,36 @@ from tests.support.scripted import scripted
 
 expect.set_options(timeout=30_000)
 
+_UNUSED_FEATURES = [
+    # The full browser builds parts of each window as web pages, which cost more than the page under test.
+    "InitialWebUI",
+    "PreloadTopChromeWebUI",
+    "SpareRendererForSitePerProcess",
+    "WebUIOmniboxAimPopup",
+    "WebUIOmniboxPopup",
+    "WebUIReloadButton",
+    # This list replaces Playwright's own, which has these since they use the network or hold up input.
+    "DialMediaRouteProvider",
+    "MediaRouter",
+    "OptimizationHints",
+    "PaintHolding",
+    "Translate",
+]
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    f"--disable-features={','.join(_UNUSED_FEATURES)}",
+]
+
 
 # Not for the whole session: while Playwright is open, its event loop keeps `asyncio.run` from working.
 @pytest.fixture(scope="package")
 def browser():
-    if not (chromium := shutil.which("chromium")):
+    if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
         pytest.skip("there is no chromium on the PATH")
     with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+        yield playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
 
 
 @pytest.fixture(scope="package")
