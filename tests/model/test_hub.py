@@ -11,7 +11,9 @@ from octavo.model.errors import ModelError
 from octavo.model.hub import download, parse_name
 from octavo.model.loader import load_model
 from octavo.model.quantization import weight_types
+from octavo.server.cli.banner import banner
 from tests.support import tiny
+from tests.support.engines import running
 from tests.support.gguf_files import write_gguf
 from tests.support.mock_hub import mock_hub
 
@@ -110,12 +112,14 @@ def test_a_tag_picks_one_gguf(hub, ggufs):
         assert weight_types(load_model(f"{NAME}:F16").plan) == ["F16"]
 
 
-def test_with_no_usual_type_the_nearest_runs_and_a_note_says_so(hub, ggufs):
+def test_with_no_usual_type_the_nearest_runs_and_the_banner_says_so(hub, ggufs):
     write_gguf(ggufs / "m-Q8_0.gguf", kind="Q8_0")
     for other in ("m-F16.gguf", "m-Q2_K.gguf", "imatrix.gguf", "mtp-m-Q4_K_M.gguf", "config.json"):
         (ggufs / other).touch()
     hub.publish(NAME, ggufs)
-    (note,) = load_model(NAME).checkpoint.notes
+    with running(NAME, backend="numpy") as runtime:
+        (note,) = runtime.model.checkpoint.notes
+        assert note in banner(runtime, [NAME], "http://localhost:8000", keyed=False)
     assert "No Q4_K_M" in note and "Q8_0" in note
     assert hub.fetched == ["m-Q8_0.gguf"]
 

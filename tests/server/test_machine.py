@@ -1,8 +1,11 @@
-"""The cores and memory that Octavo finds, in made-up /proc and /sys trees."""
+"""Made-up machines: the cores and memory that Octavo finds in /proc and /sys, and what it installs."""
 
 import os
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from octavo.server.engine import machine
 
@@ -123,3 +126,19 @@ def test_a_ulimit_counts_with_what_is_mapped_already(tmp_path, monkeypatch, limi
     assert 0 < available(2**31, 0) < 2**30
     assert available(2**31, 0) - available(2**31, 1000) == 1_024_000
     assert available("unlimited", 2**30) > 0
+
+
+@pytest.mark.parametrize(
+    ("system", "processor", "newest"),
+    [("darwin", "x86_64", "0.45.1"), ("darwin", "arm64", "0.46.0"), ("linux", "x86_64", "0.46.0")],
+)
+def test_only_an_intel_mac_is_held_to_an_older_llvmlite(system, processor, newest):
+    """0.45.1 is the last release with a wheel for Intel Macs."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    environment = {"sys_platform": system, "platform_machine": processor}
+    versions = ["0.45.1", "0.46.0"]
+    for requirement in map(Requirement, project["dependencies"]):
+        applies = requirement.marker is None or requirement.marker.evaluate(environment)
+        if requirement.name == "llvmlite" and applies:
+            versions = list(requirement.specifier.filter(versions))
+    assert versions[-1] == newest
