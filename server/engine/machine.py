@@ -18,7 +18,6 @@ _EFFICIENCY_SPEED = 400
 _LOW_POWER_SPEED = 200  # Intel's slowest cores, which are outside the L3 cache
 
 # Address space that takes no memory, but counts against `ulimit -v` and, in part, `ulimit -d`.
-_ENGINE_STACK_BYTES = 1 << 30
 _STACK_BYTES = 8 << 20
 _MALLOC_ARENA_BYTES = 64 << 20  # glibc gives each thread one
 _OTHER_THREADS = 8  # beside one for each core
@@ -111,7 +110,7 @@ def _room_in_process(root: Path) -> Iterator[int]:
         limit = re.search(rf"^{name} +(\d+)", limits, re.MULTILINE)
         kilobytes = re.search(rf"^{counter}:\s+(\d+)", status, re.MULTILINE)
         if limit and kilobytes:
-            reserved = _ENGINE_STACK_BYTES + (usable_cores(root) + _OTHER_THREADS) * thread_bytes
+            reserved = (usable_cores(root) + _OTHER_THREADS) * thread_bytes
             yield int(limit[1]) - 1024 * int(kilobytes[1]) - reserved
 
 

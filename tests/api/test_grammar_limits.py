@@ -2,21 +2,25 @@
 
 import os
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from octavo.server.decoding.grammar import workers
-from octavo.server.decoding.grammar.rules import regex_rule
+from octavo.server.decoding.grammar.matcher import Grammar
+from octavo.server.decoding.grammar.rules import json_rule, regex_rule
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.engine.request import merge
+from octavo.server.errors import RequestError
 from tests.support.engines import generate, running
 from tests.support.servers import eventually, hosting
 
 ENDLESS_RULE = 'start: /[0-9]/ /[0-9]/ p::0x0\np::_ : p::incr([0:64]) "a" | "b"'
 SWELLING_REGEX = "a?" * 60_000 + "b"
+LARGE_SCHEMA = {"const": 1, "description": "a" * 100_001}
 ORDINARY = {"structured_outputs": {"regex": "[a-z]{40}"}, "max_tokens": 50}
 
 
@@ -87,14 +91,58 @@ def test_a_compile_ends_at_either_limit_and_leaves_nothing_running(tiny_llama, l
         assert server.complete(**ORDINARY).choices[0].finish_reason == "stop"
 
 
-def test_large_grammars_queue_among_themselves(server, runtime):
-    large = {"regex": "a|" + "b" * 100_001}
-    with ExitStack() as turns:
-        for _ in range(workers._MOST_COMPILING):
-            turns.enter_context(runtime.intake._grammar_workers.turn_to_compile())
-        refusal = server.refusal("/v1/completions", 429, prompt="a", structured_outputs=large)
-        assert refusal.code == "server_overloaded"
+def test_large_grammars_queue_among_themselves(server, monkeypatch):
+    over, begun = threading.Event(), []
+    with monkeypatch.context() as patched, ThreadPoolExecutor(3) as pool:
+        compile_ = Grammar.compile
+
+        def held(grammar):
+            if threading.current_thread().name.startswith("octavo-grammar"):
+                begun.append(grammar)
+                over.wait(60)
+            compile_(grammar)
+
+        patched.setattr(Grammar, "compile", held)
+        patched.setattr(Grammar, "compile_seconds", 0.2)
+        body = {"prompt": "a", "structured_outputs": {"json": LARGE_SCHEMA}}
+        replies = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(3)]
+        eventually(lambda: len(begun) == 2 and server.service.open_requests == 3)
         assert server.complete(**ORDINARY).choices[0].finish_reason == "stop"
+        time.sleep(1)  # the third is now late
+        over.set()
+        assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
+
+
+def test_requests_with_one_large_grammar_share_a_worker(runtime, processes):
+    rule = json_rule("schema", LARGE_SCHEMA)
+    requests = [
+        runtime.intake.completion(["a"], SamplingParams(), content=rule).compiled() for _ in range(70)
+    ]
+    assert len(processes()) <= 3  # with the fork server, and perhaps the shared worker
+    assert [choice.text for (choice,) in generate(runtime.engine, *requests)] == ["1"] * 70
+
+
+def test_the_workers_together_have_a_limit_on_memory(runtime, processes):
+    rules = [json_rule("schema", LARGE_SCHEMA | {"title": str(number)}) for number in range(30)]
+    requests = [runtime.intake.completion(["a"], SamplingParams(), content=rule) for rule in rules]
+    for request in requests:
+        with suppress(RequestError):
+            request.compiled()
+    eventually(lambda: len(processes()) <= 20)  # 80 MB, of which each counts as at least 4 MiB
+    for request in requests:
+        request.grammar.release()
+
+
+def test_choices_that_wait_for_a_lost_worker_are_all_sent_to_the_next(runtime):
+    grammar = letters(runtime).grammar
+    first, second = grammar.start(0), grammar.start(1)
+    token = runtime.model.tokenizer.token_bytes.index(b"a")
+    first.advance(token)
+    grammar.release()
+    second.advance(token)
+    eventually(lambda: grammar.receive() is not None and not first.waiting and not second.waiting)
+    assert first.allowed.mask == second.allowed.mask
+    grammar.release()
 
 
 @pytest.mark.parametrize("mishap", ["worker dies", "paused"])
@@ -111,6 +159,7 @@ def test_a_reply_that_loses_its_worker_goes_on_unchanged(runtime, processes, mis
         shared_worker(processes).kill()
     while engine.busy:
         events += engine.step()
+    shared_worker(processes)  # it was not the cause, so it has had no private one
     assert [each.text for each in merge([delta for _, delta in events])] == [each.text for each in expected]
 
 

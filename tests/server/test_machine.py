@@ -123,7 +123,7 @@ def test_a_ulimit_counts_with_what_is_mapped_already(tmp_path, monkeypatch, limi
         files = {"proc/self/limits": limits, "proc/self/status": f"{counter}:\t {kilobytes} kB"}
         return machine.available_memory(tree(tmp_path, files))
 
-    assert 0 < available(2**31, 0) < 2**30
+    assert 2**30 < available(2**31, 0) < 2**31  # less the threads that are to come
     assert available(2**31, 0) - available(2**31, 1000) == 1_024_000
     assert available("unlimited", 2**30) > 0
 

@@ -1,7 +1,7 @@
 """The process that forks grammar workers. It holds the vocabulary, so a new worker takes a millisecond.
 
 The server cannot fork them itself, since it has threads. This process reads the tokenizer from its standard
-input, takes requests' sockets through the descriptor that its argument names, and ends when that closes.
+input, takes commands through the descriptor that its argument names, and ends when that closes.
 """
 
 import os
@@ -9,14 +9,26 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import traceback
 from contextlib import suppress
-from functools import partial
+from typing import NamedTuple
 
-from octavo.server.decoding.grammar.channel import Channel
-from octavo.server.decoding.grammar.messages import SHARED, Killed, Limits
+import psutil
+
+from octavo.server.decoding.grammar.channel import wait_for
+from octavo.server.decoding.grammar.messages import CONNECT, KEY_BYTES, SHARED_KEY, Limits
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.decoding.grammar.worker import serve_private, serve_shared
+
+_TOTAL_MEMORY_FACTOR = 2.5  # all the workers together may grow by this many times what one may
+_LEAST_WORKER_BYTES = 4 << 20  # the pages that any worker copies, which its resident size does not show
+_WATCH_SECONDS = 0.05
+_MOST_REMEMBERED_DEATHS = 4096
+
+
+class _Worker(NamedTuple):
+    key: bytes
+    arrivals: socket.socket  # takes requests' sockets to it
 
 
 class _ForkServer:
@@ -24,71 +36,100 @@ class _ForkServer:
         self._control = control
         self._vocabulary = vocabulary
         self._limits = limits
-        self._to_shared = socket.socket(socket.AF_UNIX)  # not connected until there is a shared worker
-        self._private: dict[int, socket.socket] = {}  # by process id, so that a death can be reported
+        self._workers: dict[int, _Worker] = {}  # by process id
+        self._fatal_signals: dict[int, int] = {}  # likewise, oldest first
 
     def run(self) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: self._reap())
         while True:
-            kind, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
-            if not kind:
+            has_private = any(worker.key != SHARED_KEY for worker in self._workers.values())
+            has_command = wait_for([], _WATCH_SECONDS if has_private else None, self._control)
+            for process in list(self._workers):
+                self._reap(process, os.WNOHANG)
+            if has_private:
+                self._limit_total_memory()
+            if has_command and not self._run_command():
                 return
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until a new worker is on the list
+
+    def _run_command(self) -> bool:
+        """Carries out one command. False means that the server has gone."""
+        command, descriptors, _, _ = socket.recv_fds(self._control, 1 + KEY_BYTES, 1)
+        if not command:
+            return False
+        if command.startswith(CONNECT):
             for descriptor in descriptors:
-                connection = socket.socket(fileno=descriptor)
-                try:
-                    self._share(connection) if kind == SHARED else self._isolate(connection)
-                except OSError:  # no process can be made now. The request finds its socket closed.
-                    connection.close()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+                # If no process can be made now, the request finds its socket closed.
+                with socket.socket(fileno=descriptor) as connection, suppress(OSError):
+                    self._hand_over(connection, command[1:])
+        else:
+            process = int.from_bytes(command[1:])
+            if process in self._workers:  # its sockets have closed, so it is all but gone
+                self._reap(process, 0)
+            self._control.sendall(bytes([self._fatal_signals.get(process, 0)]))
+        return True
 
-    def _share(self, connection: socket.socket) -> None:
-        try:
-            socket.send_fds(self._to_shared, [SHARED], [connection.fileno()])
-        except OSError:
-            self._to_shared.close()
-            self._to_shared, arrivals = socket.socketpair()
-            with arrivals:
-                self._fork(partial(serve_shared, arrivals), connection)
-            socket.send_fds(self._to_shared, [SHARED], [connection.fileno()])
-        connection.close()
+    def _hand_over(self, connection: socket.socket, key: bytes) -> None:
+        for worker in self._workers.values():
+            if worker.key == key:
+                with suppress(ConnectionError):  # it is ending
+                    socket.send_fds(worker.arrivals, [CONNECT], [connection.fileno()])
+                    return
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)  # a busy worker must not hold up this process
+        with theirs:
+            socket.send_fds(ours, [CONNECT], [connection.fileno()])
+            self._workers[self._fork(key, theirs, unused=[ours, connection])] = _Worker(key, ours)
 
-    def _isolate(self, connection: socket.socket) -> None:
-        self._private[self._fork(partial(serve_private, connection))] = connection
-
-    def _fork(self, serve: Callable[[Vocabulary, Limits], None], *unused: socket.socket) -> int:
+    def _fork(self, key: bytes, arrivals: socket.socket, unused: list[socket.socket]) -> int:
         if process := os.fork():
             return process
         try:
             # A socket reads as closed only when no process holds it.
-            for inherited in (self._control, self._to_shared, *self._private.values(), *unused):
+            for inherited in (self._control, *unused, *(each.arrivals for each in self._workers.values())):
                 inherited.close()
-            serve(self._vocabulary, self._limits)
+            serve = serve_shared if key == SHARED_KEY else serve_private
+            serve(arrivals, self._vocabulary, self._limits)
         except MemoryError:
             os.abort()  # as llguidance does
         finally:
             os._exit(0)
 
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                process, status = ended
-                if process in self._private:
-                    channel = Channel(self._private.pop(process))
-                    if os.WIFSIGNALED(status):
-                        channel.send(Killed(os.WTERMSIG(status)))
-                    channel.close()
+    def _reap(self, process: int, options: int) -> None:
+        ended, status = os.waitpid(process, options)
+        if ended:
+            self._workers.pop(process).arrivals.close()
+            self._fatal_signals[process] = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
+            if len(self._fatal_signals) > _MOST_REMEMBERED_DEATHS:
+                del self._fatal_signals[next(iter(self._fatal_signals))]
+
+    def _limit_total_memory(self) -> None:
+        """Kills the largest private worker if all the workers together have grown too much."""
+        inherited = psutil.Process().memory_info().rss
+        growth = {}
+        for process in self._workers:
+            with suppress(psutil.Error):
+                resident = psutil.Process(process).memory_info().rss
+                growth[process] = max(_LEAST_WORKER_BYTES, resident - inherited)
+        private = [process for process in growth if self._workers[process].key != SHARED_KEY]
+        if private and sum(growth.values()) > _TOTAL_MEMORY_FACTOR * self._limits.megabytes * 10**6:
+            largest = max(private, key=growth.__getitem__)
+            os.kill(largest, signal.SIGKILL)
+            self._reap(largest, 0)
 
 
 def main() -> None:
     # A service manager signals every process, and the server needs its workers while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for timer in (signal.SIGALRM, signal.SIGPROF):  # the program that started this may ignore or block them
-        signal.signal(timer, signal.SIG_DFL)
+    # The program that started this may ignore or block the signals that it relies on.
+    for number in (signal.SIGVTALRM, signal.SIGPROF, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     tokenizer, markers, limits = pickle.load(sys.stdin.buffer)
-    _ForkServer(socket.socket(fileno=int(sys.argv[1])), Vocabulary(tokenizer, markers), limits).run()
+    control = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        _ForkServer(control, Vocabulary(tokenizer, markers), limits).run()
+    except Exception:
+        traceback.print_exc()
     os.killpg(0, signal.SIGKILL)  # this process and its workers
 
 

@@ -6,29 +6,31 @@ server keeps what each matcher was told, so a grammar can move to another worker
 
 import logging
 import signal
+from hashlib import sha256
 
 import numpy as np
 
 from octavo.model.quant import Floats
 from octavo.server.decoding.grammar.channel import Channel, wait_for
 from octavo.server.decoding.grammar.messages import (
+    SHARED_KEY,
     START,
     TOKEN_SECONDS,
     Advance,
     Allowed,
     Definition,
     Forget,
-    Killed,
     Refusal,
     Started,
 )
-from octavo.server.decoding.grammar.workers import GrammarWorkers
+from octavo.server.decoding.grammar.workers import GrammarWorkers, busy_with_grammars
 from octavo.server.errors import RequestError
 
 log = logging.getLogger("octavo")
 
 _MOST_SHARED_CHARACTERS = 100_000  # of all a request's rules. More would take the shared worker too long.
-_SHARED_TRIES = 4  # when other requests' grammars keep killing the shared worker
+# Workers that a request may lose in a row to others' grammars: shared ones, and then as many private ones.
+_MOST_LOSSES = 4
 _PROMPT_SECONDS = 0.003  # a grammar whose last token took longer is not waited for
 # For each byte of a mask, what to add to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -69,31 +71,42 @@ class Matcher:
         assert not self.waiting
         self.events.append(event)
         self.waiting = True
-        self._grammar.send(Advance(self._choice, [event]))
+        self._grammar.send(self._choice)
 
 
 class Grammar:
-    """Any one thread may `compile` it. After that it belongs to the engine's."""
+    """Any one thread at a time may compile it. After that it belongs to the engine's."""
 
     def __init__(self, definition: Definition, workers: GrammarWorkers) -> None:
         self.definition = definition
         self.is_prompt = True  # its worker has been answering at once
         self._workers = workers
+        self._key = sha256(repr(definition).encode()).digest()
         self._is_private = sum(r.characters for r in definition.rules.values()) > _MOST_SHARED_CHARACTERS
-        self._channel: Channel | None = None
         self._first: Allowed | None = None
         self._matchers: dict[int, Matcher] = {}
-        self._told: set[int] = set()  # the choices that the present worker knows of
+        self._losses = 0  # of workers, since the last answer to a token
+        # These four are about the present worker.
+        self._channel: Channel | None = None
+        self._told: set[int] = set()  # the choices that it knows of
+        self._process: int | None = None
+        self._is_being_served = False  # it has started on a message of this request, and not answered
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._workers.limits.compile_seconds
 
     def compile(self) -> None:
         """Raises RequestError if the grammar cannot be enforced. It can take seconds, the first time."""
-        for _ in range(_SHARED_TRIES):
-            if self._first is None and not self._is_private:
-                self._try_to_compile()
-        if self._first is None:
-            self._is_private = True
-            with self._workers.turn_to_compile():
-                self._try_to_compile()
+        while self._first is None:
+            self._try_to_compile()
+
+    def compile_if_quick(self) -> bool:
+        """Compiles the grammar if the shared worker can, and says whether it did."""
+        self._is_private |= self._key in self._workers.known_slow
+        while self._first is None and not self._is_private:
+            self._try_to_compile()
+        return self._first is not None
 
     def start(self, choice: int) -> Matcher:
         self.compile()
@@ -101,15 +114,18 @@ class Grammar:
         matcher = self._matchers[choice] = Matcher(self, choice, self._first)
         return matcher
 
-    def send(self, message: Advance) -> None:
+    def send(self, choice: int) -> None:
+        """Tells the worker of a waiting matcher's last event, or of all if the choice is new to it."""
         if self._channel is None:
-            self._connect()
-        assert self._channel is not None
-        if message.choice not in self._told:
-            self._workers.end_idle(self._channel, private=self._is_private)
-            self._told.add(message.choice)
-            message = Advance(message.choice, self._matchers[message.choice].events)
-        self._channel.send(message)
+            self.channel()  # which sends every waiting matcher
+            return
+        events = self._matchers[choice].events
+        if choice in self._told:
+            events = events[-1:]
+        else:
+            self._workers.end_idle(self._channel)
+            self._told.add(choice)
+        self._channel.send(Advance(choice, events))
 
     def forget(self, choice: int) -> None:
         del self._matchers[choice]
@@ -118,13 +134,14 @@ class Grammar:
             self._channel.send(Forget(choice))
 
     def channel(self) -> Channel:
-        """The channel on which the waiting matchers' answers will come."""
+        """Returns the channel on which the waiting matchers' answers will come, and opens it if need be."""
         if self._channel is None:
-            self._connect()
+            self._is_private |= self._key in self._workers.known_slow
+            self._channel = self._workers.connect(self._key if self._is_private else SHARED_KEY)
+            self._channel.send(self.definition)
             for choice, matcher in self._matchers.items():
                 if matcher.waiting:
-                    self.send(Advance(choice, []))
-        assert self._channel is not None
+                    self.send(choice)
         return self._channel
 
     def receive(self) -> list[int]:
@@ -134,68 +151,75 @@ class Grammar:
         channel.exchange()
         while channel.inbox:
             message = channel.inbox.popleft()
-            self._raise_if_last(message)
-            if isinstance(message, Allowed) and (matcher := self._matchers.get(message.choice)):
-                matcher.allowed = message
-                matcher.waiting = False
-                self.is_prompt = message.seconds <= _PROMPT_SECONDS
-                answered.append(message.choice)
+            self._is_being_served = isinstance(message, Started)
+            match message:
+                case Started():
+                    self._process = message.process
+                case Refusal():
+                    raise RequestError(message.fault, message.param)
+                case Allowed() if message.choice == START:
+                    self._first = message
+                case Allowed() if matcher := self._matchers.get(message.choice):
+                    matcher.allowed = message
+                    matcher.waiting = False
+                    self.is_prompt = message.seconds <= _PROMPT_SECONDS
+                    self._losses = 0
+                    answered.append(message.choice)
         if not channel.is_open:
-            self._move_to_private_worker()
+            self._lose_worker()
         return answered
 
     def release(self) -> None:
         """Lets go of the worker. If the request goes on, it gets another."""
         if self._channel is not None:
+            self._workers.end_idle(self._channel)
             self._channel.close()
         self._channel = None
         self._told.clear()
-
-    def _connect(self) -> None:
-        self._channel = self._workers.connect(private=self._is_private)
-        self._channel.send(self.definition)
+        self._process = None
+        self._is_being_served = False
 
     def _try_to_compile(self) -> None:
-        """Leaves `_first` unset if the shared worker died, and `_is_private` set if this was the cause."""
+        """Asks one worker, and leaves `_first` unset if that one is lost."""
         channel = self.channel()
-        has_started = False
         try:
             while self._first is None and channel.is_open:
                 wait_for([channel], None)
-                channel.exchange()
-                while channel.inbox:
-                    message = channel.inbox.popleft()
-                    self._raise_if_last(message)
-                    has_started |= isinstance(message, Started)
-                    if isinstance(message, Allowed) and message.choice == START:
-                        self._first = message
-            if self._first is None and (has_started or self._is_private):
-                self._move_to_private_worker()
+                self.receive()
         finally:
-            if self._first is None or not self._workers.keep_idle(channel, private=self._is_private):
+            if self._first is None or not self._workers.keep_idle(channel):
                 self.release()
 
-    def _move_to_private_worker(self) -> None:
-        if self._is_private:
+    def _lose_worker(self) -> None:
+        """Decides which worker comes next, or raises RequestError if the request cannot go on."""
+        process = self._process
+        is_cause = self._is_being_served
+        self.release()
+        self.is_prompt = False
+        self._losses += 1
+        if not self._is_private:
+            if is_cause:
+                self._workers.known_slow.append(self._key)
+            self._is_private = is_cause or self._losses >= _MOST_LOSSES
+            return
+        fatal_signal = self._workers.fatal_signal(process) if process else 0
+        if fatal_signal == signal.SIGKILL:  # for the memory of all the workers, or of the machine
+            raise busy_with_grammars()
+        if fatal_signal and is_cause:
+            raise self._past_a_limit(fatal_signal)
+        if self._losses >= 2 * _MOST_LOSSES:
             log.error("A grammar's worker could not start, or ended unexpectedly")
             raise RequestError("The process that runs this request's grammar has failed.", status=500)
-        self.release()
-        self._is_private = True
-        self.is_prompt = False
 
-    def _raise_if_last(self, message: object) -> None:
-        if isinstance(message, Refusal):
-            raise RequestError(message.fault, message.param)
-        if not isinstance(message, Killed):
-            return
+    def _past_a_limit(self, fatal_signal: int) -> RequestError:
         limits = self._workers.limits
         params = [rule.param for rule in self.definition.rules.values()]
         param = params[0] if len(params) == 1 else "tools"
-        if message.signal == signal.SIGALRM:
+        if fatal_signal == signal.SIGVTALRM:
             fault = f"The grammar took over {limits.compile_seconds} s to compile."
-            raise RequestError(fault, param, hint="Simplify it, or raise --max-grammar-seconds.")
-        if message.signal == signal.SIGPROF:
+            return RequestError(fault, param, hint="Simplify it, or raise --max-grammar-seconds.")
+        if fatal_signal == signal.SIGPROF:
             fault = f"The grammar took over {TOKEN_SECONDS} s for one token."
-            raise RequestError(fault, param, hint="Simplify it.")
+            return RequestError(fault, param, hint="Simplify it.")
         fault = f"The grammar needs more than {limits.megabytes:,} MB of memory, or nests too deeply."
-        raise RequestError(fault, param, hint="Simplify it, or raise --max-grammar-mb.")
+        return RequestError(fault, param, hint="Simplify it, or raise --max-grammar-mb.")

@@ -1,15 +1,21 @@
 """What the server and a grammar worker tell each other. Each request has a channel to itself.
 
-The server sends a `Definition`. The worker answers `Started`, and then the `Allowed` of an empty reply. After
-that, it answers each `Advance` with an `Allowed`, in order. A `Refusal` or a `Killed` is the last message.
+The server sends a `Definition`, and the worker answers with the `Allowed` of an empty reply. After that, it
+answers each `Advance` with an `Allowed`, in order. A `Started` comes before each answer, and a `Refusal` is
+the last message.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 START = -1  # stands for a choice in the `Allowed` that all choices start from
-SHARED, PRIVATE = b"s", b"p"  # what the fork server is sent with a request's socket: the worker to give it
 TOKEN_SECONDS = 2  # of CPU time, which a private worker may spend on one token
+
+# A command to the fork server is one of these two bytes, and an argument of `KEY_BYTES`.
+CONNECT = b"c"  # gives the socket that comes with it to the worker that has this key
+EXPLAIN = b"e"  # asks for one byte: the signal that ended the worker with this process id, or 0
+KEY_BYTES = 32
+SHARED_KEY = bytes(KEY_BYTES)  # a private worker's key is the digest of its grammar
 
 
 class Limits(NamedTuple):
@@ -49,6 +55,8 @@ class Forget(NamedTuple):
 class Started(NamedTuple):
     """If the worker dies before its next message, this request's grammar was the cause."""
 
+    process: int
+
 
 class Allowed(NamedTuple):
     """What may come next in one choice."""
@@ -63,9 +71,3 @@ class Allowed(NamedTuple):
 class Refusal(NamedTuple):
     fault: str
     param: str | None = None
-
-
-class Killed(NamedTuple):
-    """Sent by the fork server for a private worker that was ended by a signal."""
-
-    signal: int

@@ -102,5 +102,9 @@ def _matcher(vocabulary: Vocabulary, *grammars: dict[str, Any]) -> LLMatcher:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    reason = " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())[:400].rstrip(".")
+    """Words llguidance's error for the user. A panic for want of memory ends the worker, as an abort does."""
+    error = matcher.get_error()
+    if error.startswith("panic") and "memory" in error.lower():
+        raise MemoryError
+    reason = " ".join(re.split("<non-verbose/>|Traceback", error)[0].split())[:400].rstrip(".")
     return "no text can match it" if "NoExtension" in reason else reason

@@ -1,7 +1,7 @@
 """A process that runs grammars, and that dies when one takes too much time or memory.
 
 Requests start in the shared worker, which is quick to reach and gives each only a little time. A request that
-needs more moves to a private worker, as do the requests that were in the shared one if it dies.
+needs more moves to the private worker of its grammar, which serves all the requests that have that grammar.
 """
 
 import os
@@ -9,10 +9,10 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -39,66 +39,64 @@ _PRIVATE_NICENESS = 5
 _STACK_BYTES = 128 << 20  # llguidance recurses as deep as a grammar is nested
 
 
-class _Timer(NamedTuple):
-    """Its signal ends the process, which needs neither the GIL nor llguidance's help."""
-
-    kind: int
-    seconds: float
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        signal.setitimer(self.kind, self.seconds)
-        try:
-            yield
-        finally:
-            signal.setitimer(self.kind, 0)
+@contextmanager
+def _cpu_limit(timer: int, seconds: float) -> Iterator[None]:
+    """Sets a timer whose signal ends the process, which needs neither the GIL nor llguidance's help."""
+    signal.setitimer(timer, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(timer, 0)
 
 
 class _Session:
     """One request's grammar, and a parser for each of its choices."""
 
     def __init__(
-        self, connection: socket.socket, vocabulary: Vocabulary, compiling: _Timer, advancing: _Timer
+        self,
+        connection: socket.socket,
+        compile_: Callable[[Definition], Parser],
+        token_limit: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.channel = Channel(connection)
         self.excess_seconds = 0.0
-        self._vocabulary = vocabulary
-        self._compiling = compiling
-        self._advancing = advancing
+        self._compile = compile_
+        self._token_limit = token_limit
         self._parsers: dict[int, Parser] = {}
         self._has_refused = False
 
     @property
     def has_work(self) -> bool:
-        """No work begins before the last answer is out, so a death never leaves half a message."""
+        """Says whether a message waits. No work begins before the last answer is out."""
         channel = self.channel
         return channel.is_open and bool(channel.inbox) and not channel.has_unsent and not self._has_refused
 
     def answer_one(self) -> None:
         message = self.channel.inbox.popleft()
+        if isinstance(message, Forget):
+            self._parsers.pop(message.choice, None)
+            return
+        self.channel.send(Started(os.getpid()))
         try:
             match message:
                 case Definition():
-                    self._compile(message)
+                    self._start(message)
                 case Advance():
                     self._advance(message)
-                case Forget():
-                    self._parsers.pop(message.choice, None)
         except RequestError as error:
             self.channel.send(Refusal(error.fault, error.param))
             self._has_refused = True
 
-    def _compile(self, definition: Definition) -> None:
-        self.channel.send(Started())
-        with self._compiling.running():
-            self._parsers[START] = compile_grammar(definition, self._vocabulary)
+    def _start(self, definition: Definition) -> None:
+        self._parsers[START] = self._compile(definition)
+        with self._token_limit():
             allowed = self._parsers[START].allowed()
         self.channel.send(Allowed(START, *allowed, 0))
 
     def _advance(self, message: Advance) -> None:
         began = time.process_time()
         for event in message.events:  # there are many if the request has moved here
-            with self._advancing.running():
+            with self._token_limit():
                 if message.choice not in self._parsers:
                     self._parsers[message.choice] = self._parsers[START].copy()
                 parser = self._parsers[message.choice]
@@ -106,7 +104,7 @@ class _Session:
                     parser.rule_out(event)
                 else:
                     parser.consume(event)
-        with self._advancing.running():
+        with self._token_limit():
             allowed = self._parsers[message.choice].allowed()
         seconds = time.process_time() - began
         self.excess_seconds = max(0, self.excess_seconds + seconds - _FAIR_SECONDS)
@@ -114,13 +112,48 @@ class _Session:
 
 
 def serve_shared(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
-    """Answers a message of each request in turn. New requests' sockets come through `arrivals`."""
+    """Answers requests with any grammar, and sends away those that take more than their share."""
     _confine(limits)
-    timer = _Timer(signal.ITIMER_PROF, _SHARED_SECONDS)
+    compile_ = partial(compile_grammar, vocabulary=vocabulary)
+    for session in _turns(arrivals, lambda connection: _Session(connection, compile_, nullcontext)):
+        with _cpu_limit(signal.ITIMER_PROF, _SHARED_SECONDS):
+            session.answer_one()
+        if session.excess_seconds > _SHARED_SECONDS:
+            session.channel.send(Started(os.getpid()))  # so that the request knows itself to be the cause
+            session.channel.close()
+
+
+def serve_private(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
+    """Answers the requests that have one grammar, until none is left. The engine comes first on the cores."""
+    _confine(limits)
+    os.nice(_PRIVATE_NICENESS)
+    compiled: Parser | None = None
+
+    def compile_once(definition: Definition) -> Parser:
+        nonlocal compiled
+        if compiled is None:
+            with _cpu_limit(signal.ITIMER_VIRTUAL, limits.compile_seconds):
+                compiled = compile_grammar(definition, vocabulary)
+        return compiled
+
+    token_limit = partial(_cpu_limit, signal.ITIMER_PROF, TOKEN_SECONDS)
+    open_session = partial(_Session, compile_=compile_once, token_limit=token_limit)
+    for session in _turns(arrivals, open_session, ends_when_idle=True):
+        session.answer_one()
+
+
+def _turns(
+    arrivals: socket.socket,
+    open_session: Callable[[socket.socket], _Session],
+    *,
+    ends_when_idle: bool = False,
+) -> Iterator[_Session]:
+    """Yields each session that has work, in turn. New requests' sockets come through `arrivals`."""
     sessions: dict[Channel, _Session] = {}
     while True:
+        is_ending = ends_when_idle and not sessions
         has_work = any(session.has_work for session in sessions.values())
-        for ready in wait_for(sessions, 0 if has_work else None, arrivals):
+        for ready in wait_for(sessions, 0 if has_work or is_ending else None, arrivals):
             if isinstance(ready, Channel):
                 ready.exchange()
                 continue
@@ -128,27 +161,15 @@ def serve_shared(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limits
             if not notice:
                 return
             for descriptor in descriptors:
-                session = _Session(socket.socket(fileno=descriptor), vocabulary, timer, timer)
+                session = open_session(socket.socket(fileno=descriptor))
                 sessions[session.channel] = session
+        if is_ending and not sessions:
+            return
         for channel, session in list(sessions.items()):
             if session.has_work:
-                session.answer_one()
-            if not channel.is_open or session.excess_seconds > _SHARED_SECONDS:
+                yield session
+            if not channel.is_open:
                 sessions.pop(channel).channel.close()
-
-
-def serve_private(connection: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
-    """Answers one request, until it ends. The engine's threads have the first claim on the cores."""
-    _confine(limits)
-    os.nice(_PRIVATE_NICENESS)
-    compiling = _Timer(signal.ITIMER_REAL, limits.compile_seconds)
-    session = _Session(connection, vocabulary, compiling, _Timer(signal.ITIMER_PROF, TOKEN_SECONDS))
-    channel = session.channel
-    while channel.is_open:
-        if wait_for([channel], 0 if session.has_work else None):
-            channel.exchange()
-        if session.has_work:
-            session.answer_one()
 
 
 def _confine(limits: Limits) -> None:

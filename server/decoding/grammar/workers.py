@@ -1,4 +1,4 @@
-"""The server's hold on the grammar workers: it starts them, and rations the private ones."""
+"""The server's hold on the grammar workers: it starts their fork server, and connects requests to them."""
 
 import os
 import pickle
@@ -6,19 +6,19 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from weakref import WeakSet
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.grammar.channel import Channel
-from octavo.server.decoding.grammar.messages import PRIVATE, SHARED, Limits
+from octavo.server.decoding.grammar.messages import CONNECT, EXPLAIN, KEY_BYTES, Limits
 from octavo.server.errors import RequestError
 
-_MOST_COMPILING = 2  # in private workers at once
-MOST_WAITING_TO_COMPILE = 16
-# Grammars that stay compiled while their requests wait to start. Any others are compiled again then.
-_MOST_IDLE_SHARED, _MOST_IDLE_PRIVATE = 64, 2
+# Channels that stay open while their requests wait to start. Any others' grammars are sent again then.
+_MOST_IDLE = 64
+_MOST_KNOWN_SLOW = 256
 
 
 class GrammarWorkers:
@@ -32,13 +32,14 @@ class GrammarWorkers:
         self._lock = threading.Lock()
         self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._is_closed = False
-        self._compiling = threading.Semaphore(_MOST_COMPILING)
-        self._compiling_or_waiting = threading.Semaphore(_MOST_COMPILING + MOST_WAITING_TO_COMPILE)
         self._idle_lock = threading.Lock()
-        self._idle: dict[bool, WeakSet[Channel]] = {False: WeakSet(), True: WeakSet()}  # by whether private
+        self._idle: WeakSet[Channel] = WeakSet()
+        self.known_slow: deque[bytes] = deque(
+            maxlen=_MOST_KNOWN_SLOW
+        )  # keys that the shared worker sent away
 
-    def connect(self, *, private: bool) -> Channel:
-        """Opens a channel to the shared worker, or to a new private one."""
+    def connect(self, key: bytes) -> Channel:
+        """Opens a channel to the worker with this key, which is made if there is none."""
         ours, theirs = socket.socketpair()
         channel = Channel(ours)
         with theirs, self._lock:
@@ -48,35 +49,29 @@ class GrammarWorkers:
                 self._stop()
                 self._fork_server = self._start()
             with suppress(ConnectionError):  # it has just died, and the channel will read as closed
-                socket.send_fds(self._fork_server[1], [PRIVATE if private else SHARED], [theirs.fileno()])
+                socket.send_fds(self._fork_server[1], [CONNECT + key], [theirs.fileno()])
         return channel
 
-    @contextmanager
-    def turn_to_compile(self) -> Iterator[None]:
-        """Waits until a new request may have a private worker, or refuses it with a 429."""
-        if not self._compiling_or_waiting.acquire(blocking=False):
-            raise _busy()
-        try:
-            if not self._compiling.acquire(timeout=self.limits.compile_seconds):
-                raise _busy()
-            try:
-                yield
-            finally:
-                self._compiling.release()
-        finally:
-            self._compiling_or_waiting.release()
+    def fatal_signal(self, process: int) -> int:
+        """Returns the signal that ended a worker, or 0 if none is known to have."""
+        with self._lock, suppress(ConnectionError):
+            if self._fork_server is not None:
+                _, control = self._fork_server
+                control.sendall(EXPLAIN + process.to_bytes(KEY_BYTES))
+                return int.from_bytes(control.recv(1))
+        return 0
 
-    def keep_idle(self, channel: Channel, *, private: bool) -> bool:
+    def keep_idle(self, channel: Channel) -> bool:
         """Says whether the channel may stay open until its request starts."""
         with self._idle_lock:
-            if len(self._idle[private]) >= (_MOST_IDLE_PRIVATE if private else _MOST_IDLE_SHARED):
+            if len(self._idle) >= _MOST_IDLE:
                 return False
-            self._idle[private].add(channel)
+            self._idle.add(channel)
             return True
 
-    def end_idle(self, channel: Channel, *, private: bool) -> None:
+    def end_idle(self, channel: Channel) -> None:
         with self._idle_lock:
-            self._idle[private].discard(channel)
+            self._idle.discard(channel)
 
     def close(self) -> None:
         with self._lock:
@@ -112,6 +107,6 @@ class GrammarWorkers:
             process.wait()
 
 
-def _busy() -> RequestError:
+def busy_with_grammars() -> RequestError:
     message = "The server is busy with other large grammars. Try again shortly."
     return RequestError(message, None, "server_overloaded", 429)
