@@ -13,13 +13,13 @@ from statistics import median
 
 import numpy as np
 
-from octavo.model.backends.cpu.emit import Function, Pointer, Variable
-from octavo.model.backends.cpu.ir import I32, Module, vector
 from octavo.model.backends.cpu.isa import supported
-from octavo.model.backends.cpu.jit import MachineCode
-from octavo.model.backends.cpu.memory import Arena
-from octavo.model.batch import Chunk
+from octavo.model.backends.cpu.llvm.emit import Function, Pointer, Variable
+from octavo.model.backends.cpu.llvm.ir import I32, Module, vector
+from octavo.model.backends.cpu.llvm.jit import MachineCode
+from octavo.model.backends.cpu.runtime.memory import Arena
 from octavo.model.plan import Linear
+from octavo.model.plan.batch import Chunk
 from octavo.server.engine.runtime import start_runtime
 from octavo.server.settings import EngineSettings
 

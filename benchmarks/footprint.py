@@ -13,8 +13,8 @@ from statistics import median
 
 from servers import serving
 
-from octavo.model.batch import PAGE_SIZE, pages_for
 from octavo.model.loader import load_model
+from octavo.model.plan.batch import PAGE_SIZE, pages_for
 from octavo.server.cli.load import Target, Workload
 
 USUAL = Workload(1, 256, 16)

@@ -13,8 +13,8 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from octavo.model.batch import Capacity, Chunk, pages_for
 from octavo.model.loader import load_model, start_backend
+from octavo.model.plan.batch import Capacity, Chunk, pages_for
 
 WINDOW = 512
 SCORED = slice(WINDOW // 2, WINDOW - 1)

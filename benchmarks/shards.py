@@ -14,9 +14,9 @@ import psutil
 from compare import DECODE, INPUT, OUTPUT
 from servers import serving
 
+from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.loader import load_model
 from octavo.model.plan import AllReduce, Plan
-from octavo.model.sharding import Layout, shard_of
 from octavo.server.cli.load import Target, Workload
 
 SERVERS = {

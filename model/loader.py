@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from octavo.model.architectures import build_plan
 from octavo.model.backends import Backend
 from octavo.model.backends.link import Link
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Capacity
-from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
+from octavo.model.families import build_plan
 from octavo.model.formats import read_checkpoint
-from octavo.model.kv_types import KvType
 from octavo.model.plan import Plan
-from octavo.model.pruning import select_rows_early
-from octavo.model.quant import Q8_0, WEIGHT_TYPES
-from octavo.model.quantization import quantize
+from octavo.model.plan.batch import Capacity
+from octavo.model.plan.kv_types import KvType
+from octavo.model.plan.passes.quantize import quantize
+from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.tokenizer import Tokenizer
+from octavo.model.weights.checkpoint import Checkpoint
+from octavo.model.weights.types import Q8_0, WEIGHT_TYPES
 
 
 @dataclass(frozen=True)
@@ -107,12 +107,12 @@ def start_shard(
             raise ModelError(
                 "--backend webgpu", "missing: install Octavo with its webgpu extra: pip install '.[webgpu]'"
             )
-        from octavo.model.backends.webgpu.trial import start
+        from octavo.model.backends.webgpu.selftest import start
 
         return start(plan, capacity)
     try:
         from octavo.model.backends.cpu import CpuBackend
-        from octavo.model.backends.cpu.trial import choose_instruction_set
+        from octavo.model.backends.cpu.selftest import choose_instruction_set
     except (ImportError, OSError) as error:
         raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
     return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link)

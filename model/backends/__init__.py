@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from octavo.model.batch import Capacity, Chunk
-from octavo.model.quant import Floats
-from octavo.model.softmax import Softmax
+from octavo.model.backends.softmax import Softmax
+from octavo.model.plan.batch import Capacity, Chunk
+from octavo.model.weights.types import Floats
 
 
 class Backend(Protocol):

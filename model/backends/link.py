@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 
 
 class Native:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from octavo.model.quant import Bytes
+from octavo.model.weights.types import Bytes
 
 
 def read_page(caches: Iterable[Bytes], page: int) -> bytes:

@@ -2,19 +2,16 @@
 
 from pathlib import Path
 
-from octavo.model.checkpoint import Checkpoint
 from octavo.model.errors import ModelError
-from octavo.model.formats import (
-    ggml,
-    gguf,
-    gguf_choice,
-    gguf_file,
-    huggingface,
-    huggingface_vocabulary,
-    llama2c,
-)
 from octavo.model.formats.files import opened
-from octavo.model.vocabulary import Vocabulary
+from octavo.model.formats.gguf import choice as gguf_choice
+from octavo.model.formats.gguf import container as gguf_file
+from octavo.model.formats.gguf import reader as gguf
+from octavo.model.formats.huggingface import reader as huggingface
+from octavo.model.formats.huggingface import vocabulary as huggingface_vocabulary
+from octavo.model.formats.legacy import ggml, llama2c
+from octavo.model.tokenizer.vocabulary import Vocabulary
+from octavo.model.weights.checkpoint import Checkpoint
 
 _PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 

@@ -7,8 +7,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from octavo.model.checkpoint import Config
 from octavo.model.errors import ModelError
+from octavo.model.weights.checkpoint import Config
 
 _LFS_POINTER = b"version https://git-lfs"
 

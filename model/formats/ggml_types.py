@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from octavo.model.errors import ModelError
-from octavo.model.quant import WEIGHT_TYPES, WeightType
+from octavo.model.weights.types import WEIGHT_TYPES, WeightType
 
 _NAMES = {0: "F32", 1: "F16", 30: "BF16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0"}
 _NAMES |= {10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS"}

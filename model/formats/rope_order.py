@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.checkpoint import Config
 from octavo.model.errors import ModelError
-from octavo.model.tensor import Tensor
+from octavo.model.weights.checkpoint import Config
+from octavo.model.weights.tensor import Tensor
 
 
 def reordered(tensors: dict[str, Tensor], config: Config, *, interleave: bool = False) -> dict[str, Tensor]:

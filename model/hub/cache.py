@@ -19,7 +19,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_cached_repo_tree, try_to_load_from_cache
 
 from octavo.model.errors import ModelError
-from octavo.model.formats.huggingface_config import read_config
+from octavo.model.formats.huggingface.config import read_config
 from octavo.model.hub.contents import INDEX, OPTIONAL, WEIGHTS, Located, gather
 from octavo.model.hub.names import MAIN, HubName
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from octavo.model.architectures import family
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf_choice, huggingface
-from octavo.model.formats.huggingface_config import read_config
-from octavo.model.formats.huggingface_vocabulary import DEFINITIONS
+from octavo.model.families import family
+from octavo.model.formats.gguf import choice as gguf_choice
+from octavo.model.formats.huggingface import reader as huggingface
+from octavo.model.formats.huggingface.config import read_config
+from octavo.model.formats.huggingface.vocabulary import DEFINITIONS
 from octavo.model.hub.names import HubName
 
 WEIGHTS = "model.safetensors"

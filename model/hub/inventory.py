@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, constants, scan_cache_dir
 
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf_choice
+from octavo.model.formats.gguf import choice as gguf_choice
 from octavo.model.hub.cache import cached, snapshots
 from octavo.model.hub.names import HubName
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import CachedRepoInfo, CachedRevisionInfo, DeleteCacheStrategy, HFCacheInfo, constants
 
 from octavo.model.errors import ModelError
-from octavo.model.formats import gguf_choice
+from octavo.model.formats.gguf import choice as gguf_choice
 from octavo.model.hub.cache import commit_of
 from octavo.model.hub.inventory import damaged, folder_size, named_files, scan
 from octavo.model.hub.names import MAIN, HubName

@@ -6,7 +6,7 @@ import tokenizers
 
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, piece_tables, token_bytes
-from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary
+from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary
 
 _UNSETTLED = 256  # more than the tokens that cutting a text in two can add
 _LONGEST_SLICE = 1 << 16  # characters. Tokenizing takes some hundreds of bytes of memory for each token.

@@ -10,7 +10,7 @@ import tokenizers
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer import piece_tables
 from octavo.model.tokenizer.splitting import SPLITTINGS
-from octavo.model.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
+from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
 
 # It tells apart every splitting: by contractions, case, digits, marks, punctuation and runs of spaces.
 _TRIAL = "He'LL say it's 1234567 +=`x` camelCase HTTPServer,\n\n  नमस्ते /a//\n/b\t(東京)  \n 42 🦙"

@@ -5,7 +5,7 @@ from typing import Any
 
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer.splitting import SPLITTINGS, Splitting
-from octavo.model.vocabulary import PieceTable, PieceType
+from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 
 _CUT_OUT_FIRST = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}

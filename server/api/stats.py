@@ -6,8 +6,8 @@ import numpy as np
 from fastapi import APIRouter
 
 from octavo import __version__
-from octavo.model.batch import PAGE_SIZE
-from octavo.model.quantization import weight_types
+from octavo.model.plan.batch import PAGE_SIZE
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service
 from octavo.server.decoding.params import SamplingParams

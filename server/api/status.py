@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
-from octavo.model.quantization import weight_types
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service, served_names
 from octavo.server.errors import RequestError

@@ -4,8 +4,8 @@ import json
 import shlex
 
 from octavo import __version__
-from octavo.model.batch import PAGE_SIZE
-from octavo.model.quantization import weight_types
+from octavo.model.plan.batch import PAGE_SIZE
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.engine.runtime import Runtime
 from octavo.server.engine.sizing import in_units
 

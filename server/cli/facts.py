@@ -3,7 +3,7 @@
 from typing import Any
 
 from octavo.model.loader import Model
-from octavo.model.quantization import weight_types
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.engine.sizing import in_units
 

@@ -28,7 +28,7 @@ def quantize(
     Example:
       octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type q4_0
     """
-    from octavo.model.export import export
+    from octavo.model.formats.gguf.export import export
     from octavo.model.loader import load_model
     from octavo.server.engine.sizing import in_units
     from octavo.server.progress import progress_bar

@@ -15,14 +15,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from octavo.model.distributed.sharding import Layout, check_layout
 from octavo.model.errors import BackendLost
 from octavo.model.loader import load_model
-from octavo.model.sharding import Layout, check_layout
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from octavo.model.ranks import Ranks
+    from octavo.model.distributed.mpi import Ranks
 
 log = logging.getLogger("octavo")
 
@@ -68,7 +68,7 @@ def launch(name: str, settings: EngineSettings, layout: Layout) -> NoReturn:
 def joined(silence_seconds: int) -> Iterator["Ranks"]:
     os.environ["MPI4PY_RC_FINALIZE"] = "0"  # at exit it would wait for ranks that may be gone
     try:
-        from octavo.model.ranks import Ranks
+        from octavo.model.distributed.mpi import Ranks
     except (ImportError, RuntimeError) as error:
         raise SettingsError(
             f"cannot load an MPI library ({str(error).splitlines()[0]}); {_INSTALL}"

@@ -67,7 +67,7 @@ def _warn_if_one_of_many(remedy: str) -> None:
 
 
 def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, settings: ShardSettings) -> None:
-    from octavo.model.sharding import Layout
+    from octavo.model.distributed.sharding import Layout
     from octavo.server.api import sockets
     from octavo.server.cli import ranks
 

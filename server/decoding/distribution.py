@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.quant import Floats
-from octavo.model.softmax import BLOCK, Softmax, block_sums
+from octavo.model.backends.softmax import BLOCK, Softmax, block_sums
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.params import SamplingParams
 
 Tokens: TypeAlias = NDArray[np.intp]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 from octavo.server.errors import RequestError
 
 _LOWEST = -9999.0  # OpenAI's stand-in for a probability of zero, which JSON cannot spell as a logarithm

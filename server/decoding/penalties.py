@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.params import SamplingParams
 
 

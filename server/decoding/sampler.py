@@ -4,8 +4,8 @@ import math
 import random
 from collections.abc import Collection
 
-from octavo.model.quant import Floats
-from octavo.model.softmax import Softmax
+from octavo.model.backends.softmax import Softmax
+from octavo.model.weights.types import Floats
 from octavo.server.decoding import distribution
 from octavo.server.decoding.grammar.matcher import Matcher
 from octavo.server.decoding.logprobs import faulty_logits

@@ -3,8 +3,8 @@
 from collections import deque
 
 from octavo.model.backends import Backend
-from octavo.model.quant import Floats
 from octavo.model.tokenizer import Tokenizer
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.drafts import Drafter
 from octavo.server.decoding.logprobs import Score, score
 from octavo.server.decoding.sampler import Sampler

@@ -3,7 +3,7 @@
 import numpy as np
 
 from octavo.model.loader import Model
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.logprobs import faulty_logits
 from octavo.server.engine.request import Delta, Request, Usage
 from octavo.server.errors import RequestError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.logprobs import Score
 from octavo.server.decoding.params import SamplingParams

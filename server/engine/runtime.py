@@ -9,12 +9,12 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from octavo.model.backends import Backend
-from octavo.model.batch import Capacity
 from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expanded, load_model, start_backend
 from octavo.model.plan import Plan
-from octavo.model.quant import Bytes
-from octavo.model.tensor import Tensor
+from octavo.model.plan.batch import Capacity
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Bytes
 from octavo.server.engine import machine
 from octavo.server.engine.core import Engine
 from octavo.server.engine.disk_cache import DiskCache

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from octavo import __version__
-from octavo.model.batch import Capacity
+from octavo.model.distributed.backend import ShardedBackend
+from octavo.model.distributed.mpi import Ranks
+from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.errors import ModelError
-from octavo.model.fingerprint import sampled_fingerprint
 from octavo.model.loader import load_model, start_shard
-from octavo.model.ranks import Ranks
-from octavo.model.sharded import ShardedBackend
-from octavo.model.sharding import Layout, shard_of
+from octavo.model.plan.batch import Capacity
+from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.server.engine import machine
 from octavo.server.engine.runtime import Blueprint, Runtime, blueprint_for, free_memory
 from octavo.server.engine.sizing import plan_capacity

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from octavo.model.batch import Chunk
+from octavo.model.plan.batch import Chunk
 
 _SECONDS_WHILE_DECODING = 0.1  # the pause that a prompt may put between the tokens of somebody's stream
 _SECONDS_FOR_ONE_REQUEST = 0.04  # its part of that pause, if the streams are others'

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from octavo.model.batch import PAGE_SIZE, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, pages_for
 from octavo.server.scheduling.sequence import Sequence
 
 

@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple
 
-from octavo.model.batch import PAGE_SIZE, Capacity, Chunk
+from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling import shares
 from octavo.server.scheduling.budget import Budget
 from octavo.server.scheduling.pages import PageManager, PageStore

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Hashable
 from hashlib import sha256
 
-from octavo.model.batch import PAGE_SIZE, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, pages_for
 
 
 class Sequence:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from octavo.model.batch import PAGE_SIZE
+from octavo.model.plan.batch import PAGE_SIZE
 from octavo.server.api.page import PAGE_PATHS
 from octavo.server.api.stats import MOST_CELLS, page_map
 from octavo.server.scheduling.pages import PageManager

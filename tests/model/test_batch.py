@@ -2,7 +2,7 @@
 
 import pytest
 
-from octavo.model.batch import Batch, Capacity, Chunk
+from octavo.model.plan.batch import Batch, Capacity, Chunk
 
 CAPACITY = Capacity(tokens=20, outputs=3, sequences=2, context=32, pages=4)
 

@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from octavo.model.backends.cpu import CpuBackend, isa, trial
+from octavo.model.backends.cpu import CpuBackend, isa
+from octavo.model.backends.cpu import selftest as trial
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
+from octavo.model.backends.softmax import Softmax
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan import PlanBuilder
-from octavo.model.quant import WEIGHT_TYPES
-from octavo.model.softmax import Softmax
+from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support.backends import INSTRUCTION_SETS
 from tests.support.ops import CAPACITY, normal, rows, stored
 

@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 import pytest
 
-from octavo.model.checkpoint import Readout
 from octavo.model.errors import ModelError
-from octavo.model.export import export
+from octavo.model.formats.gguf.export import export
 from octavo.model.loader import load_model
+from octavo.model.weights.checkpoint import Readout
 from tests.support import tiny
 from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
 from tests.support.gguf_files import converted, digest_of, settings_of, write_gguf

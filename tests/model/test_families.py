@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from octavo.model.architectures import build_plan
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Chunk
-from octavo.model.checkpoint import FAMILIES
-from octavo.model.fingerprint import sampled_fingerprint
+from octavo.model.families import build_plan
 from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
-from octavo.model.quantization import weight_types
+from octavo.model.plan.batch import Chunk
+from octavo.model.plan.passes.fingerprint import sampled_fingerprint
+from octavo.model.plan.passes.quantize import weight_types
+from octavo.model.weights.checkpoint import FAMILIES
 from tests.support import gpus, tiny
 from tests.support.backends import FLOAT_ERROR, HALF_CACHE_ERROR, all_logits, logit_error, one_sequence
 

@@ -9,11 +9,11 @@ import pytest
 import sentencepiece
 
 from octavo.model.errors import ModelError
-from octavo.model.formats import llama2c
+from octavo.model.formats.legacy import llama2c
 from octavo.model.loader import load_model
-from octavo.model.quant import Q8_0
-from octavo.model.quantization import weight_types
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.model.tokenizer import Tokenizer
+from octavo.model.weights.types import Q8_0
 from tests.support import old_files, tiny
 from tests.support.backends import all_logits
 from tests.support.gguf_files import write_gguf

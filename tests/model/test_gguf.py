@@ -4,10 +4,11 @@ import gguf
 import numpy as np
 import pytest
 
-from octavo.model.fingerprint import sampled_fingerprint
-from octavo.model.formats import gguf_config, gguf_file
+from octavo.model.formats.gguf import config as gguf_config
+from octavo.model.formats.gguf import container as gguf_file
 from octavo.model.loader import load_model
-from octavo.model.quantization import weight_types
+from octavo.model.plan.passes.fingerprint import sampled_fingerprint
+from octavo.model.plan.passes.quantize import weight_types
 from tests.support import tiny
 from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
 from tests.support.gguf_files import AS_OCTAVO_0_1, converted, digest_of, write_gguf

@@ -3,7 +3,7 @@
 import pytest
 
 from octavo.model.errors import ModelError
-from octavo.model.formats.gguf_choice import choose
+from octavo.model.formats.gguf.choice import choose
 from octavo.model.loader import load_model
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf

@@ -5,7 +5,7 @@ import threading
 from contextlib import closing
 
 from octavo.model.backends.cpu import CpuBackend
-from octavo.model.backends.cpu.helpers import Helpers
+from octavo.model.backends.cpu.runtime.thread_pool import Helpers
 from octavo.model.plan import PlanBuilder
 from tests.support.ops import CAPACITY, rows
 

@@ -10,7 +10,7 @@ from octavo import LLM
 from octavo.model.errors import ModelError
 from octavo.model.hub import download, parse_name
 from octavo.model.loader import load_model
-from octavo.model.quantization import weight_types
+from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.cli.banner import banner
 from tests.support import tiny
 from tests.support.engines import running

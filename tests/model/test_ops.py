@@ -8,10 +8,10 @@ import pytest
 from octavo.model.backends.cpu import CpuBackend
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Chunk
 from octavo.model.plan import PlanBuilder, Rope
-from octavo.model.quant import WEIGHT_TYPES
-from octavo.model.tensor import Tensor
+from octavo.model.plan.batch import Chunk
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import arm, gpus, ops
 from tests.support.backends import INSTRUCTION_SETS, one_sequence
 from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, run, stored, tensor

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from octavo.model.quant import WEIGHT_TYPES
+from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support.tiny import seeded
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Chunk
+from octavo.model.distributed.sharding import Layout, check_layout, shard_of
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan import AllReduce, PlanBuilder
-from octavo.model.quant import WEIGHT_TYPES
-from octavo.model.sharding import Layout, check_layout, shard_of
+from octavo.model.plan.batch import Chunk
+from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import one_sequence
 from tests.support.ops import rows, stored

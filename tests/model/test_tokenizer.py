@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, BertWordPieceTokenizer, normalizers
 
-from octavo.model.export import export
-from octavo.model.formats import gguf, gguf_file
+from octavo.model.formats.gguf import container as gguf_file
+from octavo.model.formats.gguf import reader as gguf
+from octavo.model.formats.gguf.export import export
 from octavo.model.loader import load_model
 from octavo.model.tokenizer import Tokenizer
-from octavo.model.vocabulary import PieceType
+from octavo.model.tokenizer.vocabulary import PieceType
 from tests.support import tiny
 from tests.support.gguf_files import AS_OCTAVO_0_1, vocabulary_keys, write_gguf
 from tests.support.real import TEXTS

@@ -11,10 +11,10 @@ import pytest
 
 from octavo.model import loader
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Chunk
 from octavo.model.errors import BackendLost, ModelError
 from octavo.model.plan import PlanBuilder
-from octavo.model.quant import WEIGHT_TYPES
+from octavo.model.plan.batch import Chunk
+from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
 from tests.support import gpus
 from tests.support.backends import log_softmax, one_sequence
@@ -147,7 +147,8 @@ def test_the_trial_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):
         return gpu
 
     gpus.require()
-    from octavo.model.backends.webgpu import trial, weights
+    from octavo.model.backends.webgpu import selftest as trial
+    from octavo.model.backends.webgpu import weights
 
     plan = loader.load_model(str(tiny_llama)).plan
     monkeypatch.setattr(trial, "Gpu", as_if_real)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from octavo.model.backends.cpu import CpuBackend
-from octavo.model.batch import Capacity
 from octavo.model.loader import load_model
+from octavo.model.plan.batch import Capacity
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.sampler import Sampler
 from octavo.server.engine.core import Engine

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octavo.model.softmax import Softmax, block_sums
+from octavo.model.backends.softmax import Softmax, block_sums
 from octavo.server.decoding import distribution
 from octavo.server.decoding.params import SamplingParams
 from octavo.server.decoding.sampler import Sampler

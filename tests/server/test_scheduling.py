@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from octavo.model.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.server.scheduling.budget import Budget
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import llvmlite.binding as llvm
 import numpy as np
 
-from octavo.model.backends.cpu import jit
+from octavo.model.backends.cpu.llvm import jit
 
 TRIPLE = "aarch64-linux-gnu"
 MISSING = [tool for tool in ("qemu-aarch64", f"{TRIPLE}-gcc") if not shutil.which(tool)]
@@ -83,7 +83,7 @@ def emulating(folder, monkeypatch):
     with ExitStack() as stack:
         memory = SharedMemory(folder / "memory")
         monkeypatch.setattr(
-            "octavo.model.backends.cpu.executable.MachineCode",
+            "octavo.model.backends.cpu.runtime.executable.MachineCode",
             lambda module, isa: _EmulatedCode(module, isa, folder, memory, stack),
         )
         monkeypatch.setattr("octavo.model.backends.cpu.CompiledSoftmax", lambda *_: None)

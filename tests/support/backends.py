@@ -11,8 +11,8 @@ import numpy as np
 from octavo.model.backends.cpu import isa
 from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
-from octavo.model.batch import Capacity, Chunk, pages_for
 from octavo.model.loader import load_model, start_backend
+from octavo.model.plan.batch import Capacity, Chunk, pages_for
 from tests.support import tiny
 
 # The largest error that a logit may have, as a share of the logits' spread.

@@ -6,9 +6,9 @@ import numpy as np
 
 from octavo.model.backends.cpu import CpuBackend, isa
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.batch import Capacity, Chunk
-from octavo.model.quant import F32
-from octavo.model.tensor import Tensor
+from octavo.model.plan.batch import Capacity, Chunk
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import F32
 from tests.support.backends import GuardedMemory
 from tests.support.gpus import on_gpu
 from tests.support.tiny import seeded

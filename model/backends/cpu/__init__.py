@@ -7,20 +7,20 @@
 from collections.abc import Sequence
 
 from octavo.model.backends import paging
-from octavo.model.backends.cpu.executable import Executable
-from octavo.model.backends.cpu.helpers import Helpers
-from octavo.model.backends.cpu.inputs import Inputs
 from octavo.model.backends.cpu.isa import InstructionSet, supported
 from octavo.model.backends.cpu.lowering import lower
-from octavo.model.backends.cpu.memory import Allocator, Arena
+from octavo.model.backends.cpu.runtime.executable import Executable
+from octavo.model.backends.cpu.runtime.inputs import Inputs
+from octavo.model.backends.cpu.runtime.memory import Allocator, Arena
+from octavo.model.backends.cpu.runtime.thread_pool import Helpers
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
-from octavo.model.batch import Batch, Capacity, Chunk
-from octavo.model.fingerprint import fingerprint
+from octavo.model.backends.softmax import Softmax
 from octavo.model.plan import Plan, Rows
-from octavo.model.quant import Floats
-from octavo.model.softmax import Softmax
+from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.passes.fingerprint import fingerprint
+from octavo.model.weights.types import Floats
 
 
 class CpuBackend:

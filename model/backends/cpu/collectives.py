@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model import plan as ops
-from octavo.model.backends.cpu.dispatch import SCHED_YIELD
-from octavo.model.backends.cpu.inputs import Inputs
 from octavo.model.backends.cpu.kernels import rowwise
 from octavo.model.backends.cpu.kernels.transfer import transfer
-from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.program import Call, Phase, Program
+from octavo.model.backends.cpu.runtime.dispatch import SCHED_YIELD
+from octavo.model.backends.cpu.runtime.inputs import Inputs
+from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.link import Link, Native
-from octavo.model.batch import Capacity
 from octavo.model.plan import Buffer, Rows
-from octavo.model.quant import Floats
+from octavo.model.plan.batch import Capacity
+from octavo.model.weights.types import Floats
 
 
 class Collectives:

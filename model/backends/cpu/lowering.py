@@ -8,16 +8,18 @@ import numpy as np
 
 from octavo.model import plan as ops
 from octavo.model.backends.cpu.collectives import Collectives
-from octavo.model.backends.cpu.inputs import Inputs
-from octavo.model.backends.cpu.kernels import attention, embed, experts, kv_cache, matmul, quantize, rowwise
-from octavo.model.backends.cpu.memory import Allocator
+from octavo.model.backends.cpu.kernels import embed, experts, matmul, quantize, rowwise
+from octavo.model.backends.cpu.kernels.attention import kv_cache
+from octavo.model.backends.cpu.kernels.attention import paged as attention
 from octavo.model.backends.cpu.program import Call, Phase, Program
+from octavo.model.backends.cpu.runtime.inputs import Inputs
+from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
-from octavo.model.batch import Capacity
 from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
-from octavo.model.quant import Floats
-from octavo.model.tensor import Tensor
+from octavo.model.plan.batch import Capacity
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Floats
 
 
 def lower(

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.model.backends.cpu.isa import InstructionSet
-from octavo.model.quant import Bytes, WeightType
-from octavo.model.quant.fields import kernel_block, kernel_fields
+from octavo.model.weights.types import Bytes, WeightType
+from octavo.model.weights.types.fields import kernel_block, kernel_fields
 
 CACHE_LINE = 64
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.panels import round_up
-from octavo.model.batch import Capacity
+from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.plan import Buffer, Rows
-from octavo.model.quant import Bytes, Floats
+from octavo.model.plan.batch import Capacity
+from octavo.model.weights.types import Bytes, Floats
 
 
 class Call(NamedTuple):

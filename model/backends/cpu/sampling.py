@@ -4,13 +4,13 @@ import ctypes
 
 import numpy as np
 
-from octavo.model.backends.cpu.emit import Pointer, Variable
-from octavo.model.backends.cpu.ir import F32, I32, Module, vector
 from octavo.model.backends.cpu.isa import InstructionSet
-from octavo.model.backends.cpu.jit import MachineCode
 from octavo.model.backends.cpu.kernels.kernel import Kernel
-from octavo.model.quant import Floats
-from octavo.model.softmax import BLOCK, Softmax
+from octavo.model.backends.cpu.llvm.emit import Pointer, Variable
+from octavo.model.backends.cpu.llvm.ir import F32, I32, Module, vector
+from octavo.model.backends.cpu.llvm.jit import MachineCode
+from octavo.model.backends.softmax import BLOCK, Softmax
+from octavo.model.weights.types import Floats
 
 
 class CompiledSoftmax(Softmax):

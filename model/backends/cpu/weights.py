@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from octavo.model.backends.cpu.isa import InstructionSet
-from octavo.model.backends.cpu.memory import Allocator
 from octavo.model.backends.cpu.panels import PanelLayout, round_up
-from octavo.model.quant import Bytes, Floats
-from octavo.model.tensor import Tensor
+from octavo.model.backends.cpu.runtime.memory import Allocator
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Bytes, Floats
 
 _PIECE = 1 << 19  # weights converted at a time, so that NumPy's temporaries stay in the cache
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import wgpu
 
+from octavo.model.backends.softmax import Softmax
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.kernels import padded
 from octavo.model.backends.webgpu.lowering import Lowering
-from octavo.model.batch import Batch, Capacity, Chunk
-from octavo.model.fingerprint import fingerprint
 from octavo.model.plan import Buffer, Plan
-from octavo.model.quant import Bytes, Floats
-from octavo.model.softmax import Softmax
+from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.passes.fingerprint import fingerprint
+from octavo.model.weights.types import Bytes, Floats
 
 
 class _Commands(NamedTuple):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from octavo.model.backends.webgpu.aborts import abort_notice
 from octavo.model.errors import BackendLost, ModelError
-from octavo.model.quant import Bytes
+from octavo.model.weights.types import Bytes
 
 Memory: TypeAlias = wgpu.GPUBuffer
 

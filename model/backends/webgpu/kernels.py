@@ -11,7 +11,7 @@ import jinja2
 import wgpu
 
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
-from octavo.model.batch import PAGE_SIZE
+from octavo.model.plan.batch import PAGE_SIZE
 
 _ACCESS = {
     "read": ("storage, read", "read-only-storage"),

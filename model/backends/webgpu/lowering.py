@@ -7,15 +7,14 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from octavo.model import kv_types
 from octavo.model import plan as ops
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.inputs import Inputs, most_attention_jobs
 from octavo.model.backends.webgpu.kernels import Kernels, Launch, padded
 from octavo.model.backends.webgpu.weights import RowLayout, Weights, pieces
-from octavo.model.batch import PAGE_SIZE, Capacity
-from octavo.model.plan import Buffer, Op, Plan, Rows
-from octavo.model.tensor import Tensor
+from octavo.model.plan import Buffer, Op, Plan, Rows, kv_types
+from octavo.model.plan.batch import PAGE_SIZE, Capacity
+from octavo.model.weights.tensor import Tensor
 
 _THREADS, _PRODUCT_THREADS = 64, 128
 _FEW_ROWS, _MOST_SPLITS = 16, 16  # a step of so few rows splits each query's keys among workgroups

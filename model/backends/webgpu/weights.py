@@ -13,10 +13,10 @@ import numpy as np
 
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.kernels import padded
-from octavo.model.quant import Bytes, WeightType
-from octavo.model.quant.blocks import IQ4_LEVELS
-from octavo.model.quant.fields import kernel_block, kernel_fields
-from octavo.model.tensor import Tensor
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Bytes, WeightType
+from octavo.model.weights.types.blocks import IQ4_LEVELS
+from octavo.model.weights.types.fields import kernel_block, kernel_fields
 
 _UPLOAD = 1 << 21  # weights converted at a time
 _UNFLUSHED = 1 << 26  # bytes that may wait in the driver's staging memory

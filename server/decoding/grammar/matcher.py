@@ -10,7 +10,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from octavo.model.quant import Floats
+from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.channel import Channel, wait_for
 from octavo.server.decoding.grammar.messages import (
     SHARED_KEY,

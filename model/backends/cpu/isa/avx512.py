@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from octavo.model.backends.cpu.emit import Value
-from octavo.model.backends.cpu.ir import I8, I16, I32, vector
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
 from octavo.model.backends.cpu.isa.vnni import dot_by_quads
+from octavo.model.backends.cpu.llvm.emit import Value
+from octavo.model.backends.cpu.llvm.ir import I8, I16, I32, vector
 
 
 def _multiply(weights: Value, inputs: Value) -> Value:

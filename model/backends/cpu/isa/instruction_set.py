@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from octavo.model.backends.cpu.emit import Pointer, Value
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 
 
 class DotStep(NamedTuple):

@@ -1,7 +1,7 @@
 """Operations that LLVM spells the same for every CPU that has an instruction for them."""
 
-from octavo.model.backends.cpu.emit import Value
-from octavo.model.backends.cpu.ir import F16, F32, I16
+from octavo.model.backends.cpu.llvm.emit import Value
+from octavo.model.backends.cpu.llvm.ir import F16, F32, I16
 
 
 def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:

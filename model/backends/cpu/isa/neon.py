@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from functools import partial
 
-from octavo.model.backends.cpu.ir import I8
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
+from octavo.model.backends.cpu.llvm.ir import I8
 
 
 def _dot(steps: Iterable[DotStep], largest: int) -> Grid:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from octavo.model.backends.cpu.emit import Value
 from octavo.model.backends.cpu.isa.instruction_set import FOUR_INPUTS, SIGNED, DotStep, Grid
+from octavo.model.backends.cpu.llvm.emit import Value
 
 
 def dot_by_pairs(

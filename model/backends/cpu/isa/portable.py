@@ -5,10 +5,10 @@ That rules out LLVM's own float16 conversions and fused multiply-add, which a ba
 
 from collections.abc import Iterable
 
-from octavo.model.backends.cpu.emit import Value
-from octavo.model.backends.cpu.ir import F32, I16, I32
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
+from octavo.model.backends.cpu.llvm.emit import Value
+from octavo.model.backends.cpu.llvm.ir import F32, I16, I32
 
 _REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
 

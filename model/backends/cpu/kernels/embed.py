@@ -1,9 +1,9 @@
 """Reads one row out of a packed matrix, so that an embedding tied to the output head is stored once."""
 
-from octavo.model.backends.cpu.ir import F32, I8, I32
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.kernels import unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.llvm.ir import F32, I8, I32
 from octavo.model.backends.cpu.panels import PanelLayout
 
 

@@ -2,10 +2,10 @@
 
 import math
 
-from octavo.model.backends.cpu.emit import Variable
-from octavo.model.backends.cpu.ir import F32, I32, I64
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.kernels.matmul import JOB_TOKENS
+from octavo.model.backends.cpu.llvm.emit import Variable
+from octavo.model.backends.cpu.llvm.ir import F32, I32, I64
 
 
 def route(k: Kernel, experts: int, used: int, normalized: bool) -> None:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from octavo.model.backends.cpu.emit import Function, Operand, Pointer, Value
-from octavo.model.backends.cpu.ir import F32, I32, I64, Module, Type, vector
 from octavo.model.backends.cpu.isa import InstructionSet
+from octavo.model.backends.cpu.llvm.emit import Function, Operand, Pointer, Value
+from octavo.model.backends.cpu.llvm.ir import F32, I32, I64, Module, Type, vector
 
 ARGUMENT_WORDS = 3  # an array's address, the bytes from one row to the next, and its length
 ROUNDER = 1.5 * 2**23  # adding it rounds a small float to an integer, which then lies in the low bits

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from octavo.model.backends.cpu.emit import Pointer, Value
-from octavo.model.backends.cpu.ir import F32, I8, I32, I64
 from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
 from octavo.model.backends.cpu.kernels.tiles import FloatTiles, IntegerTiles, Tile
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value
+from octavo.model.backends.cpu.llvm.ir import F32, I8, I32, I64
 from octavo.model.backends.cpu.panels import PanelLayout
 
 JOB_TOKENS = (

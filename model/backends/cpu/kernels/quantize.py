@@ -2,10 +2,10 @@
 
 from functools import reduce
 
-from octavo.model.backends.cpu.emit import Pointer, Value
-from octavo.model.backends.cpu.ir import F32, I8, I32
 from octavo.model.backends.cpu.isa.instruction_set import FOUR_INPUTS
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value
+from octavo.model.backends.cpu.llvm.ir import F32, I8, I32
 
 # 32 inputs become a record of 32-bit words: eight of int8 values, their scale, their scaled sum, and the
 # scaled sum of each half.

@@ -2,9 +2,9 @@
 
 import math
 
-from octavo.model.backends.cpu.emit import Pointer, Value, Variable
-from octavo.model.backends.cpu.ir import F32, I32
 from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.llvm.ir import F32, I32
 from octavo.model.plan import Nonlinearity
 
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.emit import Pointer, Value, Variable
-from octavo.model.backends.cpu.ir import F32, I32
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
+from octavo.model.backends.cpu.llvm.ir import F32, I32
 from octavo.model.backends.cpu.panels import CACHE_LINE, PanelLayout
 
 _SLAB_BYTES = 16 << 10

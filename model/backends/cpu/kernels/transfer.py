@@ -1,9 +1,9 @@
 """Calls MPI from inside a step, so that a shard's step too is one native call."""
 
-from octavo.model.backends.cpu import dispatch
-from octavo.model.backends.cpu.emit import Value, Variable
-from octavo.model.backends.cpu.ir import F32, I32, I64
 from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.llvm.emit import Value, Variable
+from octavo.model.backends.cpu.llvm.ir import F32, I32, I64
+from octavo.model.backends.cpu.runtime import dispatch
 from octavo.model.backends.link import ROWS_TAG, Native
 
 Message = tuple[int, int, int]  # ISEND or IRECV, the other rank, and the floats in a row

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.emit import Pointer, Value
-from octavo.model.backends.cpu.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value
+from octavo.model.backends.cpu.llvm.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.panels import PanelLayout
-from octavo.model.quant.blocks import IQ4_LEVELS
+from octavo.model.weights.types.blocks import IQ4_LEVELS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Builds LLVM's textual IR from Python, and compiles it in this process."""

@@ -1,0 +1,45 @@
+"""A small plan on which kernels that have never run on this kind of hardware can prove themselves."""
+
+import numpy as np
+
+from octavo.model.plan import Plan, PlanBuilder
+from octavo.model.plan.batch import Capacity, Chunk, pages_for
+from octavo.model.plan.kv_types import KvType
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import WeightType
+
+ROWS, _WIDTH = 144, 256  # more than a block of keys
+_PAGES = range(pages_for(ROWS))[::-1]
+CAPACITY = Capacity(tokens=ROWS, outputs=ROWS, sequences=1, context=ROWS, pages=len(_PAGES))
+
+
+def matrix_types(plan: Plan) -> list[WeightType]:
+    return sorted({tensor.type for tensor in plan.tensors() if tensor.rows > 1}, key=lambda kind: kind.name)
+
+
+def plan_for(kinds: list[WeightType], kv_type: KvType) -> Plan:
+    """Attention, and a matmul of each type."""
+    random, b = np.random.default_rng(0), PlanBuilder()
+    inputs = random.integers(-40, 41, (ROWS, _WIDTH)).astype(np.float32)
+    inputs[:, ::32] = 127  # so that rounding them to int8 changes nothing
+    x = b.embed(Tensor.of("inputs", np.divide(inputs, 128, dtype=np.float32)))
+    shared = b.embed(Tensor.of("keys", random.standard_normal((ROWS, _WIDTH // 2), np.float32)))
+    total = b.attention(x, shared, shared, 64, 0.1)
+    for kind in kinds:
+        weight = _random_weight(kind, random)
+        total = b.add(total, b.scale(b.linear(x, weight), 0.1 / float(weight.values().std())))
+    b.select_rows(total)
+    return b.finish(ROWS).with_kv_type(kv_type)
+
+
+def last(rows: int) -> list[Chunk]:
+    return [Chunk(range(ROWS - rows, ROWS), ROWS - rows, _PAGES, rows)]
+
+
+def _random_weight(kind: WeightType, random: np.random.Generator) -> Tensor:
+    blocks = np.frombuffer(random.bytes(kind.nbytes(_WIDTH * _WIDTH)), kind.block).copy()
+    for field in {"value", "d", "dmin", "m"}.intersection(kind.block.names or ()):
+        floats = random.uniform(-1, 1, len(blocks)).astype(np.float32)
+        blocks[field] = floats.view(np.uint32) >> 16 if kind.name == "BF16" else floats
+    raw = blocks.view(np.uint8).reshape(_WIDTH, -1)
+    return Tensor(kind.name, kind, (_WIDTH, _WIDTH), lambda start, stop: raw[start:stop])

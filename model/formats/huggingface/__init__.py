@@ -1,0 +1,1 @@
+"""Reads a folder as transformers and sentence-transformers save it."""

@@ -1,0 +1,90 @@
+"""A folder as transformers saves it: config.json, safetensors and tokenizer.json."""
+
+from pathlib import Path
+
+import numpy as np
+
+from octavo.model.errors import ModelError
+from octavo.model.formats.files import optional_json, read_json
+from octavo.model.formats.huggingface import safetensors
+from octavo.model.formats.huggingface import tensor_names as huggingface_names
+from octavo.model.formats.huggingface.config import read_config
+from octavo.model.formats.huggingface.heads import check_labels
+from octavo.model.formats.huggingface.sentence_transformers import read_readout
+from octavo.model.formats.huggingface.vocabulary import read_vocabulary
+from octavo.model.formats.legacy import jlama
+from octavo.model.tokenizer.vocabulary import Vocabulary
+from octavo.model.weights.checkpoint import Checkpoint, Config
+from octavo.model.weights.tensor import Tensor
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
+
+
+def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
+    config, generation = read_config(folder), optional_json(folder / "generation_config.json")
+    stored, family = jlama.with_scales(folder, _tensors(folder)), config.text("model_type")
+    tensors = dict(huggingface_names.translate(tensor, family) for tensor in stored)
+    readout = read_readout(folder, config)
+    if "cls.output.weight" in tensors:
+        check_labels(config, readout.labels)
+    sampling = {key: generation.values[key] for key in _SAMPLING if key in generation}
+    if not generation.flag("do_sample", True):
+        sampling["temperature"] = 0
+    return Checkpoint(
+        folder,
+        config,
+        _with_tied_head(folder, config, tensors, embeds=readout.pooling is not None),
+        vocabulary or read_vocabulary(folder),
+        Config(generation.source, sampling),
+        as_trained=all(tensor.type.is_float for tensor in stored),
+        readout=readout,
+    )
+
+
+def pickled(source: Path | str) -> ModelError:
+    return ModelError(source, "unsupported: pickled weights can run code; convert them to safetensors")
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = Config(index, read_json(index)).section("weight_map")
+    names = sorted({shards.text(tensor) for tensor in shards.values})
+    if not names or any(Path(name).name != name or not name.isprintable() for name in names):
+        raise ModelError(index, "damaged: weight_map must name files in the same folder")
+    return names
+
+
+def _tensors(folder: Path) -> list[Tensor]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        files = [single]
+    elif index.exists():
+        files = [folder / name for name in shard_names(index)]
+    elif pickle := next(folder.glob("pytorch_model*.bin"), None):
+        raise pickled(pickle)
+    else:
+        raise ModelError(single, "missing: no such file")
+    return [
+        t for file in files for t in safetensors.read_tensors(file, huggingface_names.NOT_WEIGHTS).values()
+    ]
+
+
+def _with_tied_head(
+    folder: Path, config: Config, tensors: dict[str, Tensor], *, embeds: bool
+) -> dict[str, Tensor]:
+    """A tied head is no tensor at all, though some tools save it twice, or only under the head's name."""
+    head, embedding = tensors.get("output.weight"), tensors.get("token_embd.weight")
+    is_bare = embeds or all(
+        name.endswith("Model") for name in config.items("architectures", str, ["ForCausalLM"])
+    )
+    if head is None and not is_bare and not config.flag("tie_word_embeddings", True):
+        raise ModelError(folder, "missing tensor lm_head.weight, though tie_word_embeddings is false")
+    if head and config.flag("tie_word_embeddings", True) and (embedding is None or _same(head, embedding)):
+        tensors["token_embd.weight"] = tensors.pop("output.weight")
+    return tensors
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    pieces = ((start, min(start + 1024, a.rows)) for start in range(0, a.rows, 1024))
+    return (a.type, a.shape) == (b.type, b.shape) and all(
+        np.array_equal(a.read(*p), b.read(*p)) for p in pieces
+    )

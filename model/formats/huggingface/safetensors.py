@@ -1,0 +1,42 @@
+"""The safetensors container: the length of a JSON header, the header, then the tensors' bytes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from octavo.model.errors import ModelError
+from octavo.model.formats.files import opened, parse_json
+from octavo.model.formats.legacy import jlama
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import BF16, F16, F32
+
+_TYPES = {kind.name: kind for kind in (F32, F16, BF16)} | jlama.TYPES
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+def read_tensors(path: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
+    """Tensors whose names match `skip` are left out, whatever their type."""
+    with opened(path) as file:
+        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        if length > _LONGEST_HEADER or file.peek()[:1] not in b"{":
+            raise ModelError(path, "damaged: not a safetensors file")
+        if 8 + length > size:
+            raise ModelError(path, f"truncated: it has {size:,} bytes, and ends inside its header")
+        header = parse_json(path, file.read(length))
+    header.pop("__metadata__", None)
+    return {name: _tensor(path, 8 + length, name, e) for name, e in header.items() if not skip.search(name)}
+
+
+def _tensor(path: Path, data_start: int, name: str, entry: Any) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]} if (
+            start >= 0 and all(type(size) is int for size in shape)
+        ):
+            if dtype not in _TYPES:
+                raise ModelError(path, f"unsupported type {dtype} of tensor {name}; use F32, F16 or BF16")
+            if not shape or 0 in shape:
+                raise ModelError(path, f"unsupported: tensor {name} is a scalar or is empty")
+            tensor = Tensor.in_file(name, _TYPES[dtype], tuple(shape), path, data_start + start)
+            if tensor.nbytes == end - start:
+                return tensor
+    raise ModelError(path, f"damaged: the header's entry for tensor {name} is not valid")

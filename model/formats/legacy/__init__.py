@@ -1,0 +1,1 @@
+"""Reads the older formats: GGML, llama2.c's and Jlama's."""

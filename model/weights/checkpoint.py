@@ -1,0 +1,146 @@
+"""A model's configuration and named tensors, the same whatever the file format.
+
+Settings are spelt as in Hugging Face's config.json, which has a word for everything. Tensors are named as in
+GGUF, whose names do not vary by family. Matrices are [outputs, inputs], and RoPE pairs are half-split.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from octavo.model.errors import ModelError
+from octavo.model.tokenizer.vocabulary import Vocabulary
+from octavo.model.weights.tensor import Tensor
+
+T = TypeVar("T")
+
+FAMILIES = (
+    *("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma", "gemma2", "gemma3_text", "smollm3", "granite", "gpt2", "bert"),
+)
+
+
+def supported_family(source: Path, name: str) -> str:
+    """Checks a `model_type`. Readers do so first, since another family's sound settings may look damaged."""
+    if name not in FAMILIES:
+        raise ModelError(source, f"unsupported architecture {name}; Octavo runs {', '.join(FAMILIES)}")
+    return name
+
+
+@dataclass(frozen=True)
+class Config:
+    """Typed access to settings read from a file. One without a default is required; null counts as absent."""
+
+    source: Path
+    values: Mapping[str, Any]
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._get(key, default, "a positive integer", lambda v: type(v) is int and 0 < v < 2**31)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._get(key, default, "a positive number", lambda v: _is_number(v) and 0 < v < 1e38)
+
+    def optional_size(self, key: str) -> int | None:
+        """Some files write 0 for none."""
+        return self.size(key) if self.values.get(key) else None
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.values.get(key) else None
+
+    def optional_flag(self, key: str) -> bool | None:
+        return self.flag(key, False) if key in self else None
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and len(value) == count and all(_is_number(v) and v > 0 for v in value)
+
+        return self._get(key, None, f"a list of {count} positive numbers", valid)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, "true or false", lambda v: type(v) is bool)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "a string", lambda v: type(v) is str)
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        expected = f"a list of {kind.__name__}"
+        return self._get(key, default, expected, lambda v: type(v) is list and set(map(type, v)) <= {kind})
+
+    def section(self, key: str) -> "Config":
+        empty: dict[str, Any] = {}
+        return Config(self.source, self._get(key, empty, "an object", lambda v: type(v) is dict))
+
+    def under(self, prefix: str) -> "Config":
+        """The settings whose keys start with `prefix`, without it."""
+        keys = (key for key in self.values if key.startswith(prefix))
+        return Config(self.source, {key.removeprefix(prefix): self.values[key] for key in keys})
+
+    def _get(self, key: str, default: T | None, expected: str, valid: Callable[[Any], bool]) -> T:
+        value: T | None = self.values.get(key)
+        if value is None:
+            if default is None:
+                raise ModelError(self.source, f"missing setting {key}")
+            return default
+        if not valid(value):
+            raise ModelError(self.source, f"damaged: {key} must be {expected}, not {value!r:.60}")
+        return value
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+@dataclass(frozen=True)
+class Readout:
+    """How hidden states become an embedding, and a classifier's logits become scores."""
+
+    pooling: str | None = None  # "mean", "cls" or "last"; None leaves it to the kind of model
+    normalized: bool = True
+    labels: tuple[str, ...] = ()
+    squash: str | None = None  # "sigmoid", "softmax" or "none"; None leaves it to the number of labels
+
+
+@dataclass
+class Checkpoint:
+    source: Path
+    config: Config
+    tensors: dict[str, Tensor]
+    vocabulary: Vocabulary
+    sampling_defaults: Config  # as generation_config.json spells them
+    as_trained: bool = False  # nobody chose the weights' types for inference, so Octavo may
+    readout: Readout = field(default_factory=Readout)
+    notes: list[str] = field(default_factory=list)  # what the user should know of how the file was read
+    context_limit: int | None = None  # the longest sequence that will be run, if that is known
+    _used: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        self.notes = [*self.notes, *(note for note in self.vocabulary.notes if note not in self.notes)]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Native code checks no bounds, so a tensor reaches a plan only with its shape checked."""
+        self.require(name)
+        tensor = self.tensors[name]
+        if tensor.shape != shape:
+            found = f"tensor {tensor.name} has shape {list(tensor.shape)}"
+            raise ModelError(self.source, f"damaged: {found}, but the configuration implies {list(shape)}")
+        self._used.add(name)
+        return tensor
+
+    def require(self, name: str) -> None:
+        """Also for a part that shared blocks take as optional, but that a family always has."""
+        if name not in self:
+            raise ModelError(self.source, f"missing tensor {name}")
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def unused(self) -> list[Tensor]:
+        return [tensor for name, tensor in self.tensors.items() if name not in self._used]

@@ -1,0 +1,13 @@
+"""The ways a weight can be stored, each with its NumPy decoder and, if Octavo writes it, its encoder."""
+
+from octavo.model.weights.types.blocks import IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+from octavo.model.weights.types.floats import BF16, F16, F32
+from octavo.model.weights.types.superblocks import IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
+from octavo.model.weights.types.weight_type import Bytes, Floats, WeightType
+
+WEIGHT_TYPES = {
+    kind.name: kind
+    for kind in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS)
+}
+
+__all__ = ["BF16", "F16", "F32", "Q4_0", "Q8_0", "WEIGHT_TYPES", "Bytes", "Floats", "WeightType"]

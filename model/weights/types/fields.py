@@ -1,0 +1,33 @@
+"""A block's fields as kernels read them: as in the file, but for those that are slow to pick out."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.weights.types.superblocks import unpacked_scales
+from octavo.model.weights.types.weight_type import Blocks, WeightType
+
+# Moves the fifth bit of weight 4i + b to bit i of byte b, so that one shift finds those of four neighbours.
+_FIFTH_BITS = np.array(
+    [sum((v >> n & 1) << 8 * (n % 4) + n // 4 for n in range(8)) for v in range(256)], "<u4"
+)
+
+
+def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str, NDArray[Any]]:
+    """Unless `signed`, the bytes of Q8_0 are raised by 128."""
+    fields = {name: blocks[name] for name in kind.block.names or ()}
+    if "packed_scales" in fields:
+        del fields["packed_scales"]
+        fields |= unpacked_scales(kind.name, blocks)
+    if kind.block_size == 32 and "qh" in fields:
+        fields["qh"] = reduce(np.bitwise_or, (_FIFTH_BITS[fields["qh"][:, i]] << 2 * i for i in range(4)))
+    if kind.name == "Q8_0" and not signed:
+        fields["q"] = fields["q"].view(np.uint8) ^ 0x80
+    return fields
+
+
+def kernel_block(kind: WeightType, *, signed: bool = False) -> np.dtype[Any]:
+    fields = kernel_fields(kind, np.zeros(1, kind.block), signed=signed)
+    return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])
