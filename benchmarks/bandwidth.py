@@ -20,7 +20,7 @@ from octavo.model.backends.cpu.llvm.jit import MachineCode
 from octavo.model.backends.cpu.runtime.memory import Arena
 from octavo.model.plan import Linear
 from octavo.model.plan.batch import Chunk
-from octavo.server.engine.runtime import start_runtime
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 
 STREAMS, STREAM_WORDS = 4, 1 << 25

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
-from octavo.server.cli.load import Target, Workload
+from octavo.server.cli.load_generator import Target, Workload
 from octavo.server.errors import RequestError
 
 DECODE, OUTPUT, INPUT = (

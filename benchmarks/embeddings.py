@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
-from octavo.server.engine.runtime import start_runtime
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 
 BATCHES = [(1, 16), (32, 32), (8, 256)]  # texts, and tokens in each

@@ -17,10 +17,10 @@ from statistics import median
 
 import numpy as np
 
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Request
-from octavo.server.engine.runtime import start_runtime
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 
 RANDOM = np.random.default_rng(0)

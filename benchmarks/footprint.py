@@ -15,7 +15,7 @@ from servers import serving
 
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import PAGE_SIZE, pages_for
-from octavo.server.cli.load import Target, Workload
+from octavo.server.cli.load_generator import Target, Workload
 
 USUAL = Workload(1, 256, 16)
 GROWTH = [Workload(6, 32, 32), Workload(60, 32, 32), Workload(1, 400, 16), Workload(1, 4000, 16)]

@@ -21,11 +21,11 @@ import numpy as np
 from octavo.model.backends.cpu.isa import supported
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import HttpServer
-from octavo.server.api.sockets import listen, local_url
-from octavo.server.decoding.params import SamplingParams
-from octavo.server.decoding.sampler import Sampler
-from octavo.server.engine.runtime import start_runtime
+from octavo.server.api.transport.listener import HttpServer
+from octavo.server.api.transport.sockets import listen, local_url
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.decoding.sampling.sampler import Sampler
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings, HttpSettings
 
 LOAD = ["--input-tokens=16", "--output-tokens=128", "--rounds=8"]

@@ -17,7 +17,7 @@ import httpx
 import psutil
 from servers import serving
 
-from octavo.server.cli.load import Target, Workload
+from octavo.server.cli.load_generator import Target, Workload
 
 
 def complete(url: str, prompt: list[int], **fields: object) -> tuple[float, dict]:

@@ -17,7 +17,7 @@ from servers import serving
 from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.loader import load_model
 from octavo.model.plan import AllReduce, Plan
-from octavo.server.cli.load import Target, Workload
+from octavo.server.cli.load_generator import Target, Workload
 
 SERVERS = {
     "one process": (Layout(), ["--threads=2"]),

@@ -8,10 +8,10 @@ import time
 from contextlib import closing
 from statistics import median
 
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Request, merge
-from octavo.server.engine.runtime import start_runtime
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import Chat
 

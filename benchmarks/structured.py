@@ -15,8 +15,8 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from octavo.server.decoding.grammar.rules import json_rule
-from octavo.server.decoding.params import SamplingParams
-from octavo.server.engine.runtime import Runtime, start_runtime
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
 from octavo.server.text.chat import Chat, Tool
 

@@ -7,27 +7,18 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from octavo import __version__
-from octavo.server.api import (
-    chat,
-    completions,
-    embeddings,
-    page,
-    render,
-    responses,
-    scores,
-    stats,
-    status,
-    tokens,
-)
-from octavo.server.api.access import BrowserGuard, KeyGuard
-from octavo.server.api.admission import Admission
 from octavo.server.api.errors import install_error_handlers
 from octavo.server.api.metrics import Metrics
+from octavo.server.api.middleware.access import BrowserGuard, KeyGuard
+from octavo.server.api.middleware.admission import Admission
+from octavo.server.api.middleware.tracing import Tracing
+from octavo.server.api.routes import page, render, scores, stats, status
+from octavo.server.api.routes import tokenize as tokens
+from octavo.server.api.routes.openai import chat, completions, embeddings, responses
 from octavo.server.api.service import Service
-from octavo.server.api.tracing import Tracing
 from octavo.server.api.workers import Workers
-from octavo.server.engine.bridge import Bridge
-from octavo.server.engine.runtime import Runtime
+from octavo.server.engine.async_engine import Bridge
+from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
 

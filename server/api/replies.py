@@ -10,8 +10,8 @@ from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
 from octavo.server.api.errors import for_client
+from octavo.server.api.middleware.tracing import Trace, trace_of
 from octavo.server.api.service import Service
-from octavo.server.api.tracing import Trace, trace_of
 from octavo.server.api.workers import while_connected
 from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest

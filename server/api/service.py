@@ -7,11 +7,11 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from octavo.server.api.fields import ModelBody, PoolingBody
 from octavo.server.api.workers import Workers
-from octavo.server.engine.bridge import Bridge
-from octavo.server.engine.runtime import Runtime
+from octavo.server.engine.async_engine import Bridge
 from octavo.server.errors import RequestError
+from octavo.server.protocol.fields import ModelBody, PoolingBody
+from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
 log = logging.getLogger("octavo")

@@ -11,7 +11,7 @@ from fastapi import Request
 
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.workers import busy_with_grammars
-from octavo.server.engine.bridge import Bridge
+from octavo.server.engine.async_engine import Bridge
 from octavo.server.errors import CLIENT_LEFT, RequestError
 
 T = TypeVar("T")

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from octavo.model.errors import ModelError
-from octavo.server.cli.bench import bench
-from octavo.server.cli.chat import chat
-from octavo.server.cli.complete import complete
-from octavo.server.cli.models import list_models, pull, rm, show
-from octavo.server.cli.quantize import quantize
-from octavo.server.cli.serve import serve
+from octavo.server.cli.commands.bench import bench
+from octavo.server.cli.commands.chat import chat
+from octavo.server.cli.commands.complete import complete
+from octavo.server.cli.commands.models import list_models, pull, rm, show
+from octavo.server.cli.commands.quantize import quantize
+from octavo.server.cli.commands.serve import serve
 from octavo.server.errors import RequestError, SettingsError
 
 app = typer.Typer(

@@ -6,8 +6,8 @@ import shlex
 from octavo import __version__
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.model.plan.passes.quantize import weight_types
-from octavo.server.engine.runtime import Runtime
-from octavo.server.engine.sizing import in_units
+from octavo.server.runtime.sizing import in_units
+from octavo.server.runtime.startup import Runtime
 
 
 def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:

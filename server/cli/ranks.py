@@ -92,7 +92,7 @@ def joined(silence_seconds: int) -> Iterator["Ranks"]:
 
 def follow(name: str, settings: EngineSettings, layout: Layout, ranks: "Ranks") -> None:
     """A signal reaches every rank, and only the first knows when its requests have drained."""
-    from octavo.server.engine import shards
+    from octavo.server.runtime import shards
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

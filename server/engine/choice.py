@@ -6,14 +6,14 @@ from octavo.model.backends import Backend
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.drafts import Drafter
-from octavo.server.decoding.logprobs import Score, score
-from octavo.server.decoding.sampler import Sampler
-from octavo.server.engine.ledger import Ledger
+from octavo.server.decoding.sampling.logprobs import Score, score
+from octavo.server.decoding.sampling.sampler import Sampler
+from octavo.server.engine.logprob_aligner import Ledger
 from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
-from octavo.server.text.parser import ReplyParser
-from octavo.server.text.reply_form import AT_ONCE
+from octavo.server.text.reply_formats.parser import ReplyParser
+from octavo.server.text.reply_formats.reply_form import AT_ONCE
 from octavo.server.text.stops import StopFinder
 
 

@@ -14,9 +14,9 @@ from octavo.server.engine.blocked import BlockedChoices, Outcome
 from octavo.server.engine.choice import Choice
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Delta, Event, Request
-from octavo.server.engine.sizing import doubling_depth
 from octavo.server.errors import RequestError
-from octavo.server.scheduling.pages import PageStore
+from octavo.server.runtime.sizing import doubling_depth
+from octavo.server.scheduling.caches.paged import PageStore
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 

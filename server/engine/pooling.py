@@ -4,7 +4,7 @@ import numpy as np
 
 from octavo.model.loader import Model
 from octavo.model.weights.types import Floats
-from octavo.server.decoding.logprobs import faulty_logits
+from octavo.server.decoding.sampling.logprobs import faulty_logits
 from octavo.server.engine.request import Delta, Request, Usage
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.sequence import Sequence

@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Grammar
-from octavo.server.decoding.logprobs import Score
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.logprobs import Score
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.errors import RequestError
-from octavo.server.text.parser import CallDelta
-from octavo.server.text.reply_form import ReplyForm
+from octavo.server.text.reply_formats.parser import CallDelta
+from octavo.server.text.reply_formats.reply_form import ReplyForm
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from octavo.server.api.app import build_app
-from octavo.server.engine.runtime import Runtime, start_runtime
 from octavo.server.library.arguments import in_python_terms, refuse_unknown, settings_from
+from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, AppSettings, EngineSettings, HttpSettings
 
 Message: TypeAlias = MutableMapping[str, Any]

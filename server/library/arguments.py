@@ -13,13 +13,13 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from octavo.model.errors import ModelError
 from octavo.server.api.body import Shape, validated
-from octavo.server.api.logprobs import MOST_ALTERNATIVES
-from octavo.server.api.messages import ChatMessage
-from octavo.server.api.structured import ResponseFormat, Schema, StructuredOutputs, content_rule
-from octavo.server.api.tools import ChatFields, Effort
 from octavo.server.decoding.grammar.messages import Rule
-from octavo.server.decoding.params import Integer, SamplingParams
+from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.errors import RequestError, SettingsError
+from octavo.server.protocol.logprobs import MOST_ALTERNATIVES
+from octavo.server.protocol.messages import ChatMessage
+from octavo.server.protocol.structured import ResponseFormat, Schema, StructuredOutputs, content_rule
+from octavo.server.protocol.tools import ChatFields, Effort
 
 S = TypeVar("S", bound=Shape)
 

@@ -12,13 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.server.api.body import Shape
-from octavo.server.api.fields import Prompts
-from octavo.server.api.messages import for_template
-from octavo.server.decoding.params import Integer, SamplingParams
-from octavo.server.engine.blocking import BlockingBridge
+from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, Request, merge, total_usage
-from octavo.server.engine.runtime import Runtime, start_runtime
+from octavo.server.engine.sync_engine import BlockingBridge
 from octavo.server.errors import RequestError
 from octavo.server.library.arguments import (
     ChatOptions,
@@ -33,6 +30,9 @@ from octavo.server.library.arguments import (
 )
 from octavo.server.library.results import Output, Result, output_of
 from octavo.server.progress import progress_bar
+from octavo.server.protocol.fields import Prompts
+from octavo.server.protocol.messages import for_template
+from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
 
 P = ParamSpec("P")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.logprobs import spelling
 from octavo.server.engine.request import Delta, FinishReason, TokenLogprob, Usage
+from octavo.server.protocol.logprobs import spelling
 
 
 @dataclass(frozen=True)

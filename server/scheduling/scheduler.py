@@ -11,7 +11,7 @@ from typing import NamedTuple
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling import shares
 from octavo.server.scheduling.budget import Budget
-from octavo.server.scheduling.pages import PageManager, PageStore
+from octavo.server.scheduling.caches.paged import PageManager, PageStore
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.

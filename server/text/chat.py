@@ -8,10 +8,10 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from octavo.server.errors import RequestError
-from octavo.server.text import tools_as_text
-from octavo.server.text.reply_form import END_THINK, THINK, Reasoning
+from octavo.server.text.reply_formats import tools_as_text
+from octavo.server.text.reply_formats.reply_form import END_THINK, THINK, Reasoning
+from octavo.server.text.reply_formats.tool_syntax import HERMES, syntax_of
 from octavo.server.text.template import ChatTemplate, Message
-from octavo.server.text.tool_syntax import HERMES, syntax_of
 
 
 @dataclass(frozen=True)

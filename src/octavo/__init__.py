@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from octavo.model.errors import ModelError
-    from octavo.server.decoding.params import SamplingParams
+    from octavo.server.decoding.sampling.params import SamplingParams
     from octavo.server.engine.request import Usage
     from octavo.server.errors import RequestError, SettingsError
     from octavo.server.library.application import Application, create_app

@@ -7,7 +7,7 @@ import openai
 import pytest
 import trustme
 
-from octavo.server.api.sockets import tls_context
+from octavo.server.api.transport.sockets import tls_context
 from octavo.server.errors import SettingsError
 from octavo.server.settings import HttpSettings
 from tests.support.servers import error_of, hosting

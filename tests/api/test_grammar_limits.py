@@ -12,7 +12,7 @@ import pytest
 
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.rules import json_rule, regex_rule
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import merge
 from octavo.server.errors import RequestError
 from tests.support.engines import generate, running

@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api import json_limits
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.protocol import json_limits
 from tests.support import tiny
 from tests.support.servers import HEAD, Turnstile, error_of, eventually, hosting, serving
 
@@ -188,7 +188,9 @@ def test_a_client_that_never_reads_is_dropped(tiny_runtime):
 
 
 def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):
-    monkeypatch.setattr("octavo.server.api.admission._LARGEST_BODIES_AT_ONCE", 0)  # so it is always full
+    monkeypatch.setattr(
+        "octavo.server.api.middleware.admission._LARGEST_BODIES_AT_ONCE", 0
+    )  # so it is always full
     with hosting(tiny_runtime) as server:
         assert server.refusal("/v1/completions", 429, prompt="a" * 300_000).code == "server_overloaded"
         assert server.complete().choices

@@ -7,9 +7,9 @@ import socket
 
 import pytest
 
-from octavo.server.api import sockets
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import HttpServer
+from octavo.server.api.transport import sockets
+from octavo.server.api.transport.listener import HttpServer
 from octavo.server.errors import SettingsError
 from octavo.server.settings import HttpSettings
 from tests.support.servers import eventually, hosting, needs_ipv6

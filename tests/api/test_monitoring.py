@@ -7,7 +7,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from octavo.server.engine.intake import Intake
+from octavo.server.runtime.request_builder import Intake
 from tests.support import tiny
 from tests.support.servers import Turnstile, eventually, hosting, serving
 

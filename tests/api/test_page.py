@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from octavo.model.plan.batch import PAGE_SIZE
-from octavo.server.api.page import PAGE_PATHS
-from octavo.server.api.stats import MOST_CELLS, page_map
-from octavo.server.scheduling.pages import PageManager
+from octavo.server.api.routes.page import PAGE_PATHS
+from octavo.server.api.routes.stats import MOST_CELLS, page_map
+from octavo.server.scheduling.caches.paged import PageManager
 from tests.support import tiny
 from tests.support.servers import Turnstile, error_of, eventually, hosting, serving
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from octavo.server.api.messages import ChatMessage
+from octavo.server.protocol.messages import ChatMessage
 from tests.support.servers import Server, eventually, hosting, serving
 
 ROUTER = Path(sys.executable).with_name("vllm-router")

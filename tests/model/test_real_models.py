@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from octavo.model.loader import load_model
-from octavo.server.decoding.params import SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
 from tests.support.backends import all_logits, log_softmax
 from tests.support.engines import generate, running
 from tests.support.real import GPT2, PASSAGE, PROMPTS, SMOLLM, TEXTS

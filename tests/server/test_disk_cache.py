@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from octavo.server.decoding.params import SamplingParams
-from octavo.server.engine import disk_cache, page_files
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import Request
 from octavo.server.errors import SettingsError
+from octavo.server.scheduling.caches import disk as disk_cache
+from octavo.server.scheduling.caches import page_files
 from tests.support import tiny
 from tests.support.engines import generate, running
 from tests.support.servers import eventually

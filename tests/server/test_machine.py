@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from octavo.server.engine import machine
+from octavo.server.runtime import machine
 
 CPUS = "sys/devices/system/cpu"
 V2 = {"proc/self/cgroup": "0::/pod/app"}

@@ -8,8 +8,8 @@ import pytest
 from octavo.model.backends.cpu import CpuBackend
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Capacity
-from octavo.server.decoding.params import SamplingParams
-from octavo.server.decoding.sampler import Sampler
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.decoding.sampling.sampler import Sampler
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Request
 from tests.support import tiny

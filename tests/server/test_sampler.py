@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.softmax import Softmax, block_sums
-from octavo.server.decoding import distribution
-from octavo.server.decoding.params import SamplingParams
-from octavo.server.decoding.sampler import Sampler
+from octavo.server.decoding.sampling import distribution
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.decoding.sampling.sampler import Sampler
 from octavo.server.errors import RequestError
 from tests.support.sampling import PROMPT, SETTINGS, logits
 from tests.support.tiny import GOLDEN

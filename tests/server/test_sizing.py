@@ -1,8 +1,8 @@
 import pytest
 
 from octavo.model.loader import load_model
-from octavo.server.engine.sizing import plan_capacity
 from octavo.server.errors import SettingsError
+from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.settings import EngineSettings
 
 PAGE_BYTES = 16 * 2 * 2 * 64 * 2  # slots, layers, keys and values, width, float16

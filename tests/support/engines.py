@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from octavo.server.engine.request import merge
-from octavo.server.engine.runtime import start_runtime
 from octavo.server.errors import RequestError
+from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 
 

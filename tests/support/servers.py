@@ -12,8 +12,8 @@ import openai
 import pytest
 
 from octavo.server.api.app import build_app
-from octavo.server.api.listener import HttpServer
-from octavo.server.api.sockets import listen, local_url, tls_context
+from octavo.server.api.transport.listener import HttpServer
+from octavo.server.api.transport.sockets import listen, local_url, tls_context
 from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 

@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from playwright.sync_api import expect
 
 from octavo.server.api.app import build_app
-from octavo.server.api.sockets import listen, local_url
+from octavo.server.api.transport.sockets import listen, local_url
 from octavo.server.settings import HttpSettings
 from tests.support import tiny
 from tests.support.servers import serving

@@ -1,0 +1,1 @@
+"""What `octavo chat` and `octavo complete` are made of."""

@@ -1,0 +1,120 @@
+"""octavo pull, list, show and rm"""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from octavo.model.errors import ModelError
+from octavo.server.cli.options import JsonOption
+from octavo.server.settings import REVISION_HELP
+
+Names = Annotated[
+    list[str], typer.Argument(metavar="MODEL...", help="Hugging Face names or URLs.", show_default=False)
+]
+RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", help=REVISION_HELP)]
+
+
+def pull(names: Names, revision: RevisionOption = None) -> None:
+    """Download models into Hugging Face's cache.
+
+    \b
+    Examples:
+      octavo pull HuggingFaceTB/SmolLM2-135M-Instruct
+      octavo pull OWNER/NAME-GGUF:Q4_K_M
+      octavo pull OWNER/NAME --revision v1.0
+    """
+    from octavo.model import hub
+    from octavo.model.loader import load_model
+    from octavo.server.cli.chat.printing import aside
+
+    for name in names:
+        if name.startswith((".", "/")) and Path(name).exists():
+            raise ModelError(name, "is on this disk already; pull takes a Hugging Face name")
+        located = hub.download(hub.parse_name(name, revision))
+        load_model(str(located.path))  # so that a model that cannot run says so now
+        for note in located.notes:
+            aside(note)
+        print(f"{name} is in {located.path}")
+
+
+def list_models(as_json: JsonOption = False) -> None:
+    """List the models in Hugging Face's cache.
+
+    \b
+    Example:
+      octavo list
+    """
+    from octavo.model.hub import inventory
+    from octavo.server.cli.chat.printing import aside, harmless
+    from octavo.server.runtime.sizing import in_units
+
+    entries = inventory.entries()
+    if as_json:
+        print(json.dumps([vars(entry) for entry in entries], indent=2))
+    elif not entries:
+        aside("There are no models yet. Try: octavo pull HuggingFaceTB/SmolLM2-135M-Instruct")
+    else:
+        rows = [("NAME", "SIZE", "DOWNLOADED", "FORMAT")]
+        for entry in entries:
+            day = time.strftime("%Y-%m-%d", time.localtime(entry.modified))
+            rows.append((harmless(entry.name), in_units(entry.bytes), day, entry.kind))
+        width = max(len(name) for name, *_ in rows)
+        print("\n".join(f"{name:<{width}}  {size:>8}  {day:<10}  {kind}" for name, size, day, kind in rows))
+
+
+def show(
+    name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A cached Hugging Face name, a folder or a model file.")
+    ],
+    template: Annotated[bool, typer.Option("--template", help="Print only its chat template.")] = False,
+    as_json: JsonOption = False,
+    revision: RevisionOption = None,
+) -> None:
+    """Describe a model, without downloading or running it.
+
+    \b
+    Examples:
+      octavo show HuggingFaceTB/SmolLM2-135M-Instruct
+      octavo show model.gguf --template
+    """
+    from octavo.model.loader import load_model
+    from octavo.server.cli.chat.printing import harmless
+    from octavo.server.cli.model_info import facts, worded
+
+    model = load_model(name, "none", revision=revision, downloads=False)
+    shown = facts(model)
+    if template and "default" not in model.tokenizer.chat_templates:
+        raise ModelError(name, "missing: it has no chat template")
+    if template:
+        print(harmless(model.tokenizer.chat_templates["default"]))
+    else:
+        print(json.dumps(shown, indent=2) if as_json else harmless(worded(shown)))
+
+
+def rm(
+    names: Names, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
+) -> None:
+    """Remove models from Hugging Face's cache. Other programs share it.
+
+    \b
+    Examples:
+      octavo rm openai-community/gpt2
+      octavo rm OWNER/NAME-GGUF:Q4_K_M --yes
+    """
+    from octavo.model.hub import parse_name
+    from octavo.model.hub.removal import plan_removal
+    from octavo.server.runtime.sizing import in_units
+
+    removals = {name: plan_removal(parse_name(name)) for name in names}
+    listed = ", ".join(f"{name} ({in_units(removal.bytes)})" for name, removal in removals.items())
+    if not yes:
+        typer.confirm(f"Remove {listed}?", abort=True, err=True)
+    for name, removal in removals.items():
+        try:
+            removal.carry_out()
+        except OSError as error:
+            raise ModelError(name, f"cannot be removed: {error}") from None
+    print(f"Removed {listed}")

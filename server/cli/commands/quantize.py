@@ -1,0 +1,41 @@
+"""octavo quantize"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from octavo.server.cli.commands.models import RevisionOption
+from octavo.server.errors import SettingsError
+
+_TYPES = ("q8_0", "q4_0")
+
+
+def quantize(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face name, a folder or a model file.")
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
+    kind: Annotated[
+        str, typer.Option("--type", metavar="|".join(_TYPES), help="The weights' type.")
+    ] = "q8_0",
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
+    revision: RevisionOption = None,
+) -> None:
+    """Write a model as one GGUF file, which llama.cpp reads too.
+
+    \b
+    Example:
+      octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type q4_0
+    """
+    from octavo.model.formats.gguf.export import export
+    from octavo.model.loader import load_model
+    from octavo.server.progress import progress_bar
+    from octavo.server.runtime.sizing import in_units
+
+    if kind.lower() not in _TYPES:
+        raise SettingsError(f"--type must be one of {', '.join(_TYPES)}, not {kind!r}")
+    loaded = load_model(model, kind.lower(), tokenizer, revision=revision)
+    with progress_bar("Quantizing") as report:
+        export(loaded, out, report)
+    print(f"Wrote {out}, {in_units(out.stat().st_size)}")

@@ -1,0 +1,1 @@
+"""Samples a token from a row of logits."""

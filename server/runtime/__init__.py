@@ -1,0 +1,1 @@
+"""Builds a running model from settings, and builds requests for it."""

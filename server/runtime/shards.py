@@ -1,0 +1,118 @@
+"""Starts one rank of a sharded model, in agreement with the others."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from octavo import __version__
+from octavo.model.distributed.backend import ShardedBackend
+from octavo.model.distributed.mpi import Ranks
+from octavo.model.distributed.sharding import Layout, shard_of
+from octavo.model.errors import ModelError
+from octavo.model.loader import load_model, start_shard
+from octavo.model.plan.batch import Capacity
+from octavo.model.plan.passes.fingerprint import sampled_fingerprint
+from octavo.server.errors import SettingsError
+from octavo.server.runtime import machine
+from octavo.server.runtime.sizing import plan_capacity
+from octavo.server.runtime.startup import Blueprint, Runtime, blueprint_for, free_memory
+from octavo.server.settings import EngineSettings
+
+
+class _Facts(NamedTuple):
+    """What a rank tells the others before any weights are loaded."""
+
+    host: str
+    cores: frozenset[int]
+    must_match: dict[str, object]
+
+
+def lead(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> Runtime:
+    blueprint, backend = _start(name, settings, layout, ranks)
+    assert blueprint is not None
+    return blueprint.around(backend)
+
+
+def follow(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> None:
+    _start(name, settings, layout, ranks)[1].follow()
+
+
+def _start(
+    name: str, settings: EngineSettings, layout: Layout, ranks: Ranks
+) -> tuple[Blueprint | None, ShardedBackend]:
+    """Only rank 0 has a blueprint."""
+    with _refusing_together(ranks):
+        if ranks.size != layout.size:
+            flags = "--tensor-parallel-size times --pipeline-parallel-size"
+            raise SettingsError(f"the number of ranks is {ranks.size}, but {flags} is {layout.size}")
+        model = load_model(
+            name,
+            settings.quantization,
+            settings.tokenizer,
+            settings.kv_cache_dtype,
+            revision=settings.revision,
+        )
+    cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
+    must_match: dict[str, object] = {
+        "version of Octavo": __version__,
+        "--tensor-parallel-size": layout.tensor,
+        "--backend": settings.backend,
+        "--kv-cache-dtype": settings.kv_cache_dtype,
+        "model or --quantization": sampled_fingerprint(model.plan),
+    }
+    own = _Facts(socket.gethostname(), cores, must_match)
+    everyone = ranks.share(own)
+    neighbours = [each for each in everyone if each.host == own.host]
+
+    with _refusing_together(ranks):
+        _check_same(everyone)
+        memory = free_memory(len(neighbours))
+        offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory)
+    # A page is spread over all the ranks, so the pool is as large as the smallest can hold.
+    capacity = _least(ranks.share(offer))
+    model = model.limited_to(capacity.context)
+    with _refusing_together(ranks):
+        blueprint = None if ranks.rank else blueprint_for(model, capacity, settings)
+
+    threads = settings.threads or max(
+        1, machine.usable_cores() // sum(each.cores == cores for each in neighbours)
+    )
+    shard = shard_of(model.plan, layout, ranks.rank)
+    with _refusing_together(ranks):
+        backend = start_shard(
+            settings.backend, shard.plan, capacity, threads, settings.instruction_set, ranks
+        )
+    return blueprint, ShardedBackend(backend, shard, layout, model.plan.vocab_size, ranks)
+
+
+@contextmanager
+def _refusing_together(ranks: Ranks) -> Iterator[None]:
+    """If any rank is refused in the block, all leave and rank 0 says why. The block must send no message."""
+    own = ""
+    try:
+        yield
+    except (ModelError, SettingsError) as error:
+        own = str(error)
+    hosts, faults = zip(*ranks.share((socket.gethostname(), own)), strict=True)
+    for rank, fault in enumerate(faults):
+        if fault:
+            ranks.close()
+            if ranks.rank:
+                raise SystemExit(1)
+            raise SettingsError(fault if len(set(faults)) == 1 else f"rank {rank}, on {hosts[rank]}: {fault}")
+
+
+def _check_same(everyone: list[_Facts]) -> None:
+    for rank, facts in enumerate(everyone):
+        for what, value in everyone[0].must_match.items():
+            if facts.must_match.get(what) != value:
+                raise SettingsError(f"rank {rank}, on {facts.host}, has another {what} than rank 0")
+
+
+def _least(offers: list[Capacity]) -> Capacity:
+    return replace(
+        offers[0], context=min(each.context for each in offers), pages=min(each.pages for each in offers)
+    )

@@ -1,0 +1,138 @@
+"""Puts the parts together: a model's name and the settings in, an engine that is ready to step out."""
+
+import logging
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+
+from octavo.model.backends import Backend
+from octavo.model.formats.files import read_text
+from octavo.model.loader import Model, expanded, load_model, start_backend
+from octavo.model.plan import Plan
+from octavo.model.plan.batch import Capacity
+from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Bytes
+from octavo.server.engine.core import Engine
+from octavo.server.errors import SettingsError
+from octavo.server.progress import Report, progress_bar
+from octavo.server.runtime import machine
+from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.sizing import plan_capacity
+from octavo.server.scheduling.caches.disk import DiskCache
+from octavo.server.scheduling.caches.page_files import private_folder
+from octavo.server.settings import EngineSettings
+from octavo.server.text.chat import ChatFormat
+from octavo.server.text.template import ChatTemplate
+
+log = logging.getLogger("octavo")
+
+_WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are still to take
+
+
+@dataclass(frozen=True)
+class Runtime:
+    model: Model
+    intake: Intake
+    engine: Engine
+    disk: DiskCache | None = None
+
+    def close(self) -> None:
+        if self.disk is not None:
+            self.disk.close()
+        self.intake.close()
+        self.engine.backend.close()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A runtime that has been checked and sized. The slow work, on the weights, is still to do."""
+
+    model: Model
+    intake: Intake
+    capacity: Capacity
+    settings: EngineSettings
+    page_folder: Path | None
+
+    def start(self, *, progress: bool = False) -> Runtime:
+        model, settings = self.model, self.settings
+        threads = settings.threads or machine.usable_cores()
+        with progress_bar("Loading", shown=progress) as report:
+            plan = _reporting(model.plan, report)
+            backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
+        return self.around(backend)
+
+    def around(self, backend: Backend) -> Runtime:
+        model, settings = self.model, self.settings
+        if backend.warning:
+            log.warning("%s", backend.warning)
+        cap = settings.kv_cache_dir_mb * 10**6
+        disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
+        engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)
+        return Runtime(model, self.intake, engine, disk)
+
+
+def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
+    """Raises ModelError or SettingsError."""
+    model = load_model(
+        name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
+    )
+    capacity = plan_capacity(model.plan, settings, free_memory())
+    return blueprint_for(model.limited_to(capacity.context), capacity, settings)
+
+
+def free_memory(processes: int = 1) -> int:
+    """For each of this many, which are about to start on this machine."""
+    return max(0, machine.available_memory() // processes - _WORKING_BYTES)
+
+
+def blueprint_for(model: Model, capacity: Capacity, settings: EngineSettings) -> Blueprint:
+    own_template = _template_source(settings.chat_template)
+    intake = Intake(
+        model, _chat_format(model, own_template, settings.max_template_seconds), capacity.context, settings
+    )
+    if settings.kv_cache_dir and not model.plan.causal:
+        raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
+    page_folder = private_folder(expanded(settings.kv_cache_dir)) if settings.kv_cache_dir else None
+    return Blueprint(model, intake, capacity, settings, page_folder)
+
+
+def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False) -> Runtime:
+    return prepare_runtime(name, settings).start(progress=progress)
+
+
+def _reporting(plan: Plan, report: Report) -> Plan:
+    """The same plan, whose weights tell how many of their bytes have been read."""
+    total, done, lock = sum(tensor.nbytes for tensor in plan.tensors()), 0, threading.Lock()
+
+    def read(tensor: Tensor, start: int, stop: int) -> Bytes:
+        nonlocal done
+        rows = tensor.read(start, stop)
+        with lock:
+            done += rows.nbytes
+            report(done, total)
+        return rows
+
+    return plan.with_tensors({each: replace(each, read=partial(read, each)) for each in plan.tensors()})
+
+
+def _template_source(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    return read_text(expanded(setting))
+
+
+def _chat_format(model: Model, own: str | None, seconds: float) -> ChatFormat | None:
+    tokenizer = model.tokenizer
+    sources = tokenizer.chat_templates if own is None else {"default": own}
+    try:
+        templates = {name: ChatTemplate(source, tokenizer.roles, seconds) for name, source in sources.items()}
+        return ChatFormat(templates, tokenizer.escape) if "default" in templates else None
+    except TemplateSyntaxError as error:
+        fault = f"not valid Jinja at line {error.lineno}: {error.message}"
+        if own is not None:
+            raise SettingsError("--chat-template is", fault) from None
+        log.warning("Chat is off until you give --chat-template, because the model's own is %s", fault)
+        return None
