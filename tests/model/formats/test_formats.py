@@ -19,7 +19,7 @@ from tests.support.backends import all_logits
 from tests.support.gguf_files import write_gguf
 from tests.support.real import PASSAGE, TEXTS
 
-LLAMA_2 = Path(__file__).parents[3] / "shared/data/llama2c-tokenizer.bin"
+LLAMA_2 = Path(__file__).parents[4] / "shared/data/llama2c-tokenizer.bin"
 
 
 def same_logits(path, folder):

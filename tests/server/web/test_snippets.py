@@ -14,9 +14,9 @@ from playwright.sync_api import expect
 from octavo.server.api.app import build_app
 from octavo.server.api.transport.sockets import listen, local_url
 from octavo.server.settings import HttpSettings
+from tests.server.web.driving import button, fill, finished, pasted, send
 from tests.support import tiny
 from tests.support.servers import serving
-from tests.web.driving import button, fill, finished, pasted, send
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl on the PATH")
 

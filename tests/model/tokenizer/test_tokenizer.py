@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.gguf_files import AS_OCTAVO_0_1, vocabulary_keys, write_gguf
 from tests.support.real import TEXTS
 
-VOCABULARIES = Path(__file__).parents[3] / "shared/data/vocab"
+VOCABULARIES = Path(__file__).parents[4] / "shared/data/vocab"
 FRAGMENTS = [
     *tiny.CONTROL_TOKENS,
     "<|",

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.web.firefox import launched
+from tests.server.web.firefox import launched
 
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FIREFOX, reason="there is no Firefox on the PATH")]

@@ -6,9 +6,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.server.web.driving import button, fill, finished, pasted, send
 from tests.support import tiny
 from tests.support.servers import Turnstile, eventually, hosting, serving
-from tests.web.driving import button, fill, finished, pasted, send
 
 
 def test_a_chat_with_its_speed_settings_and_cached_pages(visit, server):

@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.server.web.driving import button, fill, finished, pasted, send
 from tests.support.servers import Turnstile
-from tests.web.driving import button, fill, finished, pasted, send
 
 # Draws Markdown in steps of `step` characters with the page's own modules. When `shaded`, each character
 # is a token that knows its place. Returns the HTML, and for each token its place and what it shows.
