@@ -18,8 +18,8 @@ from octavo.model.backends.cpu.llvm.emit import Function, Pointer, Variable
 from octavo.model.backends.cpu.llvm.ir import I32, Module, vector
 from octavo.model.backends.cpu.llvm.jit import MachineCode
 from octavo.model.backends.cpu.runtime.memory import Arena
-from octavo.model.plan import Linear
 from octavo.model.plan.batch import Chunk
+from octavo.model.plan.ops import Linear
 from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings
 

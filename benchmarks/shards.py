@@ -16,7 +16,8 @@ from servers import serving
 
 from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.loader import load_model
-from octavo.model.plan import AllReduce, Plan
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import AllReduce
 from octavo.server.cli.load_generator import Target, Workload
 
 SERVERS = {

@@ -8,12 +8,12 @@ from typing import assert_never, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model import plan as ops
 from octavo.model.backends import paging
 from octavo.model.backends.link import Link
 from octavo.model.backends.softmax import Softmax
-from octavo.model.plan import Buffer, Nonlinearity, Op, Plan, kv_types
+from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
+from octavo.model.plan.ops import Buffer, Nonlinearity, Op
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes, Floats

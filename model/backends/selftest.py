@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from octavo.model.plan import Plan, PlanBuilder
+from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity, Chunk, pages_for
+from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.kv_types import KvType
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import WeightType

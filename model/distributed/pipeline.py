@@ -6,7 +6,8 @@ Tied weights then exist once, and what comes back over the network is hidden sta
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from octavo.model.plan import Attention, Buffer, Op, Plan, Receive, Rows, Send, inputs_of
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Attention, Buffer, Op, Receive, Rows, Send, inputs_of
 
 
 def first_layers(plan: Plan, stages: int) -> list[int]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.model import plan as ops
-from octavo.model.plan import Buffer, Op, Plan, Rows, inputs_of
+from octavo.model.plan import Plan, ops
+from octavo.model.plan.ops import Buffer, Op, Rows, inputs_of
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes
 

@@ -4,7 +4,8 @@ layers that slide, and Gemma 3 gives those layers a RoPE of their own.
 
 from octavo.model.families.layers import Blocks
 from octavo.model.families.rope import read_rope
-from octavo.model.plan import Buffer, Plan
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Buffer
 from octavo.model.weights.checkpoint import Checkpoint
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from octavo.model.errors import ModelError
-from octavo.model.plan import Buffer, Nonlinearity, Plan, PlanBuilder, Rope
+from octavo.model.plan import Plan
+from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import Buffer, Nonlinearity, Rope
 from octavo.model.weights.checkpoint import Checkpoint
 
 _NONLINEARITIES: dict[str, Nonlinearity] = {

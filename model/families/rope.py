@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.errors import ModelError
-from octavo.model.plan import Rope
+from octavo.model.plan.ops import Rope
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
 

@@ -1,7 +1,8 @@
 """Sizes the KV pool, the context and the batch from the model, the settings and the memory at hand."""
 
-from octavo.model.plan import Experts, Linear, Plan
+from octavo.model.plan import Plan
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, pages_for
+from octavo.model.plan.ops import Experts, Linear
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 

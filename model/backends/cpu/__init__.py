@@ -17,8 +17,9 @@ from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
 from octavo.model.backends.softmax import Softmax
-from octavo.model.plan import Plan, Rows
+from octavo.model.plan import Plan
 from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.ops import Rows
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Floats
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model import plan as ops
 from octavo.model.backends.cpu.kernels import rowwise
 from octavo.model.backends.cpu.kernels.transfer import transfer
 from octavo.model.backends.cpu.program import Call, Phase, Program
@@ -15,8 +14,9 @@ from octavo.model.backends.cpu.runtime.dispatch import SCHED_YIELD
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.link import Link, Native
-from octavo.model.plan import Buffer, Rows
+from octavo.model.plan import ops
 from octavo.model.plan.batch import Capacity
+from octavo.model.plan.ops import Buffer, Rows
 from octavo.model.weights.types import Floats
 
 

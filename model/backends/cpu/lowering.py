@@ -6,7 +6,6 @@ from typing import assert_never, cast
 
 import numpy as np
 
-from octavo.model import plan as ops
 from octavo.model.backends.cpu.collectives import Collectives
 from octavo.model.backends.cpu.kernels import embed, experts, matmul, quantize, rowwise
 from octavo.model.backends.cpu.kernels.attention import kv_cache
@@ -16,8 +15,9 @@ from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
-from octavo.model.plan import Buffer, Op, Plan, Rope, Rows
+from octavo.model.plan import Plan, ops
 from octavo.model.plan.batch import Capacity
+from octavo.model.plan.ops import Buffer, Op, Rope, Rows
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Floats
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from octavo.model.backends.cpu.panels import round_up
 from octavo.model.backends.cpu.runtime.memory import Allocator
-from octavo.model.plan import Buffer, Rows
 from octavo.model.plan.batch import Capacity
+from octavo.model.plan.ops import Buffer, Rows
 from octavo.model.weights.types import Bytes, Floats
 
 

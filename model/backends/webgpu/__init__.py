@@ -15,8 +15,9 @@ from octavo.model.backends.softmax import Softmax
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.kernels import padded
 from octavo.model.backends.webgpu.lowering import Lowering
-from octavo.model.plan import Buffer, Plan
+from octavo.model.plan import Plan
 from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.ops import Buffer
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Bytes, Floats
 

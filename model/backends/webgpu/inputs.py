@@ -3,8 +3,8 @@
 import numpy as np
 
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
-from octavo.model.plan import Rope
 from octavo.model.plan.batch import Batch, Capacity, pages_for
+from octavo.model.plan.ops import Rope
 
 QUERIES = 4  # in a job of attention
 

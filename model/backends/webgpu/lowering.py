@@ -7,13 +7,13 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from octavo.model import plan as ops
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.inputs import Inputs, most_attention_jobs
 from octavo.model.backends.webgpu.kernels import Kernels, Launch, padded
 from octavo.model.backends.webgpu.weights import RowLayout, Weights, pieces
-from octavo.model.plan import Buffer, Op, Plan, Rows, kv_types
+from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
+from octavo.model.plan.ops import Buffer, Op, Rows
 from octavo.model.weights.tensor import Tensor
 
 _THREADS, _PRODUCT_THREADS = 64, 128

@@ -17,7 +17,8 @@ from octavo.model.formats.gguf import container as gguf_file
 from octavo.model.formats.gguf import reader as gguf
 from octavo.model.formats.gguf import writer as gguf_writer
 from octavo.model.loader import Model
-from octavo.model.plan import Op, Plan, Rope, Rotary
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Op, Rope, Rotary
 from octavo.model.tokenizer.flattening import as_piece_table
 from octavo.model.weights.checkpoint import Checkpoint, Config
 from octavo.model.weights.tensor import Tensor

@@ -10,7 +10,8 @@ import numpy as np
 
 from octavo.model.formats import rope_order
 from octavo.model.formats.gguf import keys as gguf_keys
-from octavo.model.plan import Activation, Experts, Norm, Plan, Rotary
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Activation, Experts, Norm, Rotary
 from octavo.model.tokenizer.vocabulary import PieceTable, Vocabulary
 from octavo.model.weights.checkpoint import Checkpoint
 from octavo.model.weights.tensor import Tensor

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.plan import Buffer, Plan, Rope
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Buffer, Rope
 from octavo.model.weights.tensor import Tensor
 
 _AT_ONCE = 8  # arrays, since a back end may read each only to have it hashed

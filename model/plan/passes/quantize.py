@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from octavo.model.plan import Embed, Experts, Linear, Plan
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Embed, Experts, Linear
 from octavo.model.weights.types import F16, Q8_0, WeightType
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from octavo.model.plan import Attention, Buffer, Experts, Op, Plan, Rows, SelectRows
+from octavo.model.plan import Plan
+from octavo.model.plan.ops import Attention, Buffer, Experts, Op, Rows, SelectRows
 
 
 def select_rows_early(plan: Plan) -> Plan:

@@ -15,7 +15,7 @@ from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.softmax import Softmax
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
-from octavo.model.plan import PlanBuilder
+from octavo.model.plan.builder import PlanBuilder
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support.backends import INSTRUCTION_SETS
 from tests.support.ops import CAPACITY, normal, rows, stored

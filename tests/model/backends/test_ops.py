@@ -8,8 +8,9 @@ import pytest
 from octavo.model.backends.cpu import CpuBackend
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.plan import PlanBuilder, Rope
 from octavo.model.plan.batch import Chunk
+from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import Rope
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import arm, gpus, ops

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from octavo.model.backends.cpu import CpuBackend
 from octavo.model.backends.cpu.runtime.thread_pool import Helpers
-from octavo.model.plan import PlanBuilder
+from octavo.model.plan.builder import PlanBuilder
 from tests.support.ops import CAPACITY, rows
 
 

@@ -12,8 +12,8 @@ import pytest
 from octavo.model import loader
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import BackendLost, ModelError
-from octavo.model.plan import PlanBuilder
 from octavo.model.plan.batch import Chunk
+from octavo.model.plan.builder import PlanBuilder
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
 from tests.support import gpus

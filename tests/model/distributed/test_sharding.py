@@ -11,8 +11,9 @@ from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.distributed.sharding import Layout, check_layout, shard_of
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
-from octavo.model.plan import AllReduce, PlanBuilder
 from octavo.model.plan.batch import Chunk
+from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import AllReduce
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import one_sequence

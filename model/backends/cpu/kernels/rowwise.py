@@ -5,7 +5,7 @@ import math
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32
-from octavo.model.plan import Nonlinearity
+from octavo.model.plan.ops import Nonlinearity
 
 
 def add(k: Kernel, width: int) -> None:

@@ -14,7 +14,7 @@ from octavo.model.backends.cpu.llvm.jit import MachineCode
 from octavo.model.backends.cpu.program import Call, Program
 from octavo.model.backends.cpu.runtime import dispatch
 from octavo.model.backends.cpu.runtime.memory import Allocator
-from octavo.model.plan import Buffer
+from octavo.model.plan.ops import Buffer
 from octavo.model.weights.types import Floats
 
 

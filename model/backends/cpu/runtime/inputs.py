@@ -6,8 +6,8 @@ from octavo.model.backends.cpu.kernels.attention import paged as attention
 from octavo.model.backends.cpu.kernels.attention import softmax as attention_parts
 from octavo.model.backends.cpu.kernels.attention.kv_cache import Heads
 from octavo.model.backends.cpu.runtime.memory import Allocator
-from octavo.model.plan import Rows
 from octavo.model.plan.batch import Batch, Capacity, pages_for
+from octavo.model.plan.ops import Rows
 
 
 class AttentionJobs:
