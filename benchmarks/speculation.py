@@ -49,7 +49,7 @@ def main(model: str) -> None:
             for seed in range(ROUNDS):
                 params = SamplingParams(temperature=temperature, seed=seed, max_tokens=100)
                 request, results = (
-                    runtime.intake.chat(Chat([{"role": "user", "content": prompt}]), params),
+                    runtime.request_builder.chat(Chat([{"role": "user", "content": prompt}]), params),
                     [],
                 )
                 for engine.speculates in (True, False):

@@ -38,10 +38,10 @@ class Recipe(BaseModel):
 
 def seconds_per_token(runtime: Runtime, kind: str, seed: int) -> float:
     schema, params = Recipe.model_json_schema(), SamplingParams(seed=seed, temperature=0.7, max_tokens=96)
-    prompt = runtime.intake.chat_tokens(Chat(MESSAGES))
+    prompt = runtime.request_builder.chat_tokens(Chat(MESSAGES))
     started = time.perf_counter()
     chat = Chat(MESSAGES, [Tool("save_recipe", parameters=schema)] if kind == "tools" else [])
-    request = runtime.intake.chat(
+    request = runtime.request_builder.chat(
         chat, params, content=json_rule("schema", schema) if kind == "schema" else None
     )
     runtime.engine.add(replace(request, prompts=[prompt]))

@@ -17,7 +17,7 @@ from octavo.server.api.routes import tokenize as tokens
 from octavo.server.api.routes.openai import chat, completions, embeddings, responses
 from octavo.server.api.service import Service
 from octavo.server.api.workers import Workers
-from octavo.server.engine.async_engine import Bridge
+from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
@@ -28,15 +28,15 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        bridge = Bridge(runtime.engine, settings.stall_seconds)
-        workers = Workers(bridge)
-        app.state.service = Service(runtime, bridge, workers, settings)
+        async_engine = AsyncEngine(runtime.engine, settings.stall_seconds)
+        workers = Workers(async_engine)
+        app.state.service = Service(runtime, async_engine, workers, settings)
         metrics.watch(app.state.service)
         try:
             yield
         finally:
             workers.close()
-            await bridge.close()
+            await async_engine.close()
 
     # FastAPI's documentation pages would load their scripts from another host.
     app = FastAPI(title="Octavo", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)

@@ -25,7 +25,7 @@ def _stop_at_first_faults(schema: Any) -> None:
         _stop_at_first_faults(part)
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """An object in a body. A field that is null counts as left out."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow", frozen=True)
@@ -43,7 +43,7 @@ class Shape(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=RequestModel)
 T = TypeVar("T")
 
 _MOST_FAULTS = 1000  # listing many more, only to name the first, would stall the server
@@ -103,7 +103,7 @@ def _explained(fault: pydantic_core.ErrorDetails) -> RequestError:
     return RequestError(f"{param or 'The body'}{separator}{problem}.", param or None, "invalid_value")
 
 
-def documented(shape: type[Shape]) -> dict[str, Any]:
+def documented(shape: type[RequestModel]) -> dict[str, Any]:
     """What the OpenAPI document says of a body, which FastAPI never sees and so cannot work out."""
     schema = shape.model_json_schema()
     definitions = schema.pop("$defs", {})

@@ -37,9 +37,9 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         """It reads single numbers, which is safe beside the engine's thread."""
         service, engine = self._service, self._service.runtime.engine
-        scheduler, pages, load = engine.scheduler, engine.scheduler.pages, service.bridge.load
+        scheduler, pages, load = engine.scheduler, engine.scheduler.pages, service.async_engine.load
         gauges = {
-            "engine_healthy": ("1 while /health says 200.", service.bridge.fault is None),
+            "engine_healthy": ("1 while /health says 200.", service.async_engine.fault is None),
             "requests_running": ("Requests with a sequence in the batch.", load.running),
             "requests_waiting": ("Other open requests.", max(0, service.open_requests - load.running)),
             "requests_paused": ("Waiting requests whose clients are not reading.", load.paused),

@@ -49,7 +49,7 @@ async def reply(
     if request.grammar:
         await service.workers.compile(http, request.grammar)
     if stream:
-        events = _events(service.bridge.generate(request), dialect, trace_of(http.scope))
+        events = _events(service.async_engine.generate(request), dialect, trace_of(http.scope))
 
         async def abort() -> None:  # for a client that left while the events were waiting to be sent
             await events.aclose()
@@ -62,7 +62,7 @@ async def reply(
 async def whole_reply(
     http: Request, service: Service, request: EngineRequest, word: Callable[[list[Delta]], Json]
 ) -> Response:
-    deltas, settings = service.bridge.generate(request), service.settings
+    deltas, settings = service.async_engine.generate(request), service.settings
     choices = await while_connected(http, _collect(deltas, trace_of(http.scope), settings))
 
     def encode() -> bytes:

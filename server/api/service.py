@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from octavo.server.api.workers import Workers
-from octavo.server.engine.async_engine import Bridge
+from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import ModelBody, PoolingBody
 from octavo.server.runtime.startup import Runtime
@@ -26,7 +26,7 @@ def served_names(runtime: Runtime, settings: HttpSettings) -> list[str]:
 @dataclass
 class Service:
     runtime: Runtime
-    bridge: Bridge
+    async_engine: AsyncEngine
     workers: Workers
     settings: HttpSettings
     started: int = field(default_factory=lambda: int(time.time()))

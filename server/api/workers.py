@@ -11,7 +11,7 @@ from fastapi import Request
 
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.workers import busy_with_grammars
-from octavo.server.engine.async_engine import Bridge
+from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import CLIENT_LEFT, RequestError
 
 T = TypeVar("T")
@@ -25,8 +25,8 @@ class Workers:
     So do quick and slow grammars, whose threads only wait for a worker process.
     """
 
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
+    def __init__(self, async_engine: AsyncEngine) -> None:
+        self._async_engine = async_engine
         self._small, self._large = (ThreadPoolExecutor(count, "octavo-intake") for count in (16, 2))
         self._quick_grammars = ThreadPoolExecutor(32, "octavo-grammar")
         self._slow_grammars = ThreadPoolExecutor(2, "octavo-grammar")
@@ -50,7 +50,7 @@ class Workers:
         await self._run_in(self._slow_grammars, http, compile_unless_late)
 
     async def while_serving(self, work: Awaitable[T]) -> T:
-        return await _unless(work, self._bridge.ending())
+        return await _unless(work, self._async_engine.ending())
 
     def close(self) -> None:
         for pool in (self._small, self._large, self._quick_grammars, self._slow_grammars):

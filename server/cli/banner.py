@@ -29,7 +29,7 @@ def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
         )
     elif not plan.generates:
         route, body = "classify" if runtime.model.label_count else "v1/embeddings", {"input": "Hello"}
-    elif runtime.intake.chat_format:
+    elif runtime.request_builder.chat_format:
         route = "v1/chat/completions"
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     else:

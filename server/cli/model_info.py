@@ -48,7 +48,10 @@ def worded(facts: dict[str, Any]) -> str:
         ("For", ", ".join(facts["uses"])),
         ("Parameters", f"{facts['parameters']:,}"),
         ("Weights", f"{' + '.join(facts['weight_types'])}, {in_units(facts['weight_bytes'])} as stored"),
-        ("Shape", "{layers} layers of width {width:,}; {heads} heads, {kv_heads} for KV".format(**facts)),
+        (
+            "RequestModel",
+            "{layers} layers of width {width:,}; {heads} heads, {kv_heads} for KV".format(**facts),
+        ),
         ("Context", f"{facts['context']:,} tokens"),
         ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
         ("KV cache", f"{in_units(1000 * facts['kv_bytes_per_token'])} for 1,000 tokens in f16"),

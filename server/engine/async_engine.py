@@ -23,7 +23,7 @@ _MOST_UNREAD_STEPS = 64  # then a request is paused, until its caller has taken 
 _CLOSING_SECONDS = 3
 
 
-class Bridge:
+class AsyncEngine:
     """Make it and use it on one event loop."""
 
     def __init__(self, engine: Engine, stall_seconds: float) -> None:
@@ -99,7 +99,7 @@ class Bridge:
 
     def _run(self) -> None:
         try:
-            while self._obey():
+            while self._drain_commands():
                 self._step_began = time.monotonic()
                 events = self._engine.step()
                 self._step_began, self.load = None, self._engine.load()
@@ -112,7 +112,7 @@ class Bridge:
                 log.error("%s", cause, exc_info=not is_foreseen)
                 self._loop.call_soon_threadsafe(self._end, f"{cause} Restart the server.")
 
-    def _obey(self) -> bool:
+    def _drain_commands(self) -> bool:
         """Runs the commands that have come, and sleeps while there is no work. False means stop."""
         while not (self._engine.busy and self._commands.empty()):
             command = self._commands.get()

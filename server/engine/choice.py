@@ -8,7 +8,7 @@ from octavo.model.weights.types import Floats
 from octavo.server.decoding.drafts import Drafter
 from octavo.server.decoding.sampling.logprobs import Score, score
 from octavo.server.decoding.sampling.sampler import Sampler
-from octavo.server.engine.logprob_aligner import Ledger
+from octavo.server.engine.logprob_aligner import LogprobAligner
 from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
@@ -30,7 +30,7 @@ class Choice:
         scored = request.echoes is not None and request.logprobs is not None
         self._prompt_scores: list[Score | None] | None = [None] if scored else None
         self.sequence = Sequence(
-            self._prompt, wanted_from=0 if scored else None, salt=params.cache_salt, group=request
+            self._prompt, logits_start=0 if scored else None, salt=params.cache_salt, group=request
         )
         wanted = context if params.max_tokens is None else len(self._prompt) + params.max_tokens
         self._longest = min(wanted, context)
@@ -50,7 +50,7 @@ class Choice:
             StopFinder(params.stop, request.stop_tokens),
             utf8_decoder(),
         )
-        self._ledger = Ledger()
+        self._aligner = LogprobAligner()
         self._drafter = Drafter(self._prompt, request.prediction) if drafts else None
         self._content_bytes = self._reasoning_tokens = 0
 
@@ -58,7 +58,7 @@ class Choice:
         """Takes the rows that the sequence wanted, [rows, vocabulary]. The delta may be empty."""
         if self._prompt_scores is not None:
             self._score_prompt(self._prompt_scores, logits)
-            if self.sequence.gap:
+            if self.sequence.num_uncomputed:
                 return Delta(self.index)
             logits = logits[-1:]
         sequence = self.sequence
@@ -107,7 +107,7 @@ class Choice:
             self._matcher.advance(token)
         self._undelivered = b"" if is_end else self._detokenizer.push(token)
         if alternatives is not None:
-            self._ledger.add(token, self._undelivered, score(logits, token, alternatives), ends=is_end)
+            self._aligner.add(token, self._undelivered, score(logits, token, alternatives), ends=is_end)
 
     def _deliver(self, piece: bytes) -> Delta:
         self._undelivered = None
@@ -125,11 +125,11 @@ class Choice:
         """Rows come a step's worth at a time, and only their scores are kept."""
         for row, token in zip(logits, self._prompt[len(scores) : len(scores) + len(logits)], strict=False):
             scores.append(score(row, token, self.request.logprobs or 0))
-        if self.sequence.gap == 0:
+        if self.sequence.num_uncomputed == 0:
             pieces = self._tokenizer.pieces_of(self._prompt, self._echo)
             for token, piece, scored in zip(self._prompt, pieces, scores, strict=True):
-                self._ledger.add(token, piece, scored)
-            self._ledger.start_reply(len(self._echo))
+                self._aligner.add(token, piece, scored)
+            self._aligner.start_reply(len(self._echo))
             self._prompt_scores = None
 
     def _delta(self, piece: bytes, reason: FinishReason | None) -> Delta:
@@ -156,9 +156,9 @@ class Choice:
         self._content_bytes += len(content)
         if self.request.logprobs is not None and self.request.chat:
             start = self._parser.content_start
-            delta.logprobs = self._ledger.take_within(start, start + self._content_bytes, final=last_content)
+            delta.logprobs = self._aligner.take_within(start, start + self._content_bytes, final=last_content)
         elif self.request.logprobs is not None:
-            delta.logprobs = self._ledger.take_all()
+            delta.logprobs = self._aligner.take_all()
         if reason:
             prompt = (len(self._prompt), self.sequence.cached_tokens or 0) if self._sample == 0 else (0, 0)
             delta.finish_reason, delta.usage = reason, Usage(*prompt, generated, self._reasoning_tokens)

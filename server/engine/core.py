@@ -54,7 +54,7 @@ class Engine:
         self.scheduler = Scheduler(
             backend.capacity,
             prefix_cache,
-            whole=not model.plan.causal,
+            encoder_only=not model.plan.causal,
             doubling_depth=doubling_depth(model.plan),
             store=store,
         )
@@ -191,8 +191,8 @@ class Engine:
         choice = self._choices[sequence]
         assert isinstance(choice, Choice)
         choice.drop_rows()
-        self.accepted += sequence.gap - 1
-        self.scheduler.settle(sequence)
+        self.accepted += sequence.num_uncomputed - 1
+        self.scheduler.accept_drafts(sequence)
 
     def _note_if_blocked(self, choice: Choice | Pooling) -> None:
         if choice.sequence.blocked and isinstance(choice, Choice):

@@ -7,7 +7,7 @@ from octavo.server.engine.request import TokenLogprob
 from octavo.server.text.detokenizer import utf8_decoder
 
 
-class Ledger:
+class LogprobAligner:
     def __init__(self) -> None:
         self._entries: deque[tuple[int, TokenLogprob]] = deque()  # each with where its bytes start
         self._utf8, self._bytes, self._characters = utf8_decoder(), 0, 0

@@ -15,7 +15,7 @@ class Pooling:
         self.request, self._index = request, index
         first = None if request.pooling == "last" else 0
         self.sequence = Sequence(
-            request.prompts[index], wanted_from=first, salt=request.params.cache_salt, group=request
+            request.prompts[index], logits_start=first, salt=request.params.cache_salt, group=request
         )
         self.sequence.second_text = request.second_texts[index] if request.second_texts else None
         self._total, self._count = np.zeros(1), 0
@@ -29,7 +29,7 @@ class Pooling:
                 np.vstack([earlier, wanted]).cumsum(axis=0)[-1],
                 self._count + len(wanted),
             )
-        if self.sequence.gap:
+        if self.sequence.num_uncomputed:
             return Delta(self._index)
         if not np.isfinite(self._total).all():
             raise faulty_logits()

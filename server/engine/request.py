@@ -16,7 +16,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Made by `Intake`, which has checked that the engine can run it."""
+    """Made by `RequestBuilder`, which has checked that the engine can run it."""
 
     prompts: list[list[int]]
     params: SamplingParams

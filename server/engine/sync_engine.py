@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from contextlib import aclosing
 
-from octavo.server.engine.async_engine import Bridge
+from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.engine.request import Delta, Request
 from octavo.server.errors import RequestError
 from octavo.server.runtime.startup import Runtime
@@ -17,7 +17,7 @@ from octavo.server.runtime.startup import Runtime
 Step = tuple[Request, list[Delta]]
 
 
-class BlockingBridge:
+class SyncEngine:
     """Safe to use from several threads. It owns the runtime."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -26,7 +26,7 @@ class BlockingBridge:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="octavo-loop", daemon=True)
         self._thread.start()
-        self._bridge = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
+        self._async_engine = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
 
     @property
     def runtime(self) -> Runtime:
@@ -65,23 +65,23 @@ class BlockingBridge:
         with self._lock:
             runtime, self._runtime = self._runtime, None
             if runtime is not None:
-                self._bridge.halt()
+                self._async_engine.halt()
                 asyncio.run_coroutine_threadsafe(self._settle(), self._loop).result()
                 self._loop.call_soon_threadsafe(self._loop.stop)
                 self._thread.join()
                 self._loop.close()
                 runtime.close()
-                del self._bridge  # it holds the engine, and so the weights
+                del self._async_engine  # it holds the engine, and so the weights
 
-    async def _connect(self) -> Bridge:
-        return Bridge(self.runtime.engine, stall_seconds=math.inf)
+    async def _connect(self) -> AsyncEngine:
+        return AsyncEngine(self.runtime.engine, stall_seconds=math.inf)
 
     async def _relay_all(
         self, pending: Iterable[Request], lanes: int, steps: "queue.SimpleQueue[Step | None]"
     ) -> None:
         async def relay() -> None:
             for request in pending:
-                async with aclosing(self._bridge.generate(request)) as generation:
+                async with aclosing(self._async_engine.generate(request)) as generation:
                     async for deltas in generation:
                         steps.put((request, deltas))
 

@@ -73,7 +73,7 @@ class Application:
         app = self._app = build_app(self._engine.runtime, self._settings)
         self._loop, self._lifespan = asyncio.get_running_loop(), AsyncExitStack()
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
-        self._engine.halt = app.state.service.bridge.halt
+        self._engine.halt = app.state.service.async_engine.halt
         self._keeper = asyncio.create_task(_close_when_cancelled(self._lifespan))
 
 

@@ -12,7 +12,7 @@ import pydantic_core
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from octavo.model.errors import ModelError
-from octavo.server.api.body import Shape, validated
+from octavo.server.api.body import RequestModel, validated
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.errors import RequestError, SettingsError
@@ -21,7 +21,7 @@ from octavo.server.protocol.messages import ChatMessage
 from octavo.server.protocol.structured import ResponseFormat, Schema, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=RequestModel)
 
 _METHODS = {"/v1/completions": "generate()", "/v1/embeddings": "embed()", "start with ": "pass "}
 
@@ -52,7 +52,7 @@ class CheckedOptions(ChatFields):
         return content_rule("json_schema", asked, self.structured_outputs)
 
 
-class Conversation(Shape):
+class Conversation(RequestModel):
     messages: list[ChatMessage] = Field(min_length=1)
 
 

@@ -11,11 +11,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.server.api.body import Shape
+from octavo.server.api.body import RequestModel
 from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, Request, merge, total_usage
-from octavo.server.engine.sync_engine import BlockingBridge
+from octavo.server.engine.sync_engine import SyncEngine
 from octavo.server.errors import RequestError
 from octavo.server.library.arguments import (
     ChatOptions,
@@ -55,11 +55,11 @@ def _signed_as(
     return lambda method: method
 
 
-class _Prompts(Shape):
+class _Prompts(RequestModel):
     prompts: Prompts
 
 
-class _Dimensions(Shape):
+class _Dimensions(RequestModel):
     dimensions: Integer | None = None
 
 
@@ -81,9 +81,11 @@ class LLM:
             chosen = settings_from(EngineSettings, unlimited | settings)
             runtime = start_runtime(os.fspath(model), chosen, progress=progress)
         self.model: str = runtime.model.name
-        self.max_model_len: int = runtime.intake.context
-        self._shows_progress, self._bridge = progress, BlockingBridge(runtime)
-        weakref.finalize(self, self._bridge.close)  # also at exit, when no thread may be in compiled code
+        self.max_model_len: int = runtime.request_builder.context
+        self._shows_progress, self._sync_engine = progress, SyncEngine(runtime)
+        weakref.finalize(
+            self, self._sync_engine.close
+        )  # also at exit, when no thread may be in compiled code
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, **options: Unpack[Options]
@@ -147,7 +149,7 @@ class LLM:
 
     def close(self) -> None:
         """Ends every thread and lets go of the model. Calls that are still running get a RequestError."""
-        self._bridge.close()
+        self._sync_engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +162,7 @@ class LLM:
 
     @property
     def _runtime(self) -> Runtime:
-        return self._bridge.runtime
+        return self._sync_engine.runtime
 
     def _completions(
         self, prompts: list[str | list[int]], params: Params, given: CheckedOptions
@@ -179,15 +181,15 @@ class LLM:
         return requests
 
     def _completion(self, prompts: list[str | list[int]], params: object, given: CheckedOptions) -> Request:
-        intake = self._runtime.intake
-        request = intake.completion(
+        request_builder = self._runtime.request_builder
+        request = request_builder.completion(
             prompts, _params(params), content=given.content(), logprobs=given.logprobs
         )
         return request.compiled()
 
     def _embedding(self, texts: list[str | list[int]]) -> Request:
         try:
-            return self._runtime.intake.pooled("embed", texts, "texts")
+            return self._runtime.request_builder.pooled("embed", texts, "texts")
         except RequestError:
             for number, text in enumerate(texts if len(texts) > 1 else ()):  # finds which
                 with _naming(f"Text {number}: "):
@@ -202,13 +204,13 @@ class LLM:
         chat = given.chat(
             for_template(checked(Conversation, messages=messages).messages), given.reasoning_effort
         )
-        return self._runtime.intake.chat(
+        return self._runtime.request_builder.chat(
             chat, _params(params), content=given.content(), logprobs=given.logprobs
         ).compiled()
 
     def _pieces(self, request: Request) -> Generator[Output]:
         tokenizer = self._runtime.model.tokenizer
-        with closing(self._bridge.generate([request])) as steps:
+        with closing(self._sync_engine.generate([request])) as steps:
             for _, deltas in steps:
                 yield from (output_of(delta, request.params.n, tokenizer) for delta in deltas)
 
@@ -227,7 +229,7 @@ class LLM:
         done, total = 0, sum(request.choices for request in requests)
         with (
             progress_bar(label, shown=self._shows_progress and total > 1) as report,
-            closing(self._bridge.generate(requests)) as steps,
+            closing(self._sync_engine.generate(requests)) as steps,
         ):
             for request, deltas in steps:
                 collected[request] += deltas

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import PlainValidator, model_validator
 
-from octavo.server.api.body import Shape
+from octavo.server.api.body import RequestModel
 from octavo.server.decoding.sampling.params import Integer, Salt, SamplingParams
 from octavo.server.errors import RequestError
 
@@ -82,7 +82,7 @@ REFUSED_IN_MESSAGES: Refusals = {
 }
 
 
-def refuse_extras(shape: Shape, refusals: Refusals, place: str = "") -> None:
+def refuse_extras(shape: RequestModel, refusals: Refusals, place: str = "") -> None:
     for name, value in (shape.model_extra or {}).items():
         if name in refusals and value not in refusals[name][0]:
             raise unsupported(place + name, refusals[name][1])
@@ -109,7 +109,7 @@ Prompts = Annotated[
 ]
 
 
-class ModelBody(Shape):
+class ModelBody(RequestModel):
     model: str | None = None
 
 
@@ -122,12 +122,12 @@ class PoolingBody(ModelBody):
         return self
 
 
-class StreamOptions(Shape):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
 class GenerationBody(SamplingParams, ModelBody):
-    model_config = Shape.model_config
+    model_config = RequestModel.model_config
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

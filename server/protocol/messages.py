@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from octavo.server.api.body import Shape, required
+from octavo.server.api.body import RequestModel, required
 from octavo.server.protocol.fields import REFUSED_IN_MESSAGES, refuse_extras
 from octavo.server.protocol.json_limits import from_json
 from octavo.server.text.template import Message
@@ -38,12 +38,12 @@ Content = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
-class FunctionCall(Shape):
+class FunctionCall(RequestModel):
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Shape):
+class ToolCall(RequestModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
@@ -60,7 +60,7 @@ class ToolCall(Shape):
         }
 
 
-class ChatMessage(Shape):
+class ChatMessage(RequestModel):
     role: Role
     content: Content | None = None
     name: str | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from octavo.server.api.body import Shape, required
+from octavo.server.api.body import RequestModel, required
 from octavo.server.api.replies import Json
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Request
@@ -14,12 +14,12 @@ from octavo.server.protocol.logprobs import MOST_ALTERNATIVES
 from octavo.server.protocol.messages import ChatMessage, Content, FunctionCall, ToolCall
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
 from octavo.server.text.template import Message
 
 
-class Item(Shape):
+class Item(RequestModel):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
@@ -50,12 +50,12 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class TextOptions(Shape):
+class TextOptions(RequestModel):
     format: ResponseFormat = ResponseFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
-class ReasoningOptions(Shape):
+class ReasoningOptions(RequestModel):
     effort: Effort | None = None
 
 
@@ -74,10 +74,10 @@ class ResponsesBody(GenerationBody, ChatFields):
     def to_chat(self) -> Chat:
         return self.chat(self._messages(), self.reasoning.effort)
 
-    def request(self, intake: Intake) -> Request:
+    def request(self, request_builder: RequestBuilder) -> Request:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         try:
-            return intake.chat(
+            return request_builder.chat(
                 self.to_chat(),
                 self.params(max_tokens=self.max_output_tokens or self.max_tokens),
                 content=content_rule("text.format", self.text.format, self.structured_outputs),

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from octavo.server.api.body import Shape, required
+from octavo.server.api.body import RequestModel, required
 from octavo.server.decoding.grammar import rules
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.errors import RequestError
@@ -20,7 +20,7 @@ def _parsed(value: Any) -> Any:
 Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]  # vLLM's clients may send it as a string
 
 
-class NamedSchema(Shape):
+class NamedSchema(RequestModel):
     name: str | None = None
     definition: Schema | None = Field(None, alias="schema")
 
@@ -41,7 +41,7 @@ class ResponseFormat(NamedSchema):
         return rules.json_rule(place, required(schema, place))
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestModel):
     model_config = ConfigDict(extra="forbid")
 
     json_schema: Schema | None = Field(None, alias="json")

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from octavo.server.api.body import Shape, required
+from octavo.server.api.body import RequestModel, required
 from octavo.server.text.chat import Chat, Tool
 from octavo.server.text.template import Message
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
-class Function(Shape):
+class Function(RequestModel):
     name: str | None = Field(None, pattern=r"^[\w.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -38,7 +38,7 @@ class ToolSpec(Function):
         return Tool(name, function.description, function.parameters, function.strict)
 
 
-class Allowed(Shape):
+class Allowed(RequestModel):
     mode: Literal["none", "auto", "required"] = "auto"
     tools: list[ToolSpec] | None = None
 
@@ -57,7 +57,7 @@ def _as_object(choice: Any) -> Any:
     return {"type": "allowed_tools", "mode": choice}
 
 
-class ChatFields(Shape):
+class ChatFields(RequestModel):
     tools: list[ToolSpec] = Field([], max_length=512)
     tool_choice: Annotated[
         ToolChoice,

@@ -25,7 +25,7 @@ class PromptEncoder:
         self._most_counted = max(_MOST_COUNTED, 2 * context)
 
     def text(self, text: str, param: str) -> list[int]:
-        return self._tokenizer.encode(self.unless_too_long(text, param))
+        return self._tokenizer.encode(self.reject_if_too_long(text, param))
 
     def whole(self, item: str | tuple[str, str] | list[int], param: str) -> tuple[list[int], int | None]:
         """Frames a text or a pair as the model expects. Returns its ids, and where a second text starts."""
@@ -33,7 +33,7 @@ class PromptEncoder:
             ids, second_text = item, None
         else:
             texts = [
-                self.unless_too_long(text, param) for text in ([item] if isinstance(item, str) else item)
+                self.reject_if_too_long(text, param) for text in ([item] if isinstance(item, str) else item)
             ]
             ids, second_text = self._tokenizer.encode_whole(*texts)
         if not ids:
@@ -52,14 +52,14 @@ class PromptEncoder:
         self.check_ids(prompt, param)
         return prompt
 
-    def unless_too_long(self, text: str, param: str) -> str:
+    def reject_if_too_long(self, text: str, param: str) -> str:
         """Refuses a text that cannot possibly fit the context, without tokenizing all of it."""
         if self._tokenizer.surely_exceeds(text[: self.longest_text], self.context):
             raise self.far_too_long(param)
         self._check_size(text, param, "context_length_exceeded")
         return text
 
-    def unless_uncountable(self, text: str, param: str) -> str:
+    def reject_if_uncountable(self, text: str, param: str) -> str:
         """Refuses a text that is too long even to be counted."""
         self._check_size(text, param, None)
         if self._tokenizer.surely_exceeds(text, self._most_counted):

@@ -25,7 +25,7 @@ _MOST_CHARACTERS_PER_TOKEN = 32  # of a prediction, which is only a hint
 _LONGEST_PREDICTION = 1 << 18  # characters
 
 
-class Intake:
+class RequestBuilder:
     """Safe to use from several threads. Long prompts and schemas are slow: keep it off the event loop.
 
     A request's grammar is not compiled yet. Do that before the engine gets it, or the engine waits for it.
@@ -89,11 +89,11 @@ class Intake:
         prediction: str = "",
     ) -> Request:
         self._check_generates()
-        chat_format, tools = self._chat_format(), _callable(chat)
+        chat_format, tools = self._chat_format(), _allowed_tools(chat)
         if len(chat.messages) > self.context:
             raise self.prompts.far_too_long("messages")
         params = self._resolved(params)
-        prompt = self.prompts.unless_too_long(self._rendered(chat), "messages")
+        prompt = self.prompts.reject_if_too_long(self._rendered(chat), "messages")
         ids = self._tokenizer.encode_escaped(prompt)
         ids = self.prompts.checked(ids, "messages", has_reply=params.max_tokens != 0)
         form = ReplyForm(
@@ -141,7 +141,7 @@ class Intake:
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         return self._tokenizer.encode_escaped(
-            self.prompts.unless_uncountable(self._rendered(chat), "messages")
+            self.prompts.reject_if_uncountable(self._rendered(chat), "messages")
         )
 
     def close(self) -> None:
@@ -220,7 +220,7 @@ def _at_most(count: int, most: int, param: str, things: str, flag: str) -> None:
         raise RequestError(f"{param}: a request may have at most {most} {things}.", param, hint=hint)
 
 
-def _callable(chat: Chat) -> list[Tool]:
+def _allowed_tools(chat: Chat) -> list[Tool]:
     names = [tool.name for tool in chat.tools]
     if len(set(names)) < len(names):
         raise RequestError(f"Two tools are named {max(names, key=names.count)}. Rename one.", "tools")

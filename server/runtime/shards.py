@@ -18,7 +18,7 @@ from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.server.errors import SettingsError
 from octavo.server.runtime import machine
 from octavo.server.runtime.sizing import plan_capacity
-from octavo.server.runtime.startup import Blueprint, Runtime, blueprint_for, free_memory
+from octavo.server.runtime.startup import EngineConfig, Runtime, engine_config_for, free_memory
 from octavo.server.settings import EngineSettings
 
 
@@ -31,9 +31,9 @@ class _Facts(NamedTuple):
 
 
 def lead(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> Runtime:
-    blueprint, backend = _start(name, settings, layout, ranks)
-    assert blueprint is not None
-    return blueprint.around(backend)
+    engine_config, backend = _start(name, settings, layout, ranks)
+    assert engine_config is not None
+    return engine_config.build(backend)
 
 
 def follow(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> None:
@@ -42,7 +42,7 @@ def follow(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) ->
 
 def _start(
     name: str, settings: EngineSettings, layout: Layout, ranks: Ranks
-) -> tuple[Blueprint | None, ShardedBackend]:
+) -> tuple[EngineConfig | None, ShardedBackend]:
     """Only rank 0 has a blueprint."""
     with _refusing_together(ranks):
         if ranks.size != layout.size:
@@ -75,7 +75,7 @@ def _start(
     capacity = _least(ranks.share(offer))
     model = model.limited_to(capacity.context)
     with _refusing_together(ranks):
-        blueprint = None if ranks.rank else blueprint_for(model, capacity, settings)
+        engine_config = None if ranks.rank else engine_config_for(model, capacity, settings)
 
     threads = settings.threads or max(
         1, machine.usable_cores() // sum(each.cores == cores for each in neighbours)
@@ -85,7 +85,7 @@ def _start(
         backend = start_shard(
             settings.backend, shard.plan, capacity, threads, settings.instruction_set, ranks
         )
-    return blueprint, ShardedBackend(backend, shard, layout, model.plan.vocab_size, ranks)
+    return engine_config, ShardedBackend(backend, shard, layout, model.plan.vocab_size, ranks)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from octavo.server.engine.core import Engine
 from octavo.server.errors import SettingsError
 from octavo.server.progress import Report, progress_bar
 from octavo.server.runtime import machine
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
@@ -35,23 +35,23 @@ _WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are 
 @dataclass(frozen=True)
 class Runtime:
     model: Model
-    intake: Intake
+    request_builder: RequestBuilder
     engine: Engine
     disk: DiskCache | None = None
 
     def close(self) -> None:
         if self.disk is not None:
             self.disk.close()
-        self.intake.close()
+        self.request_builder.close()
         self.engine.backend.close()
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     """A runtime that has been checked and sized. The slow work, on the weights, is still to do."""
 
     model: Model
-    intake: Intake
+    request_builder: RequestBuilder
     capacity: Capacity
     settings: EngineSettings
     page_folder: Path | None
@@ -62,25 +62,25 @@ class Blueprint:
         with progress_bar("Loading", shown=progress) as report:
             plan = _reporting(model.plan, report)
             backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
-        return self.around(backend)
+        return self.build(backend)
 
-    def around(self, backend: Backend) -> Runtime:
+    def build(self, backend: Backend) -> Runtime:
         model, settings = self.model, self.settings
         if backend.warning:
             log.warning("%s", backend.warning)
         cap = settings.kv_cache_dir_mb * 10**6
         disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
         engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)
-        return Runtime(model, self.intake, engine, disk)
+        return Runtime(model, self.request_builder, engine, disk)
 
 
-def prepare_runtime(name: str, settings: EngineSettings) -> Blueprint:
+def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
     """Raises ModelError or SettingsError."""
     model = load_model(
         name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
     )
     capacity = plan_capacity(model.plan, settings, free_memory())
-    return blueprint_for(model.limited_to(capacity.context), capacity, settings)
+    return engine_config_for(model.limited_to(capacity.context), capacity, settings)
 
 
 def free_memory(processes: int = 1) -> int:
@@ -88,15 +88,15 @@ def free_memory(processes: int = 1) -> int:
     return max(0, machine.available_memory() // processes - _WORKING_BYTES)
 
 
-def blueprint_for(model: Model, capacity: Capacity, settings: EngineSettings) -> Blueprint:
+def engine_config_for(model: Model, capacity: Capacity, settings: EngineSettings) -> EngineConfig:
     own_template = _template_source(settings.chat_template)
-    intake = Intake(
+    request_builder = RequestBuilder(
         model, _chat_format(model, own_template, settings.max_template_seconds), capacity.context, settings
     )
     if settings.kv_cache_dir and not model.plan.causal:
         raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
     page_folder = private_folder(expanded(settings.kv_cache_dir)) if settings.kv_cache_dir else None
-    return Blueprint(model, intake, capacity, settings, page_folder)
+    return EngineConfig(model, request_builder, capacity, settings, page_folder)
 
 
 def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False) -> Runtime:

@@ -12,7 +12,7 @@ _FEWEST_PROMPT_TOKENS = 16  # with fewer, a step spends most of its time on read
 _FIRST_GUESS = 1 / 128  # seconds for a token
 
 
-class Budget:
+class TokenBudget:
     def __init__(self, doubling_depth: float) -> None:
         """A token at `doubling_depth` costs twice what the first does, because of attention."""
         self._doubling_depth = doubling_depth

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling import shares
-from octavo.server.scheduling.budget import Budget
-from octavo.server.scheduling.caches.paged import PageManager, PageStore
+from octavo.server.scheduling.budget import TokenBudget
+from octavo.server.scheduling.caches.paged import KVCacheManager, PageStore
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
@@ -29,7 +29,7 @@ class Work(NamedTuple):
 class Scheduler:
     """Call `schedule`, run the chunks, call `complete`. Then, where a sequence has no gap, append or remove.
 
-    A chunk with drafts may yield several tokens. Append them all, and then call `settle`.
+    A chunk with drafts may yield several tokens. Append them all, and then call `accept_drafts`.
 
     Requests share the slots evenly, and a sequence may pass an older one that does not fit yet. The oldest
     running sequence gives way only to one that is older still, and one sequence always fits the pool. So
@@ -41,20 +41,23 @@ class Scheduler:
         capacity: Capacity,
         prefix_cache: bool = True,
         *,
-        whole: bool = False,
+        encoder_only: bool = False,
         doubling_depth: float = math.inf,
         store: PageStore | None = None,
     ) -> None:
-        """`whole` is for an encoder: each sequence runs in one step, and shares no page."""
-        assert not whole or min(capacity.tokens, capacity.outputs) >= capacity.context
+        """`encoder_only` is for an encoder: each sequence runs in one step, and shares no page."""
+        assert not encoder_only or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
-        self._capacity, self._budget = capacity, Budget(doubling_depth)
-        self._whole, self.pages = whole, PageManager(capacity.pages, prefix_cache and not whole, store)
+        self._capacity, self._budget = capacity, TokenBudget(doubling_depth)
+        self._encoder_only, self.pages = (
+            encoder_only,
+            KVCacheManager(capacity.pages, prefix_cache and not encoder_only, store),
+        )
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
         self._arrivals = self._steps = 0
         self._last_steps: dict[Hashable, int] = {}  # of an encoder's running requests
-        self._owed = 0  # pages that the running sequences need and do not hold yet
+        self._reserved_pages = 0  # pages that the running sequences need and do not hold yet
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # since the start
 
     def add(self, sequence: Sequence) -> None:
@@ -75,13 +78,13 @@ class Scheduler:
         self._preempt_for_running()
         self._admit_waiting()
         self._steps += 1
-        counts = self._whole_shares() if self._whole else self._shares()
+        counts = self._whole_shares() if self._encoder_only else self._shares()
         step, spare_outputs = [], self._capacity.outputs - len(counts)  # one row is set aside for each
         for sequence, share in counts.items():
             sequence.last_step = self._steps
-            start = sequence.computed
-            end = min(start + share, sequence.wanted_from + 1 + spare_outputs)
-            outputs = max(0, end - sequence.wanted_from)
+            start = sequence.num_computed
+            end = min(start + share, sequence.logits_start + 1 + spare_outputs)
+            outputs = max(0, end - sequence.logits_start)
             spare_outputs -= max(0, outputs - 1)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = start
@@ -95,18 +98,18 @@ class Scheduler:
     def complete(self, step: list[Work], seconds: float) -> None:
         for sequence, chunk, drafts in step:
             self.pages.advance(sequence, len(chunk.tokens) - drafts)
-            sequence.wanted_from += chunk.outputs - drafts
+            sequence.logits_start += chunk.outputs - drafts
         self._budget.record([work.chunk for work in step], seconds)
 
-    def settle(self, sequence: Sequence) -> None:
+    def accept_drafts(self, sequence: Sequence) -> None:
         """All but the last of the new tokens were drafted rightly, so their keys and values are in place."""
-        self.pages.advance(sequence, sequence.gap - 1)
-        sequence.wanted_from = sequence.computed
-        self.pages.trim(sequence, sequence.computed)
+        self.pages.advance(sequence, sequence.num_uncomputed - 1)
+        sequence.logits_start = sequence.num_computed
+        self.pages.trim(sequence, sequence.num_computed)
 
     def _with_drafts(self, step: list[Work], spare_outputs: int) -> list[Work]:
         """Drafts get what is left over. No page that a sequence is owed goes to a guess."""
-        if any(work.sequence.gap > 1 for work in step):
+        if any(work.sequence.num_uncomputed > 1 for work in step):
             return step
         spare = min(min(_MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
         spare_pages = self.pages.available - sum(sequence.missing_pages for sequence in self.running)
@@ -122,10 +125,10 @@ class Scheduler:
     def _preempt_for_running(self) -> None:
         """Leaves enough pages available for all the tokens that the running sequences have."""
         for sequence in self.running:
-            if sequence.gap > 1:
+            if sequence.num_uncomputed > 1:
                 self.pages.adopt(sequence)
-        self._owed = sum(sequence.missing_pages for sequence in self.running)
-        while self._owed > self.pages.available:
+        self._reserved_pages = sum(sequence.missing_pages for sequence in self.running)
+        while self._reserved_pages > self.pages.available:
             self._preempt((self._spare_siblings(1) or self.running[-1:])[0])
 
     def _admit_waiting(self) -> None:
@@ -139,7 +142,7 @@ class Scheduler:
         lookups = _MOST_LOOKUPS
         while turns:
             size, _, queue = heappop(turns)
-            if lookups <= 0 and self._owed + queue[0].missing_pages > self.pages.available:
+            if lookups <= 0 and self._reserved_pages + queue[0].missing_pages > self.pages.available:
                 continue
             if self._make_room(queue[0], size):
                 self._admit(queue.pop(0))
@@ -176,16 +179,16 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence) -> bool:
         has_slot = len(self.running) < self._capacity.sequences
-        return has_slot and self._owed + self.pages.cost(sequence) <= self.pages.available
+        return has_slot and self._reserved_pages + self.pages.cost(sequence) <= self.pages.available
 
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_ARRIVAL)
         self.pages.adopt(sequence)
-        self._owed += sequence.missing_pages
+        self._reserved_pages += sequence.missing_pages
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._owed -= sequence.missing_pages
+        self._reserved_pages -= sequence.missing_pages
         self.remove(sequence)
         insort(self.waiting, sequence, key=_ARRIVAL)
         self.preemptions += 1
@@ -195,9 +198,9 @@ class Scheduler:
         ready = self._ready()
         decodes = shares.decodes(ready)
         counts = dict.fromkeys(decodes, 1)
-        if prompts := [sequence for sequence in ready if sequence.gap > 1]:
-            depth = max(sequence.computed for sequence in prompts)
-            tokens = self._budget.prompt_tokens([sequence.computed for sequence in decodes], depth)
+        if prompts := [sequence for sequence in ready if sequence.num_uncomputed > 1]:
+            depth = max(sequence.num_computed for sequence in prompts)
+            tokens = self._budget.prompt_tokens([sequence.num_computed for sequence in decodes], depth)
             decoding = {sequence.group for sequence in decodes}
             cap = self._budget.request_tokens(depth)
             caps = {sequence.group: cap for sequence in prompts if not decoding <= {sequence.group}}
@@ -209,7 +212,7 @@ class Scheduler:
         picked = shares.whole_inputs(self.running, room, self._last_steps)
         self._last_steps = {each.group: self._last_steps.get(each.group, -1) for each in self.running}
         self._last_steps |= {each.group: self._steps for each in picked}
-        return {sequence: sequence.gap for sequence in picked}
+        return {sequence: sequence.num_uncomputed for sequence in picked}
 
     def _ready(self) -> list[Sequence]:
         """Of the sequences that need the same page next, the oldest computes it and the rest wait."""

@@ -9,14 +9,14 @@ from octavo.model.plan.batch import PAGE_SIZE, pages_for
 
 class Sequence:
     def __init__(
-        self, prompt: list[int], *, wanted_from: int | None = None, salt: str = "", group: Hashable = None
+        self, prompt: list[int], *, logits_start: int | None = None, salt: str = "", group: Hashable = None
     ) -> None:
         """Sequences share pages only if their salts are equal. Those of one request are a group."""
         self.tokens = list(prompt)
         self.group = self if group is None else group
-        self.computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
+        self.num_computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
         # The first position whose logits are still wanted: the last, unless the prompt is being scored.
-        self.wanted_from = len(prompt) - 1 if wanted_from is None else wanted_from
+        self.logits_start = len(prompt) - 1 if logits_start is None else logits_start
         self.drafts: list[int] = []  # guesses at the tokens that follow
         self.second_text: int | None = None  # where that starts, if the prompt is a pair of texts
         self.pages: list[int] = []
@@ -27,8 +27,8 @@ class Sequence:
         self._hashes = [sha256(salt.encode()).digest()]
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
 
     @property
     def missing_pages(self) -> int:

@@ -24,12 +24,12 @@ def by_request(sequences: Iterable[Sequence]) -> dict[Hashable, list[Sequence]]:
 def decodes(ready: list[Sequence]) -> list[Sequence]:
     """Picks the sequences that get one token. Those of a request that has too many take turns."""
     if len(ready) <= _MOST_ROWS_FOR_EACH:
-        return [sequence for sequence in ready if sequence.gap == 1]
+        return [sequence for sequence in ready if sequence.num_uncomputed == 1]
     groups = by_request(ready).values()
     most = _MOST_ROWS_FOR_EACH * min(map(len, groups))
     picked = []
     for group in groups:
-        decoding = [sequence for sequence in group if sequence.gap == 1]
+        decoding = [sequence for sequence in group if sequence.num_uncomputed == 1]
         if len(decoding) > most:
             decoding.sort(key=lambda sequence: sequence.last_step)
         picked += decoding[:most]
@@ -39,10 +39,10 @@ def decodes(ready: list[Sequence]) -> list[Sequence]:
 def prompt_chunks(prompts: list[Sequence], tokens: int, caps: Mapping[Hashable, int]) -> dict[Sequence, int]:
     """Shares the tokens among the prompts. A request that is in `caps` gets no more than that."""
     groups = by_request(prompts)
-    demands = {key: sum(sequence.gap for sequence in group) for key, group in groups.items()}
+    demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
     shares: dict[Sequence, int] = {}
     for key, share in _share_out(demands, tokens, caps).items():
-        shares |= _share_out({sequence: sequence.gap for sequence in groups[key]}, share, {})
+        shares |= _share_out({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})
     return shares
 
 
@@ -50,11 +50,13 @@ def whole_inputs(running: list[Sequence], tokens: int, last_steps: Mapping[Hasha
     """Picks an encoder's inputs: each request's oldest in turn, and then the shortest, while they fit."""
     groups = by_request(running)
     firsts = [groups[key][0] for key in sorted(groups, key=lambda key: last_steps.get(key, -1))]
-    others = sorted((each for group in groups.values() for each in group[1:]), key=lambda each: each.gap)
+    others = sorted(
+        (each for group in groups.values() for each in group[1:]), key=lambda each: each.num_uncomputed
+    )
     picked = []
     for sequence in (*firsts, *others):
-        if sequence.gap <= tokens:
-            tokens -= sequence.gap
+        if sequence.num_uncomputed <= tokens:
+            tokens -= sequence.num_uncomputed
             picked.append(sequence)
     return picked
 

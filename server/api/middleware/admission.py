@@ -50,9 +50,9 @@ def _refusal(service: Service, length: str) -> RequestError | None:
     settings = service.settings
     if length.isdecimal() and int(length) > settings.max_body_bytes:
         return _too_large(settings.max_body_bytes)
-    if service.open_requests - service.bridge.load.room >= settings.max_waiting_requests:
+    if service.open_requests - service.async_engine.load.room >= settings.max_waiting_requests:
         return _overloaded(f"The queue is full, with {settings.max_waiting_requests:,} requests waiting.")
-    return service.bridge.fault
+    return service.async_engine.fault
 
 
 def _too_large(most: int) -> RequestError:

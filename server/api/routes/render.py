@@ -16,7 +16,7 @@ from octavo.server.api.service import Served, Service
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.responses import ResponsesBody
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 
 router = APIRouter()
 
@@ -42,18 +42,18 @@ async def render_response(http: Request, service: Served) -> Response:
 
 
 async def _render(
-    http: Request, service: Service, shape: type[B], tokens: Callable[[B, Intake], Response]
+    http: Request, service: Service, shape: type[B], tokens: Callable[[B, RequestBuilder], Response]
 ) -> Response:
     service.is_routed = True
     body = await read_body(http, shape)
     service.accept(body)
-    return await service.workers.run(http, tokens, body, service.runtime.intake)
+    return await service.workers.run(http, tokens, body, service.runtime.request_builder)
 
 
-def _prompts(body: CompletionBody, intake: Intake) -> Response:
-    request = intake.completion(body.prompt, SamplingParams(max_tokens=0), suffix=body.suffix)
+def _prompts(body: CompletionBody, request_builder: RequestBuilder) -> Response:
+    request = request_builder.completion(body.prompt, SamplingParams(max_tokens=0), suffix=body.suffix)
     return JSONResponse([{"token_ids": prompt} for prompt in request.prompts])
 
 
-def _conversation(body: ChatBody | ResponsesBody, intake: Intake) -> Response:
-    return JSONResponse({"token_ids": intake.chat_tokens(body.to_chat())})
+def _conversation(body: ChatBody | ResponsesBody, request_builder: RequestBuilder) -> Response:
+    return JSONResponse({"token_ids": request_builder.chat_tokens(body.to_chat())})

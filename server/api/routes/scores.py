@@ -42,7 +42,7 @@ class ClassifyBody(PoolingBody):
 async def rerank(http: Request, service: Served) -> Response:
     """The documents, most relevant first: by a cross-encoder's score, or else by the cosine of embeddings."""
     body = await read_body(http, RerankBody)
-    name, model, pooled = service.accept(body), service.runtime.model, service.runtime.intake.pooled
+    name, model, pooled = service.accept(body), service.runtime.model, service.runtime.request_builder.pooled
     if model.label_count > 1:
         raise RequestError(
             f"This model has {model.label_count} labels, not one score. Use /classify.", "model"
@@ -79,7 +79,7 @@ async def classify(http: Request, service: Served) -> Response:
     body = await read_body(http, ClassifyBody)
     name, model = service.accept(body), service.runtime.model
     request = await service.workers.run(
-        http, service.runtime.intake.pooled, "classify", body.input, "input", body.cache_salt
+        http, service.runtime.request_builder.pooled, "classify", body.input, "input", body.cache_salt
     )
 
     def entry(delta: Delta) -> Json:

@@ -12,7 +12,7 @@ from octavo.server.api.replies import Json
 from octavo.server.api.service import Served, Service
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.runtime.startup import Runtime
-from octavo.server.scheduling.caches.paged import PageManager
+from octavo.server.scheduling.caches.paged import KVCacheManager
 
 router = APIRouter()
 
@@ -24,7 +24,7 @@ _STATES, _LETTERS = ("free", "cached", "used", "shared"), ".cus"
 @router.get("/stats")
 async def stats(service: Served) -> Json:
     """The model, the load and a map of the KV pool, for the page at /."""
-    engine, load, fault = service.runtime.engine, service.bridge.load, service.bridge.fault
+    engine, load, fault = service.runtime.engine, service.async_engine.load, service.async_engine.fault
     return {
         "version": __version__,
         "clock": time.monotonic(),
@@ -42,7 +42,7 @@ async def stats(service: Served) -> Json:
     }
 
 
-def page_map(pages: PageManager) -> Json:
+def page_map(pages: KVCacheManager) -> Json:
     """Maps only the pages that have ever been used. They come first, and may be a sliver of the pool."""
     touched, holders, blank = pages.snapshot()
     per_cell = max(1, -(-touched // MOST_CELLS))
@@ -70,7 +70,7 @@ def _model(service: Service) -> Json:
         "tasks": _tasks(runtime),
         "backend": runtime.engine.backend.description,
         "weight_type": weight_types(runtime.model.plan)[0],
-        "context": runtime.intake.context,
+        "context": runtime.request_builder.context,
         "defaults": {name: stated.values[name] for name in SamplingParams.model_fields if name in stated},
     }
 
@@ -78,7 +78,7 @@ def _model(service: Service) -> Json:
 def _tasks(runtime: Runtime) -> list[str]:
     """What the model is made for, with the most fitting first."""
     if runtime.model.plan.generates:
-        return ["chat", "completion"] if runtime.intake.chat_format else ["completion"]
+        return ["chat", "completion"] if runtime.request_builder.chat_format else ["completion"]
     if runtime.model.label_count:
         return ["rerank" if runtime.model.label_count == 1 else "classify"]
     return ["embed"]

@@ -29,7 +29,7 @@ async def retrieve_model(name: str, service: Served) -> Json:
 @router.head("/health", include_in_schema=False)
 async def health(service: Served) -> Json:
     """200 while the engine can take requests, and 503 otherwise."""
-    if fault := service.bridge.fault:
+    if fault := service.async_engine.fault:
         raise fault
     if service.is_leaving:
         raise RequestError("The server is about to stop.", status=503)
@@ -49,6 +49,6 @@ def _model(service: Service, name: str) -> Json:
         "object": "model",
         "created": service.started,
         "owned_by": "octavo",
-        "max_model_len": service.runtime.intake.context,
+        "max_model_len": service.runtime.request_builder.context,
         "weight_type": weight_types(service.runtime.model.plan)[0],
     }

@@ -47,15 +47,15 @@ async def detokenize(http: Request, service: Served) -> Response:
 
 
 def _detokenize(tokens: list[int], runtime: Runtime) -> Response:
-    runtime.intake.prompts.check_ids(tokens, "tokens")
-    runtime.intake.prompts.check_countable(len(tokens), "tokens")
+    runtime.request_builder.prompts.check_ids(tokens, "tokens")
+    runtime.request_builder.prompts.check_countable(len(tokens), "tokens")
     return JSONResponse({"prompt": runtime.model.tokenizer.decode(tokens)})
 
 
 def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
     refuse_extras(body, REFUSED_IN_TOKENIZE)
     tokenizer = runtime.model.tokenizer
-    runtime.intake.prompts.unless_uncountable(body.prompt or "", "prompt")
+    runtime.request_builder.prompts.reject_if_uncountable(body.prompt or "", "prompt")
     if (
         body.prompt is not None
         and body.messages is None
@@ -68,14 +68,14 @@ def _tokenize(body: TokenizeBody, runtime: Runtime) -> Response:
     elif body.messages is not None and body.prompt is None:
         messages = for_template(body.messages)
         chat = body.chat(messages, body.reasoning_effort, add_generation_prompt=body.add_generation_prompt)
-        tokens = runtime.intake.chat_tokens(chat)
+        tokens = runtime.request_builder.chat_tokens(chat)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     spellings = [spelling(tokenizer.spell([token])) for token in tokens] if body.return_token_strs else None
     return JSONResponse(
         {
             "count": len(tokens),
-            "max_model_len": runtime.intake.context,
+            "max_model_len": runtime.request_builder.context,
             "tokens": tokens,
             "token_strs": spellings,
         }

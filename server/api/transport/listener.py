@@ -79,7 +79,7 @@ class HttpServer(uvicorn.Server):
                 "Stopping in at most %d s, when running requests end. Signal again to stop now.",
                 self._drain_seconds,
             )
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.bridge.stop)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.async_engine.stop)
         await super().shutdown(sockets)
 
     def _tell_of_router(self) -> None:

@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     counts: Counts | None = None  # at the end, if the server tells them
 
 
-class Speaker(Protocol):
+class ChatClient(Protocol):
     name: str
 
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[Piece]:
@@ -39,7 +39,7 @@ class Speaker(Protocol):
 @contextmanager
 def speaker_for(
     model: str | None, url: str | None, api_key: str | None, engine: ModelSettings, *, chats: bool
-) -> Iterator[Speaker]:
+) -> Iterator[ChatClient]:
     if url is not None:
         for setting in fields(engine):
             if getattr(engine, setting.name) != setting.default and variable_name(setting) not in os.environ:
@@ -73,33 +73,36 @@ def _sampling(settings: ReplySettings) -> dict[str, Any]:
 
 class _Local:
     def __init__(self, model: str, settings: ModelSettings, chats: bool) -> None:
-        from octavo.server.engine.sync_engine import BlockingBridge
+        from octavo.server.engine.sync_engine import SyncEngine
         from octavo.server.runtime.startup import prepare_runtime
         from octavo.server.settings import EngineSettings
 
-        blueprint = prepare_runtime(model, EngineSettings(**asdict(settings), max_num_seqs=1))
-        self.name = blueprint.model.name
-        if not blueprint.model.plan.generates:
+        engine_config = prepare_runtime(model, EngineSettings(**asdict(settings), max_num_seqs=1))
+        self.name = engine_config.model.name
+        if not engine_config.model.plan.generates:
             raise SettingsError(f"{self.name} makes no text; `octavo serve` offers its embeddings or scores")
-        if chats and blueprint.intake.chat_format is None:
+        if chats and engine_config.request_builder.chat_format is None:
             raise SettingsError(
                 f"{self.name} has no chat template; use `octavo complete`, or --chat-template"
             )
-        self._bridge = BlockingBridge(blueprint.start(progress=True))
+        self._sync_engine = SyncEngine(engine_config.start(progress=True))
 
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[Piece]:
         from octavo.server.decoding.grammar.rules import json_rule
         from octavo.server.decoding.sampling.params import SamplingParams
         from octavo.server.text.chat import Chat
 
-        intake, params = self._bridge.runtime.intake, SamplingParams(**_sampling(settings))
+        request_builder, params = (
+            self._sync_engine.runtime.request_builder,
+            SamplingParams(**_sampling(settings)),
+        )
         schema = settings.json_schema
         content = None if schema is None else json_rule("--json-schema", json.loads(schema))
         if isinstance(prompt, str):
-            request = intake.completion([prompt], params, content=content)
+            request = request_builder.completion([prompt], params, content=content)
         else:
-            request = intake.chat(Chat(list(prompt)), params, content=content)
-        with closing(self._bridge.generate([request])) as steps:
+            request = request_builder.chat(Chat(list(prompt)), params, content=content)
+        with closing(self._sync_engine.generate([request])) as steps:
             for delta in (delta for _, deltas in steps for delta in deltas):
                 yield Piece(delta.text, delta.reasoning, delta.finish_reason)
                 if usage := delta.usage:
@@ -108,7 +111,7 @@ class _Local:
                     )
 
     def close(self) -> None:
-        self._bridge.close()
+        self._sync_engine.close()
 
 
 class _Remote:

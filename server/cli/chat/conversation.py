@@ -4,7 +4,7 @@ import sys
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
-from octavo.server.cli.chat.client import Messages, Speaker
+from octavo.server.cli.chat.client import ChatClient, Messages
 from octavo.server.cli.chat.printing import Printout, aside
 from octavo.server.errors import SettingsError
 from octavo.server.settings import ReplySettings
@@ -24,7 +24,7 @@ _NUMBERS = {name: kind for name, kind in _NUMBERS.items() if kind in (int, float
 
 
 class Conversation:
-    def __init__(self, speaker: Speaker, settings: ReplySettings, system: str | None) -> None:
+    def __init__(self, speaker: ChatClient, settings: ReplySettings, system: str | None) -> None:
         self.speaker, self._settings, self._system = speaker, settings, system
         self._turns: Messages = []  # the user's and the assistant's, by turns
 

@@ -127,10 +127,10 @@ def _serve(
 def _start(model: str, settings: EngineSettings) -> "Runtime":
     from octavo.server.runtime.startup import prepare_runtime
 
-    blueprint = prepare_runtime(model, settings)
+    engine_config = prepare_runtime(model, settings)
     with ThreadPoolExecutor(1) as pool:  # compiling and reading weights leave the GIL free for this
         pool.submit(import_module, "octavo.server.api.app")
-        return blueprint.start(progress=True)
+        return engine_config.start(progress=True)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
     blank: list[int]
 
 
-class PageManager:
+class KVCacheManager:
     """A page is held (by one sequence or more), cached (published, and held by none) or blank.
 
     A page is published only when it is full and computed, so nobody writes to a page that others can see.
@@ -76,8 +76,8 @@ class PageManager:
 
     def awaited_hash(self, sequence: Sequence) -> bytes | None:
         """The hash of the page that the sequence computes next, if it could be shared."""
-        number = sequence.computed // PAGE_SIZE
-        shareable = self._prefix_cache and number < sequence.wanted_from // PAGE_SIZE
+        number = sequence.num_computed // PAGE_SIZE
+        shareable = self._prefix_cache and number < sequence.logits_start // PAGE_SIZE
         return sequence.page_hash(number) if shareable else None
 
     def adopt(self, sequence: Sequence) -> None:
@@ -87,7 +87,7 @@ class PageManager:
                 self._store.hold(self._hash_of[page], page)
             self._cached.pop(page, None)
             self._hold(sequence, page)
-            sequence.computed += PAGE_SIZE
+            sequence.num_computed += PAGE_SIZE
 
     def restore(self, sequences: list[Sequence]) -> set[Sequence]:
         """Skips running sequences over the pages that the store has. Returns those with more to load."""
@@ -95,7 +95,7 @@ class PageManager:
             return set()
         loads, unfinished = self._store.loads_per_step, set()
         for sequence in sequences:
-            while sequence.gap > 1 and sequence.computed == len(sequence.pages) * PAGE_SIZE:
+            while sequence.num_uncomputed > 1 and sequence.num_computed == len(sequence.pages) * PAGE_SIZE:
                 self.adopt(sequence)
                 if (key := self.awaited_hash(sequence)) is None or key not in self._store:
                     break
@@ -106,18 +106,18 @@ class PageManager:
                 if self._store.load(key, sequence.pages[-1]):
                     self.advance(sequence, PAGE_SIZE)
                 else:
-                    self.trim(sequence, sequence.computed)
+                    self.trim(sequence, sequence.num_computed)
         return unfinished
 
     def extend(self, sequence: Sequence, tokens: int) -> None:
         """Gives the sequence room for this many more tokens. The caller has made sure that there is some."""
-        while len(sequence.pages) < pages_for(sequence.computed + tokens):
+        while len(sequence.pages) < pages_for(sequence.num_computed + tokens):
             self._hold(sequence, self._take())
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that this many more tokens are computed, and publishes the pages that they filled."""
-        filled = range(sequence.computed // PAGE_SIZE, (sequence.computed + tokens) // PAGE_SIZE)
-        sequence.computed += tokens
+        filled = range(sequence.num_computed // PAGE_SIZE, (sequence.num_computed + tokens) // PAGE_SIZE)
+        sequence.num_computed += tokens
         for number in filled if self._prefix_cache else ():
             key, page = sequence.page_hash(number), sequence.pages[number]
             if key not in self._page_of:
@@ -127,7 +127,7 @@ class PageManager:
 
     def release(self, sequence: Sequence) -> None:
         self.trim(sequence, 0)
-        sequence.computed = 0
+        sequence.num_computed = 0
 
     def trim(self, sequence: Sequence, tokens: int) -> None:
         """Leaves the sequence only the pages that this many tokens need."""
@@ -146,9 +146,9 @@ class PageManager:
 
     def _lookup(self, sequence: Sequence) -> list[int]:
         """Stops short of any position whose logits are wanted, so the last token is always computed."""
-        if not self._prefix_cache or sequence.computed != len(sequence.pages) * PAGE_SIZE:
+        if not self._prefix_cache or sequence.num_computed != len(sequence.pages) * PAGE_SIZE:
             return []
-        hashes = map(sequence.page_hash, range(len(sequence.pages), sequence.wanted_from // PAGE_SIZE))
+        hashes = map(sequence.page_hash, range(len(sequence.pages), sequence.logits_start // PAGE_SIZE))
         return [self._page_of[key] for key in takewhile(self._page_of.__contains__, hashes)]
 
     def _hold(self, sequence: Sequence, page: int) -> None:

@@ -8,7 +8,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from octavo.server.scheduling.budget import Budget
+from octavo.server.scheduling.budget import TokenBudget
 from tests.support import tiny
 from tests.support.servers import Turnstile, eventually, serving
 
@@ -23,14 +23,14 @@ MIX = [
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
 def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monkeypatch, stage, stream):
-    monkeypatch.setattr(Budget, "prompt_tokens", lambda *_: 16)
+    monkeypatch.setattr(TokenBudget, "prompt_tokens", lambda *_: 16)
     endless = {"prompt": [5], "max_tokens": 200, "ignore_eos": True}
     with (
         serving(tiny_llama, backend="numpy", max_num_seqs=1 if stage == "queued" else 2) as server,
         Turnstile(server.runtime, monkeypatch) as turnstile,
         server.posting(endless),  # so that steps go on
     ):
-        scheduler, commands = server.runtime.engine.scheduler, server.service.bridge._commands
+        scheduler, commands = server.runtime.engine.scheduler, server.service.async_engine._commands
         turnstile.let_through(0)
         with server.posting(endless | {"prompt": tiny.tokens(100), "stream": stream}):
             eventually(lambda: commands.qsize() == 1)

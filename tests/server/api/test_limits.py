@@ -134,7 +134,7 @@ def test_the_end_of_a_drain_tells_an_unfinished_upload_why(tiny_runtime):
 
 def test_a_long_text_of_few_tokens_is_not_hopeless(smollm):
     text = " " * 60_000
-    assert len(smollm.runtime.intake.completion([text], SamplingParams()).prompts[0]) < 2048
+    assert len(smollm.runtime.request_builder.completion([text], SamplingParams()).prompts[0]) < 2048
 
 
 def test_a_full_queue_refuses_more_and_loses_none(tiny_llama, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
     texts, pages = [""] * FLOOD["n"], tiny_runtime.engine.scheduler.pages
     body = FLOOD | {"stream": True}
     with hosting(tiny_runtime) as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
-        eventually(lambda: server.service.bridge.load.paused and pages.available == pages.size)
+        eventually(lambda: server.service.async_engine.load.paused and pages.available == pages.size)
         expected = server.complete(**FLOOD | {"logprobs": None, "temperature": 1}).choices
         for line in reply.iter_lines():
             for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
@@ -184,7 +184,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
 def test_a_client_that_never_reads_is_dropped(tiny_runtime):
     with hosting(tiny_runtime, client_timeout_seconds=1) as server, server.posting(FLOOD | {"stream": True}):
         eventually(lambda: 'status="499"' in server.http.get("/metrics").text)
-        eventually(lambda: server.service.bridge.load[:2] == (0, 0))
+        eventually(lambda: server.service.async_engine.load[:2] == (0, 0))
 
 
 def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):
@@ -236,7 +236,7 @@ def test_the_text_of_a_reply_has_a_limit(tiny_runtime):
 def test_choices_are_made_only_as_they_can_run(tiny_runtime):
     engine = tiny_runtime.engine
     params = SamplingParams(n=100, max_tokens=3, ignore_eos=True)
-    requests = [tiny_runtime.intake.completion([[token]], params) for token in range(5, 10)]
+    requests = [tiny_runtime.request_builder.completion([[token]], params) for token in range(5, 10)]
     for request in requests:
         engine.add(request)
     finished = 0

@@ -7,7 +7,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 from tests.support import tiny
 from tests.support.servers import Turnstile, eventually, hosting, serving
 
@@ -65,7 +65,7 @@ def test_each_request_has_an_id_and_one_line_with_no_secret(tiny_runtime, caplog
 
 
 def test_an_unforeseen_error_is_a_500_with_an_id(server, monkeypatch):
-    monkeypatch.setattr(Intake, "completion", None)
+    monkeypatch.setattr(RequestBuilder, "completion", None)
     with pytest.raises(openai.InternalServerError) as failure:
         server.complete()
     assert failure.value.request_id.startswith("req_")

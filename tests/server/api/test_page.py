@@ -13,7 +13,7 @@ import pytest
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.server.api.routes.page import PAGE_PATHS
 from octavo.server.api.routes.stats import MOST_CELLS, page_map
-from octavo.server.scheduling.caches.paged import PageManager
+from octavo.server.scheduling.caches.paged import KVCacheManager
 from tests.support import tiny
 from tests.support.servers import Turnstile, error_of, eventually, hosting, serving
 
@@ -100,7 +100,7 @@ def test_stats_follow_pages_from_use_to_the_cache(tiny_llama, monkeypatch):
 
 
 def test_the_map_is_bounded_and_hides_no_page_that_is_held():
-    pages = PageManager(300_000)
+    pages = KVCacheManager(300_000)
     large, small = (SimpleNamespace(pages=[], computed=0) for _ in range(2))
     pages.extend(small, 20 * PAGE_SIZE)
     assert page_map(pages)["map"] == "u" * 20

@@ -61,7 +61,7 @@ def test_an_answer_with_no_call(model, text):
 
 
 def test_stray_markup_does_not_leak(model):
-    marker = model.runtime.intake.chat_format.syntax.markers[-1]
+    marker = model.runtime.request_builder.chat_format.syntax.markers[-1]
     assert marker not in said(model, f"So {marker}", tools=TOOLS)[1]
 
 

@@ -50,7 +50,9 @@ def server(runtime):
 
 def letters(runtime, seed=1):
     params = SamplingParams(seed=seed, n=2, max_tokens=50)
-    return runtime.intake.completion(["a"], params, content=regex_rule("regex", "[a-z]{40}")).compiled()
+    return runtime.request_builder.completion(
+        ["a"], params, content=regex_rule("regex", "[a-z]{40}")
+    ).compiled()
 
 
 def shared_worker(processes):
@@ -116,7 +118,8 @@ def test_large_grammars_queue_among_themselves(server, monkeypatch):
 def test_requests_with_one_large_grammar_share_a_worker(runtime, processes):
     rule = json_rule("schema", LARGE_SCHEMA)
     requests = [
-        runtime.intake.completion(["a"], SamplingParams(), content=rule).compiled() for _ in range(70)
+        runtime.request_builder.completion(["a"], SamplingParams(), content=rule).compiled()
+        for _ in range(70)
     ]
     assert len(processes()) <= 3  # with the fork server, and perhaps the shared worker
     assert [choice.text for (choice,) in generate(runtime.engine, *requests)] == ["1"] * 70
@@ -124,7 +127,7 @@ def test_requests_with_one_large_grammar_share_a_worker(runtime, processes):
 
 def test_the_workers_together_have_a_limit_on_memory(runtime, processes):
     rules = [json_rule("schema", LARGE_SCHEMA | {"title": str(number)}) for number in range(30)]
-    requests = [runtime.intake.completion(["a"], SamplingParams(), content=rule) for rule in rules]
+    requests = [runtime.request_builder.completion(["a"], SamplingParams(), content=rule) for rule in rules]
     for request in requests:
         with suppress(RequestError):
             request.compiled()
@@ -166,7 +169,7 @@ def test_a_reply_that_loses_its_worker_goes_on_unchanged(runtime, processes, mis
 def test_a_stuck_worker_holds_up_no_other_request(runtime, processes):
     engine = runtime.engine
     stuck = letters(runtime)
-    plain = runtime.intake.completion(["a"], SamplingParams(max_tokens=20, ignore_eos=True))
+    plain = runtime.request_builder.completion(["a"], SamplingParams(max_tokens=20, ignore_eos=True))
     worker = shared_worker(processes)
     worker.send_signal(signal.SIGSTOP)
     try:

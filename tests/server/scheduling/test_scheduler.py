@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
-from octavo.server.scheduling.budget import Budget
+from octavo.server.scheduling.budget import TokenBudget
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
@@ -43,14 +43,14 @@ class Simulation:
         usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512, "pages": 64}
         self.capacity = Capacity(**usual | limits)
         self.scheduler = Scheduler(self.capacity, prefix_cache, store=store)
-        self.lengths, self.salts, self.slots, self.next_output, self.computed = {}, {}, {}, {}, 0
+        self.lengths, self.salts, self.slots, self.next_output, self.num_computed = {}, {}, {}, {}, 0
         if store is not None:
             store.slots = self.slots
 
     def add(self, prompt, new_tokens=1, salt="", **options):
         sequence = Sequence(prompt, salt=salt, **options)
         self.lengths[sequence], self.salts[sequence] = len(prompt) + new_tokens, salt
-        self.next_output[sequence] = sequence.wanted_from
+        self.next_output[sequence] = sequence.logits_start
         self.scheduler.add(sequence)
         return sequence
 
@@ -63,7 +63,7 @@ class Simulation:
             return {}
         Batch.build([work.chunk for work in step], 100, self.capacity)
         for sequence, chunk, _ in step:
-            self.computed += len(chunk.tokens)
+            self.num_computed += len(chunk.tokens)
             tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
             for position in range(chunk.start, len(tokens)):
                 self.slots[self._slot(chunk, position)] = self.salts[sequence], tokens[: position + 1]
@@ -75,7 +75,7 @@ class Simulation:
                 self.next_output[sequence] = end
         self.scheduler.complete(step, seconds)
         for sequence, _, drafts in step:
-            if sequence.gap == 0:
+            if sequence.num_uncomputed == 0:
                 self._emit(sequence, drafts)
         held = {page for sequence in self.scheduler.running for page in sequence.pages}
         assert self.scheduler.pages.available == self.capacity.pages - len(held)
@@ -94,7 +94,7 @@ class Simulation:
             if sequence.tokens[-1] != draft or len(sequence.tokens) == self.lengths[sequence]:
                 break
         if drafts:
-            self.scheduler.settle(sequence)
+            self.scheduler.accept_drafts(sequence)
             self.next_output[sequence] = len(sequence.tokens) - 1
         sequence.drafts = self.guess(len(sequence.tokens))
         if len(sequence.tokens) == self.lengths[sequence]:
@@ -142,7 +142,7 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
     assert store is None or not store.held
 
     whole_pool = Sequence([99] * simulation.capacity.pages * PAGE_SIZE)
-    simulation.scheduler.pages.extend(whole_pool, whole_pool.gap)
+    simulation.scheduler.pages.extend(whole_pool, whole_pool.num_uncomputed)
     assert sorted(whole_pool.pages) == list(range(simulation.capacity.pages))
 
 
@@ -165,7 +165,7 @@ def test_sequences_that_arrive_together_compute_their_prefix_once():
     for last in range(8):
         simulation.add([1] * 160 + [last])
     simulation.finish()
-    assert simulation.computed == 160 + 8
+    assert simulation.num_computed == 160 + 8
 
 
 def test_the_last_token_is_always_computed():
@@ -218,13 +218,13 @@ def test_drafts_give_way_as_the_batch_grows(users, rows):
 
 
 def test_the_budget_follows_the_measured_speed():
-    budget = Budget(doubling_depth=float("inf"))
+    budget = TokenBudget(doubling_depth=float("inf"))
     budget.record([Chunk([0] * 512, 0, [], 0)], 1.0)
     assert (budget.prompt_tokens([], 0), budget.prompt_tokens([5] * 11, 0)) == (512, 40)
 
 
 def test_the_budget_shrinks_with_depth():
-    budget = Budget(doubling_depth=1000)
+    budget = TokenBudget(doubling_depth=1000)
     budget.record([Chunk([0] * 100, 950, [], 0)], seconds=0.1)  # so a shallow token takes half a millisecond
     assert [budget.prompt_tokens([], depth) for depth in (0, 3000)] == pytest.approx([2000, 500], abs=1)
     assert budget.prompt_tokens([9000] * 10, 1000) == pytest.approx(50, abs=1)
@@ -239,9 +239,11 @@ def test_a_step_is_shared_among_requests_before_their_sequences():
 
 
 def test_an_encoders_requests_take_turns():
-    scheduler = Scheduler(Capacity(tokens=64, outputs=64, sequences=16, context=64, pages=64), whole=True)
+    scheduler = Scheduler(
+        Capacity(tokens=64, outputs=64, sequences=16, context=64, pages=64), encoder_only=True
+    )
     for group in ["batch"] * 10 + ["other"]:
-        scheduler.add(Sequence([1] * 60, wanted_from=0, group=group))
+        scheduler.add(Sequence([1] * 60, logits_start=0, group=group))
     order = []
     for _ in range(3):
         (work,) = step = scheduler.schedule()

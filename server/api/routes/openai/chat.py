@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.body import Shape, documented, read_body
+from octavo.server.api.body import RequestModel, documented, read_body
 from octavo.server.api.replies import Json, reply
-from octavo.server.api.routes.openai.choices import ChoicesDialect, Wording
+from octavo.server.api.routes.openai.choices import ChoiceFormat, ChoicesDialect
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta
@@ -19,14 +19,14 @@ from octavo.server.protocol.logprobs import MOST_ALTERNATIVES, chat_logprobs
 from octavo.server.protocol.messages import ChatMessage, Content, for_template
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
 from octavo.server.text.reply_formats.parser import CallDelta
 
 router = APIRouter()
 
 
-class Prediction(Shape):
+class Prediction(RequestModel):
     content: Content = ""
 
 
@@ -50,17 +50,17 @@ async def create_chat_completion(http: Request, service: Served) -> Response:
     """Answers a conversation."""
     body = await read_body(http, ChatBody)
     model = service.accept(body)
-    request = await service.workers.run(http, _request, body, service.runtime.intake)
+    request = await service.workers.run(http, _request, body, service.runtime.request_builder)
     dialect = ChoicesDialect(
         _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
     )
     return await reply(http, service, request, dialect, stream=body.stream)
 
 
-def _request(body: ChatBody, intake: Intake) -> EngineRequest:
+def _request(body: ChatBody, request_builder: RequestBuilder) -> EngineRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs: true.", "top_logprobs")
-    return intake.chat(
+    return request_builder.chat(
         body.to_chat(),
         body.params(max_tokens=body.max_completion_tokens or body.max_tokens),
         content=content_rule("response_format", body.response_format, body.structured_outputs),
@@ -69,8 +69,8 @@ def _request(body: ChatBody, intake: Intake) -> EngineRequest:
     )
 
 
-def _wording(tokenizer: Tokenizer) -> Wording:
-    return Wording(
+def _wording(tokenizer: Tokenizer) -> ChoiceFormat:
+    return ChoiceFormat(
         "chatcmpl-",
         "chat.completion",
         "chat.completion.chunk",

@@ -14,7 +14,7 @@ _DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True)
-class Wording:
+class ChoiceFormat:
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -24,7 +24,7 @@ class Wording:
 
 
 class ChoicesDialect:
-    def __init__(self, wording: Wording, model: str, choices: int, include_usage: bool) -> None:
+    def __init__(self, wording: ChoiceFormat, model: str, choices: int, include_usage: bool) -> None:
         self._wording, self._choices, self._include_usage = wording, choices, include_usage
         self._head = {
             "id": wording.id_prefix + secrets.token_hex(12),

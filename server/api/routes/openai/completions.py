@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.api.body import documented, read_body
 from octavo.server.api.replies import Json, check_logprob_count, reply
-from octavo.server.api.routes.openai.choices import ChoicesDialect, Wording
+from octavo.server.api.routes.openai.choices import ChoiceFormat, ChoicesDialect
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta
@@ -18,7 +18,7 @@ from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import GenerationBody, Prompts
 from octavo.server.protocol.logprobs import MOST_ALTERNATIVES, legacy_logprobs
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
-from octavo.server.runtime.request_builder import Intake
+from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.settings import AppSettings
 
 router = APIRouter()
@@ -46,15 +46,17 @@ async def create_completion(http: Request, service: Served) -> Response:
     """Continues a text."""
     body = await read_body(http, CompletionBody)
     model = service.accept(body)
-    request = await service.workers.run(http, _request, body, service.runtime.intake, service.settings)
+    request = await service.workers.run(
+        http, _request, body, service.runtime.request_builder, service.settings
+    )
     dialect = ChoicesDialect(
         _wording(service.runtime.model.tokenizer), model, request.choices, body.stream_options.include_usage
     )
     return await reply(http, service, request, dialect, stream=body.stream)
 
 
-def _request(body: CompletionBody, intake: Intake, limits: AppSettings) -> EngineRequest:
-    request = intake.completion(
+def _request(body: CompletionBody, request_builder: RequestBuilder, limits: AppSettings) -> EngineRequest:
+    request = request_builder.completion(
         body.prompt,
         body.params(max_tokens=body.max_tokens),
         content=content_rule("response_format", body.response_format, body.structured_outputs),
@@ -78,7 +80,7 @@ def _check_echoes(request: EngineRequest, echoes: list[str], limits: AppSettings
         check_logprob_count(scored * (1 + request.logprobs), limits)
 
 
-def _wording(tokenizer: Tokenizer) -> Wording:
+def _wording(tokenizer: Tokenizer) -> ChoiceFormat:
     def choice(delta: Delta) -> Json:
         logprobs = None if delta.logprobs is None else legacy_logprobs(delta.logprobs, tokenizer)
         return {
@@ -88,4 +90,4 @@ def _wording(tokenizer: Tokenizer) -> Wording:
             "finish_reason": delta.finish_reason,
         }
 
-    return Wording("cmpl-", "text_completion", "text_completion", choice, lambda delta: [choice(delta)])
+    return ChoiceFormat("cmpl-", "text_completion", "text_completion", choice, lambda delta: [choice(delta)])

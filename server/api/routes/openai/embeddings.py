@@ -30,7 +30,7 @@ async def create_embeddings(http: Request, service: Served) -> Response:
     name, model = service.accept(body), service.runtime.model
     check_dimensions(model, body.dimensions)
     request = await service.workers.run(
-        http, service.runtime.intake.pooled, "embed", body.input, "input", body.cache_salt
+        http, service.runtime.request_builder.pooled, "embed", body.input, "input", body.cache_salt
     )
 
     def entry(delta: Delta) -> Json:

@@ -16,6 +16,6 @@ async def create_response(http: Request, service: Served) -> Response:
     """Answers a list of input items."""
     body = await read_body(http, ResponsesBody)
     model = service.accept(body)
-    request = await service.workers.run(http, body.request, service.runtime.intake)
+    request = await service.workers.run(http, body.request, service.runtime.request_builder)
     dialect = ResponsesDialect({"model": model, **body.settings(request)}, service.runtime.model.tokenizer)
     return await reply(http, service, request, dialect, stream=body.stream)
