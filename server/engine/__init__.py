@@ -1,1 +1,1 @@
-"""The one path by which text is generated: `request_builder` makes a request, `core` runs it, and deltas come out."""
+"""The one path by which text is generated: a request goes in, `core` steps it, and deltas come out."""
