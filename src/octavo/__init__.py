@@ -36,7 +36,7 @@ __all__ = [
 # Each is imported at its first use, because the command line comes through here too and must start quickly.
 _HOMES = {
     "model.errors": ("ModelError",),
-    "server.decoding.params": ("SamplingParams",),
+    "server.decoding.sampling.params": ("SamplingParams",),
     "server.engine.request": ("Usage",),
     "server.errors": ("RequestError", "SettingsError"),
     "server.library.application": ("Application", "create_app"),

@@ -15,7 +15,7 @@ _MEDIA_TYPES = {
     ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_FOLDER = Path(__file__).parent.parent / "web"
+_FOLDER = Path(__file__).parents[2] / "web"
 _ASSETS = {
     file.relative_to(_FOLDER).as_posix(): file
     for pattern in ("*.css", "*.js", "*.svg", "vendor/*.mjs")
