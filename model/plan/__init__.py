@@ -1,5 +1,6 @@
 """A model as a list of coarse ops: all that passes between an architecture and a back end."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,14 @@ class Plan:
     @property
     def kv_bytes_per_token(self) -> int:
         return sum(2 * op.kv_heads * head_bytes(op.kv_type, op.head_size) for op in self.attentions())
+
+    @property
+    def doubling_depth(self) -> float:
+        """Estimates the position at which attention costs a token as much time as the weights do."""
+        per_token = sum(op.cost.per_token for op in self.ops)
+        per_key = sum(op.cost.per_key for op in self.ops)
+        # A multiply-add takes twice as long in attention as in a matmul.
+        return per_token / (2 * per_key) if per_key else math.inf
 
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
