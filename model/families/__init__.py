@@ -1,29 +1,52 @@
-"""An architecture is a pure function from a checkpoint to a plan. It knows no back end and no file format."""
+"""The model families that Octavo runs. Each has a file with its `Family` records, and knows no back end."""
 
-from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
 
 from octavo.model.errors import ModelError
-from octavo.model.families import bert, gemma, gpt2, granite, llama, qwen, smollm3
+from octavo.model.families.family import Family
 from octavo.model.plan import Plan
-from octavo.model.weights.checkpoint import Checkpoint, Config, supported_family
+from octavo.model.weights.checkpoint import Checkpoint, Config
 
-_FAMILIES: dict[str, Callable[[Checkpoint], Plan]] = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3"), llama.build),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), qwen.build),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), gemma.build),
-    "smollm3": smollm3.build,
-    "granite": granite.build,
-    "gpt2": gpt2.build,
-    "bert": bert.build,
+# Each file has a list named FAMILIES. Where families share a GGUF architecture, the first reads such files.
+_FILES = (
+    "llama",
+    "mistral",
+    "phi3",
+    "qwen",
+    "gemma",
+    "smollm3",
+    "granite",
+    "gpt2",
+    "bert",
+)
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family for file in _FILES for family in import_module(f"{__name__}.{file}").FAMILIES
 }
 
 
-def family(config: Config) -> Callable[[Checkpoint], Plan]:
-    return _FAMILIES[supported_family(config.source, config.text("model_type"))]
+def family_of(config: Config) -> Family:
+    """Finds the family that `model_type` names, or whose text model it wraps. Refuses any other."""
+    model_type = config.text("model_type")
+    for family in FAMILIES.values():
+        if model_type == family.model_type or model_type in family.huggingface.wrappers:
+            return family
+    raise unsupported_architecture(config.source, model_type)
+
+
+def family_in_gguf(architecture: object) -> Family | None:
+    """Finds the family that a GGUF's `general.architecture` names."""
+    return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
+
+
+def unsupported_architecture(source: Path, name: str) -> ModelError:
+    return ModelError(source, f"unsupported architecture {name}; Octavo runs {', '.join(FAMILIES)}")
 
 
 def build_plan(checkpoint: Checkpoint) -> Plan:
-    plan = family(checkpoint.config)(checkpoint)
+    """Builds a checkpoint's plan, and refuses the checkpoint if the plan does not account for all of it."""
+    plan = family_of(checkpoint.config).build(checkpoint)
     if plan.causal and not checkpoint.config.flag("is_causal", True):
         raise ModelError(checkpoint.config.source, "unsupported: a decoder with bidirectional attention")
     # A weight that is left over means another model than the plan computes, and so text that is subtly wrong.

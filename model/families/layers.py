@@ -1,6 +1,6 @@
-"""The parts that families share. What a part includes, such as a bias, follows from which tensors exist."""
+"""The layers that families share. What a layer includes, such as a bias, follows from which tensors exist."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from octavo.model.errors import ModelError
 from octavo.model.plan import Plan
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import Buffer, Nonlinearity, Rope
-from octavo.model.weights.checkpoint import Checkpoint
+from octavo.model.weights.checkpoint import Checkpoint, Config
 
 _NONLINEARITIES: dict[str, Nonlinearity] = {
     "silu": "silu",
@@ -18,32 +18,34 @@ _NONLINEARITIES: dict[str, Nonlinearity] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_LARGEST_HEAD = 512  # attention keeps a few heads' worth of numbers on a thread's stack
-_MOST_EXPERTS = 4096  # so does their router
+_MAX_HEAD_SIZE = 512  # attention keeps a few heads' worth of numbers on a thread's stack
+_MAX_EXPERTS = 4096  # the router keeps its scores there too
 
 
-class Blocks:
+def head_size_of(config: Config) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+class LayerBuilder:
+    """Appends whole layers to a plan, and finds their weights in the checkpoint by name.
+
+    `centered` chooses LayerNorm over RMSNorm. `activation` is used if the configuration names none.
+    """
+
     def __init__(self, checkpoint: Checkpoint, *, eps: float, centered: bool, activation: str) -> None:
-        """`centered` chooses LayerNorm over RMSNorm. `activation` is used if the configuration names none."""
         config = checkpoint.config
-        self.ops, self._checkpoint = PlanBuilder(), checkpoint
-        self._eps, self._centered = eps, centered
-        self.layers, self.width = config.size("num_hidden_layers"), config.size("hidden_size")
+        self.ops = PlanBuilder()
+        self.count = config.size("num_hidden_layers")
+        self.width = config.size("hidden_size")
         self.context_length = config.size("max_position_embeddings")
-        self._heads = config.size("num_attention_heads")
-        self._kv_heads = config.size("num_key_value_heads", self._heads)
-        self.head_size = config.size("head_dim", self.width // self._heads)
-        self._hidden = config.size("intermediate_size", 4 * self.width)
-        if self._heads % self._kv_heads:
-            raise ModelError(
-                config.source, f"damaged: {self._heads} heads cannot share {self._kv_heads} KV heads"
-            )
-        if not 0 < self.head_size <= _LARGEST_HEAD:
-            raise ModelError(config.source, f"unsupported head size {self.head_size}")
+        self.head_size = _attention_sizes(config).head_size
+        self._checkpoint = checkpoint
+        self._eps = eps
+        self._centered = centered
         activation = config.text("hidden_act", activation)
         if activation not in _NONLINEARITIES:
             raise ModelError(config.source, f"unsupported activation {activation}")
-        self._function = _NONLINEARITIES[activation]
+        self._nonlinearity = _NONLINEARITIES[activation]
         self._embedding = checkpoint.tensor("token_embd.weight", config.size("vocab_size"), self.width)
 
     def embed_tokens(self) -> Buffer:
@@ -54,6 +56,7 @@ class Blocks:
         return self.ops.embed(table, "positions")
 
     def norm(self, x: Buffer, name: str, width: int | None = None) -> Buffer:
+        """Normalizes each row of `x`, or each run of `width` within it."""
         weight = self._checkpoint.tensor(f"{name}.weight", width or x.width)
         bias = self._checkpoint.optional(f"{name}.bias", width or x.width)
         return self.ops.norm(x, weight, bias, self._eps, centered=self._centered)
@@ -63,7 +66,7 @@ class Blocks:
         return self.ops.linear(x, weight, self._checkpoint.optional(f"{name}.bias", outputs))
 
     def fused_linears(self, x: Buffer, name: str, widths: list[int]) -> list[Buffer]:
-        """Several projections that are stored as one, each below the last."""
+        """Applies several projections that are stored as one matrix, each below the last."""
         weight = self._checkpoint.tensor(f"{name}.weight", sum(widths), x.width)
         bias = self._checkpoint.optional(f"{name}.bias", sum(widths))
         parts = np.split(np.arange(sum(widths)), np.cumsum(widths[:-1]))
@@ -71,46 +74,57 @@ class Blocks:
             self.ops.linear(x, weight.select(rows), bias.select(rows) if bias else None) for rows in parts
         ]
 
-    def window(self, layer: int, slides: bool) -> int | None:
-        """`slides` is the family's rule, which counts unless the configuration lists each layer's type."""
+    def window(self, layer: int, is_sliding: bool) -> int | None:
+        """Gives a layer's sliding window. `is_sliding` is the family's rule, and `layer_types` wins."""
         config = self._checkpoint.config
         types = config.items("layer_types", str, [])
         if others := set(types) - {"attention", "full_attention", "sliding_attention"}:
             raise ModelError(config.source, f"unsupported layer type {min(others)}")
-        slides = types[layer] == "sliding_attention" if layer < len(types) else slides
-        return config.optional_size("sliding_window") if slides else None
+        if layer < len(types):
+            is_sliding = types[layer] == "sliding_attention"
+        return config.optional_size("sliding_window") if is_sliding else None
 
     def attention(
         self, x: Buffer, layer: int, *, rope: Rope | None = None, scale: float | None = None, **options: Any
     ) -> Buffer:
-        """The options are those of the op."""
-        name, size = f"blk.{layer}.attn", self.head_size
-        widths = [self._heads * size, self._kv_heads * size, self._kv_heads * size]
+        """Applies self-attention, from the projections in to the one out. `options` go to the op."""
+        name = f"blk.{layer}.attn"
+        heads, kv_heads, head_size = _attention_sizes(self._checkpoint.config)
+        widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
         if f"{name}_qkv.weight" in self._checkpoint:
             q, k, v = self.fused_linears(x, f"{name}_qkv", widths)
         else:
             q, k, v = (self.linear(x, f"{name}_{part}", n) for part, n in zip("qkv", widths, strict=True))
         if f"{name}_q_norm.weight" in self._checkpoint:
-            q, k = self.norm(q, f"{name}_q_norm", size), self.norm(k, f"{name}_k_norm", size)
+            q = self.norm(q, f"{name}_q_norm", head_size)
+            k = self.norm(k, f"{name}_k_norm", head_size)
         if rope:
-            q, k = self.ops.rotary(q, size, rope), self.ops.rotary(k, size, rope)
-        attended = self.ops.attention(q, k, v, size, scale or size**-0.5, **options)
+            q = self.ops.rotary(q, head_size, rope)
+            k = self.ops.rotary(k, head_size, rope)
+        attended = self.ops.attention(q, k, v, head_size, scale or head_size**-0.5, **options)
         return self.linear(attended, f"{name}_output", self.width)
 
     def feed_forward(self, x: Buffer, layer: int, *, gated: bool) -> Buffer:
+        """Applies a layer's MLP, or its mixture of experts if it has a router."""
         name = f"blk.{layer}.ffn"
+        config = self._checkpoint.config
+        intermediate_size = config.size("intermediate_size", 4 * self.width)
         if f"{name}_gate_inp.weight" in self._checkpoint:
-            return self._experts(x, name)
+            return self._experts(x, name, config, config.size("moe_intermediate_size", intermediate_size))
         if gated and f"{name}_gate.weight" not in self._checkpoint:
-            inputs = self.fused_linears(x, f"{name}_up", [self._hidden] * 2)
+            inputs = self.fused_linears(x, f"{name}_up", [intermediate_size, intermediate_size])
         else:
-            inputs = [self.linear(x, f"{name}_{part}", self._hidden) for part in (["gate"] * gated + ["up"])]
-        return self.linear(self.ops.activation(self._function, *inputs), f"{name}_down", self.width)
+            parts = ["gate", "up"] if gated else ["up"]
+            inputs = [self.linear(x, f"{name}_{part}", intermediate_size) for part in parts]
+        return self.linear(self.ops.activation(self._nonlinearity, *inputs), f"{name}_down", self.width)
 
     def logits(
         self, x: Buffer, *, sensitive: bool = False, factor: float = 1, cap: float | None = None
     ) -> Plan:
-        """Ends the plan. With no output head, a tied model uses its embedding, and any other only embeds."""
+        """Ends the plan with the final norm and the output head.
+
+        With no head, a tied model uses its embedding, and any other only embeds.
+        """
         head = self._checkpoint.optional("output.weight", *self._embedding.shape) or self._embedding
         hidden = self.norm(self.ops.select_rows(x), "output_norm")
         if head is self._embedding and not self._checkpoint.config.flag("tie_word_embeddings", True):
@@ -120,22 +134,37 @@ class Blocks:
             self.ops.scale(self.ops.activation("tanh", logits), cap)
         return self.ops.finish(self.context_length, hidden)
 
-    def _experts(self, x: Buffer, name: str) -> Buffer:
-        checkpoint, config = self._checkpoint, self._checkpoint.config
-        count, used = config.size("num_experts"), config.size("num_experts_per_tok")
-        if not used <= count <= _MOST_EXPERTS:
-            raise ModelError(config.source, f"unsupported: {used} of {count} experts for each token")
-        shape = config.size("moe_intermediate_size", self._hidden), self.width
+    def _experts(self, x: Buffer, name: str, config: Config, intermediate_size: int) -> Buffer:
+        checkpoint = self._checkpoint
+        count = config.size("num_experts")
+        top_k = config.size("num_experts_per_tok")
+        if not top_k <= count <= _MAX_EXPERTS:
+            raise ModelError(config.source, f"unsupported: {top_k} of {count} experts for each token")
+        shape = (intermediate_size, self.width)
         weights = [
             tuple(checkpoint.tensor(f"{name}_{part}.{expert}.weight", *sizes) for expert in range(count))
             for part, sizes in (("gate", shape), ("up", shape), ("down", shape[::-1]))
         ]
         if any(tensor.type != each[0].type for each in weights for tensor in each):
             raise ModelError(checkpoint.source, f"unsupported: the experts of {name} differ in weight type")
-        # A small error in the scores can choose another expert.
-        scores = self.ops.linear(
-            x, checkpoint.tensor(f"{name}_gate_inp.weight", count, self.width), sensitive=True
-        )
-        return self.ops.experts(
-            x, scores, weights, self._function, used, normalized=config.flag("norm_topk_prob", True)
-        )
+        router = checkpoint.tensor(f"{name}_gate_inp.weight", count, self.width)
+        scores = self.ops.linear(x, router, sensitive=True)  # a small error can choose another expert
+        normalized = config.flag("norm_topk_prob", True)
+        return self.ops.experts(x, scores, weights, self._nonlinearity, top_k, normalized=normalized)
+
+
+class _AttentionSizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
+def _attention_sizes(config: Config) -> _AttentionSizes:
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    head_size = head_size_of(config)
+    if heads % kv_heads:
+        raise ModelError(config.source, f"damaged: {heads} heads cannot share {kv_heads} KV heads")
+    if not 0 < head_size <= _MAX_HEAD_SIZE:
+        raise ModelError(config.source, f"unsupported head size {head_size}")
+    return _AttentionSizes(heads, kv_heads, head_size)

@@ -1,11 +1,13 @@
-"""Llama: RMSNorm, RoPE, grouped queries and SwiGLU. Also the families that differ from it only in tensors.
+"""Llama: RMSNorm, RoPE, grouped-query attention and SwiGLU.
 
-Those are Mistral, Mixtral (experts), Qwen2 (biases), Qwen3 (a norm on each head) and Phi-3 (fused matrices).
+Its builder also serves the families that differ only in which tensors they have: Mistral, Mixtral (experts),
+Qwen2 (biases), Qwen3 (a norm on each head) and Phi-3 (fused matrices).
 """
 
 from collections.abc import Callable
 
-from octavo.model.families.layers import Blocks
+from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
+from octavo.model.families.layers import LayerBuilder
 from octavo.model.families.rope import read_rope
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint
@@ -13,18 +15,32 @@ from octavo.model.weights.checkpoint import Checkpoint
 
 def build(
     checkpoint: Checkpoint,
-    slides: Callable[[int], bool] = lambda layer: True,
-    rotates: Callable[[int], bool] = lambda layer: True,
+    is_sliding: Callable[[int], bool] = lambda layer: True,
+    has_rope: Callable[[int], bool] = lambda layer: True,
 ) -> Plan:
-    """The functions say which layers have the sliding window, if there is one, and which have RoPE."""
+    """Builds the plan. The functions say which layers have the sliding window, if any, and which RoPE."""
     eps = checkpoint.config.number("rms_norm_eps", 1e-6)
-    b = Blocks(checkpoint, eps=eps, centered=False, activation="silu")
-    rope = read_rope(checkpoint, b.head_size)
-    x = b.embed_tokens()
-    for n in range(b.layers):
-        normed = b.norm(x, f"blk.{n}.attn_norm")
-        x = b.ops.add(
-            x, b.attention(normed, n, rope=rope if rotates(n) else None, window=b.window(n, slides(n)))
-        )
-        x = b.ops.add(x, b.feed_forward(b.norm(x, f"blk.{n}.ffn_norm"), n, gated=True))
-    return b.logits(x)
+    layers = LayerBuilder(checkpoint, eps=eps, centered=False, activation="silu")
+    rope = read_rope(checkpoint, layers.head_size)
+    x = layers.embed_tokens()
+    for n in range(layers.count):
+        normed = layers.norm(x, f"blk.{n}.attn_norm")
+        window = layers.window(n, is_sliding(n))
+        x = layers.ops.add(x, layers.attention(normed, n, rope=rope if has_rope(n) else None, window=window))
+        normed = layers.norm(x, f"blk.{n}.ffn_norm")
+        x = layers.ops.add(x, layers.feed_forward(normed, n, gated=True))
+    return layers.logits(x)
+
+
+GGUF = GgufSpec(architecture="llama", interleaves_rope=True)
+
+FAMILIES = [
+    Family(
+        name="Llama",
+        model_type="llama",
+        build=build,
+        # One that was made from a Mistral may state a window, which transformers ignores.
+        huggingface=HuggingFaceSpec(fix_config=lambda config: {"sliding_window": None}),
+        gguf=GGUF,
+    )
+]

@@ -4,37 +4,37 @@ from pathlib import Path
 
 from octavo.model.errors import ModelError
 from octavo.model.formats.files import opened
-from octavo.model.formats.gguf import choice as gguf_choice
-from octavo.model.formats.gguf import container as gguf_file
-from octavo.model.formats.gguf import reader as gguf
-from octavo.model.formats.huggingface import reader as huggingface
+from octavo.model.formats.gguf import choice, container
+from octavo.model.formats.gguf import reader as gguf_reader
+from octavo.model.formats.gguf import vocabulary as gguf_vocabulary
+from octavo.model.formats.huggingface import reader as huggingface_reader
 from octavo.model.formats.huggingface import vocabulary as huggingface_vocabulary
 from octavo.model.formats.legacy import ggml, llama2c
 from octavo.model.tokenizer.vocabulary import Vocabulary
 from octavo.model.weights.checkpoint import Checkpoint
 
-_PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
+_PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 
 
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
-    """Tells the format by content, not by extension. `tokenizer` replaces the model's own."""
+    """Reads a model, whose format is told by its content. `tokenizer` replaces the model's own."""
     vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
     if path.is_dir():
         file = _gguf_to_run(path)
         if file is None:
-            return huggingface.read(path, vocabulary)
+            return huggingface_reader.read(path, vocabulary)
         path = file
-    start = _start(path)
-    if start[:4] == gguf_file.MAGIC:
-        return gguf.read(path, vocabulary)
+    start = _first_bytes(path)
+    if start[:4] == container.MAGIC:
+        return gguf_reader.read(path, vocabulary)
     if start[:4] in ggml.VERSIONS:
         return ggml.read(path, vocabulary)
     if start[:4] == llama2c.MAGIC or llama2c.is_plausible(start):
         return llama2c.read(path, vocabulary)
     if start[8:9] == b"{":
         raise ModelError(path, "unsupported: safetensors alone is not a model; name the folder that holds it")
-    if start.startswith(_PICKLES):
-        raise huggingface.pickled(path)
+    if start.startswith(_PICKLE_MAGICS):
+        raise huggingface_reader.pickled(path)
     if len(start) < 28:
         raise ModelError(path, f"truncated: it has {len(start)} bytes")
     raise ModelError(path, "unsupported format: expected GGUF, GGML, llama2.c or a Hugging Face folder")
@@ -43,15 +43,15 @@ def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
 def _read_vocabulary(path: Path) -> Vocabulary:
     if path.is_dir():
         return huggingface_vocabulary.read_vocabulary(path)
-    start = _start(path)
-    if start[:4] == gguf_file.MAGIC:
-        return gguf.read_vocabulary(gguf_file.read_container(path)[0])
+    start = _first_bytes(path)
+    if start[:4] == container.MAGIC:
+        return gguf_vocabulary.read_vocabulary(container.read_container(path)[0])
     if start[1:4] == bytes(3):  # the length of a piece
         return llama2c.read_vocabulary(path)
     return huggingface_vocabulary.read_vocabulary(path.parent, path)
 
 
-def _start(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     with opened(path) as file:
         return file.read(28)
 
@@ -61,7 +61,7 @@ def _gguf_to_run(folder: Path) -> Path | None:
     has_safetensors = any((folder / f"model.safetensors{ending}").exists() for ending in ("", ".index.json"))
     if has_safetensors and (folder / "config.json").exists():
         return None
-    models = gguf_choice.models([file.name for file in folder.glob("*.gguf")])
+    models = choice.models([file.name for file in folder.glob("*.gguf")])
     if len(models) > 1:
         raise ModelError(folder, f"has several GGUF models; name one of them instead: {', '.join(models)}")
     return folder / models[0] if models else None

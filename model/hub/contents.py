@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from octavo.model.errors import ModelError
-from octavo.model.families import family
 from octavo.model.formats.gguf import choice as gguf_choice
 from octavo.model.formats.huggingface import reader as huggingface
 from octavo.model.formats.huggingface.config import read_config
@@ -41,7 +40,7 @@ def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -
             name.text, f"unsupported: it is an adapter ({ADAPTER}); merge it into its base model"
         )
     folder = need("config.json").parent
-    family(read_config(folder))  # refuses before the long download
+    read_config(folder)  # refuses before the long download
     if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
         raise huggingface.pickled(name.text)
     is_sharded = INDEX in files and WEIGHTS not in files

@@ -16,18 +16,6 @@ from octavo.model.weights.tensor import Tensor
 
 T = TypeVar("T")
 
-FAMILIES = (
-    *("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
-    *("gemma", "gemma2", "gemma3_text", "smollm3", "granite", "gpt2", "bert"),
-)
-
-
-def supported_family(source: Path, name: str) -> str:
-    """Checks a `model_type`. Readers do so first, since another family's sound settings may look damaged."""
-    if name not in FAMILIES:
-        raise ModelError(source, f"unsupported architecture {name}; Octavo runs {', '.join(FAMILIES)}")
-    return name
-
 
 @dataclass(frozen=True)
 class Config:
@@ -46,7 +34,7 @@ class Config:
         return self._get(key, default, "a positive number", lambda v: _is_number(v) and 0 < v < 1e38)
 
     def optional_size(self, key: str) -> int | None:
-        """Some files write 0 for none."""
+        """Reads a size that may be absent. Some files write 0 for none."""
         return self.size(key) if self.values.get(key) else None
 
     def optional_number(self, key: str) -> float | None:
@@ -76,9 +64,12 @@ class Config:
         return Config(self.source, self._get(key, empty, "an object", lambda v: type(v) is dict))
 
     def under(self, prefix: str) -> "Config":
-        """The settings whose keys start with `prefix`, without it."""
+        """Gives the settings whose keys start with `prefix`, without it."""
         keys = (key for key in self.values if key.startswith(prefix))
         return Config(self.source, {key.removeprefix(prefix): self.values[key] for key in keys})
+
+    def updated(self, changes: Mapping[str, Any]) -> "Config":
+        return Config(self.source, {**self.values, **changes})
 
     def _get(self, key: str, default: T | None, expected: str, valid: Callable[[Any], bool]) -> T:
         value: T | None = self.values.get(key)
@@ -125,7 +116,7 @@ class Checkpoint:
         return name in self.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Native code checks no bounds, so a tensor reaches a plan only with its shape checked."""
+        """Gives a tensor for a plan, with its shape checked, since native code checks no bounds."""
         self.require(name)
         tensor = self.tensors[name]
         if tensor.shape != shape:
@@ -135,7 +126,7 @@ class Checkpoint:
         return tensor
 
     def require(self, name: str) -> None:
-        """Also for a part that shared blocks take as optional, but that a family always has."""
+        """Refuses a checkpoint that lacks a tensor, which the shared layers might take as optional."""
         if name not in self:
             raise ModelError(self.source, f"missing tensor {name}")
 
@@ -143,4 +134,5 @@ class Checkpoint:
         return self.tensor(name, *shape) if name in self else None
 
     def unused(self) -> list[Tensor]:
+        """Lists the tensors that no plan has asked for."""
         return [tensor for name, tensor in self.tensors.items() if name not in self._used]

@@ -1,9 +1,6 @@
-"""GGUF's words for the checkpoint's settings. The reader and the writer share them."""
+"""GGUF's keys for the checkpoint's settings, which the reader and the writer share."""
 
-ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-INTERLEAVED_ROPE = {"llama", "granite", "smollm3"}  # no key says so: it follows from the architecture
-
-# Under the architecture's name, each with its type.
+# Each with its type. In a file, these keys and RoPE's follow the architecture's name.
 SETTINGS: dict[str, tuple[str, type]] = {
     "max_position_embeddings": ("context_length", int),
     "hidden_size": ("embedding_length", int),
@@ -46,13 +43,3 @@ SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-ROLES = {
-    "bos_token": "bos",
-    "eos_token": "eos",
-    "unk_token": "unknown",
-    "pad_token": "padding",
-    "cls_token": "cls",
-    "sep_token": "seperator",  # so spelt
-}
-END_TOKENS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-MORE_END_TOKENS = "tokenizer.octavo.end_token_ids"  # those for which llama.cpp has no key left

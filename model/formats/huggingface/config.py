@@ -1,71 +1,49 @@
-"""config.json in one spelling, whichever version of transformers wrote it."""
+"""Reads config.json into one spelling, whichever version of transformers wrote it."""
 
 from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
+from octavo.model.families import family_of
 from octavo.model.formats.files import read_json
 from octavo.model.formats.huggingface.heads import check_head
-from octavo.model.weights.checkpoint import Config, supported_family
+from octavo.model.weights.checkpoint import Config
 
-_OTHER_SPELLINGS = {
-    "n_embd": "hidden_size",
-    "n_head": "num_attention_heads",
-    "n_inner": "intermediate_size",
-    "n_layer": "num_hidden_layers",
-    "n_positions": "max_position_embeddings",
-    "activation_function": "hidden_act",
-    "layer_norm_epsilon": "layer_norm_eps",
-    "num_local_experts": "num_experts",
-}
-_ROPE_TYPES = {"su": "longrope"}
-
-# What transformers assumes of a key that is absent, where that differs from what architectures assume.
-GEMMA_2 = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "sliding_window": 4096}
-_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "num_attention_heads": 8}
-_QWEN = {"sliding_window": 4096, "max_window_layers": 28}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096},
-    "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    "phi3": {"rms_norm_eps": 1e-5},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN | {"norm_topk_prob": False},
-    "smollm3": {"rope_theta": 2e6},
-    "gemma": {"head_dim": 256},
-    "gemma2": _GEMMA | GEMMA_2,
-    "gemma3_text": _GEMMA
-    | {"num_key_value_heads": 4, "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
-}
+_USUAL_SPELLINGS = {"num_local_experts": "num_experts"}
 
 
 def read_config(folder: Path) -> Config:
-    """Refuses what the settings alone show that Octavo cannot run, which spares a download of the weights."""
+    """Reads a folder's settings.
+
+    It refuses what they alone show that Octavo cannot run, which spares a download of the weights.
+    """
     refuse_adapter(folder)
     path = folder / "config.json"
-    config = Config(path, read_json(path))
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", "unknown")
+    stated = Config(path, read_json(path))
+    if "quantization_config" in stated:
+        method = stated.section("quantization_config").text("quant_method", "unknown")
         raise ModelError(path, f"unsupported quantization {method}; use the float model or a GGUF file")
-    values = dict(config.values)
-    if config.text("model_type") == "gemma3":  # also sees images, and Octavo runs its text model
-        values |= {**config.section("text_config").values, "model_type": "gemma3_text"}
-    family = supported_family(path, values["model_type"])
-    check_head(config)
-    if values.get("per_layer_config"):
+    # The family comes first, since the sound settings of an unknown one may look damaged.
+    family = family_of(stated)
+    check_head(stated, family)
+    if stated.text("model_type") != family.model_type:
+        stated = stated.updated({**text_config(stated).values, "model_type": family.model_type})
+    if stated.values.get("per_layer_config"):
         raise ModelError(path, "unsupported: per_layer_config gives some layers settings of their own")
-    values = _DEFAULTS.get(family, {}) | {
-        _OTHER_SPELLINGS.get(key, key): value for key, value in values.items()
-    }
-    if family == "gemma":  # they say "gelu", but were trained with the approximation
-        values["hidden_act"] = "gelu_pytorch_tanh"
-    elif family.startswith("gemma"):
-        values["hidden_act"] = values.get("hidden_activation")
-    elif family == "llama":  # one that was made from a Mistral may state a window, which transformers ignores
-        values["sliding_window"] = None
-    if values.get("use_bidirectional_attention"):
-        values["is_causal"] = False
-    return Config(path, values | _rope(Config(path, values)))
+
+    spec = family.huggingface
+    spellings = {**_USUAL_SPELLINGS, **spec.spellings}
+    respelt = {spellings.get(key, key): value for key, value in stated.values.items()}
+    config = Config(path, {**spec.defaults, **respelt})
+    if config.values.get("use_bidirectional_attention"):
+        config = config.updated({"is_causal": False})
+    config = config.updated(_rope_sections(config))
+    return config.updated(spec.fix_config(config))
+
+
+def text_config(config: Config) -> Config:
+    """Gives the settings of the text model within a multimodal one. Any other model has none."""
+    return config.section("text_config")
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -78,21 +56,26 @@ def refuse_adapter(folder: Path) -> None:
         raise ModelError(path, cause)
 
 
-def _rope(config: Config) -> dict[str, Any]:
-    """transformers 5 gathers under `rope_parameters` what earlier versions kept in several places."""
-    new = config.section("rope_parameters")
-    rope = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope |= {**config.section("rope_scaling").values, **new.values, **new.section("full_attention").values}
+def _rope_sections(config: Config) -> dict[str, Any]:
+    """Gathers RoPE's settings, which transformers kept in several places before version 5.
+
+    `local_rope_parameters` has those of the sliding-window layers, if they have their own.
+    """
+    parameters = config.section("rope_parameters")
+    rope = {
+        "rope_theta": config.values.get("rope_theta"),
+        "partial_rotary_factor": config.values.get("partial_rotary_factor"),
+        **config.section("rope_scaling").values,
+        **parameters.values,
+        **parameters.section("full_attention").values,
+    }
     if "original_max_position_embeddings" in config:
         rope["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
     stated = Config(config.source, rope)
-    kind = stated.text("rope_type", stated.text("type", "default"))
-    # Early Phi-3 files call LongRoPE "yarn".
-    rope["rope_type"] = (
-        "longrope" if kind == "yarn" and "long_factor" in stated else _ROPE_TYPES.get(kind, kind)
-    )
-    local = {
-        "rope_theta": config.values.get("rope_local_base_freq"),
-        **new.section("sliding_attention").values,
+    rope_type = stated.text("rope_type", stated.text("type", "default"))
+    if rope_type == "su" or (rope_type == "yarn" and "long_factor" in stated):  # LongRoPE's early names
+        rope_type = "longrope"
+    return {
+        "rope_parameters": rope | {"rope_type": rope_type},
+        "local_rope_parameters": parameters.section("sliding_attention").values,
     }
-    return {"rope_parameters": rope, "local_rope_parameters": local}

@@ -1,6 +1,8 @@
 """Refuses a model whose head answers another question than Octavo would read from it."""
 
 from octavo.model.errors import ModelError
+from octavo.model.families import FAMILIES
+from octavo.model.families.family import Family
 from octavo.model.weights.checkpoint import Config
 
 # By the end of the class's name. Some store their head under the very names that a text's classifier does.
@@ -12,20 +14,22 @@ _OTHER_TASKS = {
 _TEXT_CLASSIFIER = "ForSequenceClassification"
 
 
-def check_head(config: Config) -> None:
+def check_head(config: Config, family: Family) -> None:
+    """Refuses a model by the classes that its `architectures` names."""
     classes = config.items("architectures", str, [])
     for name in classes:
         if task := next((task for end, task in _OTHER_TASKS.items() if name.endswith(end)), None):
             cause = f"unsupported: {name} is {task}; Octavo generates, embeds and classifies whole texts"
             raise ModelError(config.source, cause)
-    is_bert = config.text("model_type") == "bert"
     classifier = next((name for name in classes if name.endswith(_TEXT_CLASSIFIER)), None)
-    if classifier and not is_bert:
-        raise ModelError(config.source, f"unsupported: {classifier} is a classifier; Octavo runs only BERT's")
+    if classifier and not family.huggingface.classifies:
+        supported = ", ".join(f"{each.name}'s" for each in FAMILIES.values() if each.huggingface.classifies)
+        cause = f"unsupported: {classifier} is a classifier; Octavo runs only {supported}"
+        raise ModelError(config.source, cause)
 
 
 def check_labels(config: Config, labels: tuple[str, ...]) -> None:
-    """Tells a token classifier by its labels, where its class is not named or is its author's own."""
+    """Refuses a token classifier by its labels, where its class is not named or is its author's own."""
     if any(name.endswith(_TEXT_CLASSIFIER) for name in config.items("architectures", str, [])):
         return
     # A tagger marks the beginning of a span, and its inside.

@@ -1,16 +1,18 @@
-"""A folder as transformers saves it: config.json, safetensors and tokenizer.json."""
+"""Reads a folder as transformers saves it: config.json, safetensors and tokenizer.json."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from octavo.model.errors import ModelError
+from octavo.model.families import family_of
 from octavo.model.formats.files import optional_json, read_json
 from octavo.model.formats.huggingface import safetensors
-from octavo.model.formats.huggingface import tensor_names as huggingface_names
 from octavo.model.formats.huggingface.config import read_config
 from octavo.model.formats.huggingface.heads import check_labels
 from octavo.model.formats.huggingface.sentence_transformers import read_readout
+from octavo.model.formats.huggingface.tensor_names import ignored_names, renamed
 from octavo.model.formats.huggingface.vocabulary import read_vocabulary
 from octavo.model.formats.legacy import jlama
 from octavo.model.tokenizer.vocabulary import Vocabulary
@@ -21,9 +23,11 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_
 
 
 def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
-    config, generation = read_config(folder), optional_json(folder / "generation_config.json")
-    stored, family = jlama.with_scales(folder, _tensors(folder)), config.text("model_type")
-    tensors = dict(huggingface_names.translate(tensor, family) for tensor in stored)
+    config = read_config(folder)
+    generation = optional_json(folder / "generation_config.json")
+    spec = family_of(config).huggingface
+    stored = jlama.with_scales(folder, _stored_tensors(folder, ignored_names(spec)))
+    tensors = spec.fix_tensors(renamed(stored, spec), config)
     readout = read_readout(folder, config)
     if "cls.output.weight" in tensors:
         check_labels(config, readout.labels)
@@ -46,6 +50,7 @@ def pickled(source: Path | str) -> ModelError:
 
 
 def shard_names(index: Path) -> list[str]:
+    """Lists the files that a sharded model's index names."""
     shards = Config(index, read_json(index)).section("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
     if not names or any(Path(name).name != name or not name.isprintable() for name in names):
@@ -53,8 +58,9 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def _tensors(folder: Path) -> list[Tensor]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+def _stored_tensors(folder: Path, ignored: re.Pattern[str]) -> list[Tensor]:
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.exists():
         files = [single]
     elif index.exists():
@@ -63,28 +69,27 @@ def _tensors(folder: Path) -> list[Tensor]:
         raise pickled(pickle)
     else:
         raise ModelError(single, "missing: no such file")
-    return [
-        t for file in files for t in safetensors.read_tensors(file, huggingface_names.NOT_WEIGHTS).values()
-    ]
+    return [tensor for file in files for tensor in safetensors.read_tensors(file, ignored).values()]
 
 
 def _with_tied_head(
     folder: Path, config: Config, tensors: dict[str, Tensor], *, embeds: bool
 ) -> dict[str, Tensor]:
-    """A tied head is no tensor at all, though some tools save it twice, or only under the head's name."""
-    head, embedding = tensors.get("output.weight"), tensors.get("token_embd.weight")
-    is_bare = embeds or all(
+    """Leaves a tied head as no tensor at all. Some tools save it twice, or only under the head's name."""
+    head = tensors.get("output.weight")
+    embedding = tensors.get("token_embd.weight")
+    is_headless = embeds or all(
         name.endswith("Model") for name in config.items("architectures", str, ["ForCausalLM"])
     )
-    if head is None and not is_bare and not config.flag("tie_word_embeddings", True):
+    if head is None and not is_headless and not config.flag("tie_word_embeddings", True):
         raise ModelError(folder, "missing tensor lm_head.weight, though tie_word_embeddings is false")
-    if head and config.flag("tie_word_embeddings", True) and (embedding is None or _same(head, embedding)):
+    if head and config.flag("tie_word_embeddings", True) and (embedding is None or _equal(head, embedding)):
         tensors["token_embd.weight"] = tensors.pop("output.weight")
     return tensors
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    pieces = ((start, min(start + 1024, a.rows)) for start in range(0, a.rows, 1024))
-    return (a.type, a.shape) == (b.type, b.shape) and all(
-        np.array_equal(a.read(*p), b.read(*p)) for p in pieces
-    )
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if a.type != b.type or a.shape != b.shape:
+        return False
+    spans = ((start, min(start + 1024, a.rows)) for start in range(0, a.rows, 1024))
+    return all(np.array_equal(a.read(*span), b.read(*span)) for span in spans)

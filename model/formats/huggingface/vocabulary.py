@@ -7,6 +7,7 @@ from typing import Any
 from octavo.model.errors import ModelError
 from octavo.model.formats.files import optional_json, read_json, read_text
 from octavo.model.formats.huggingface import sentencepiece
+from octavo.model.formats.huggingface.config import text_config
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
 from octavo.model.weights.checkpoint import Config
 
@@ -43,7 +44,7 @@ def read_vocabulary(folder: Path, path: Path | None = None) -> Vocabulary:
         add_eos=settings.flag("add_eos_token", False),
         end_tokens=frozenset(
             token
-            for each in (config, config.section("text_config"), generation)
+            for each in (config, text_config(config), generation)
             for token in _ids(each, "eos_token_id")
         ),
         chat_templates=_chat_templates(folder, settings),

@@ -8,13 +8,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.families import build_plan
+from octavo.model.families import FAMILIES, build_plan
 from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import weight_types
-from octavo.model.weights.checkpoint import FAMILIES
 from tests.support import gpus, tiny
 from tests.support.backends import FLOAT_ERROR, HALF_CACHE_ERROR, all_logits, logit_error, one_sequence
 
