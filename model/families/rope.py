@@ -11,82 +11,85 @@ from octavo.model.weights.checkpoint import Checkpoint, Config
 
 
 def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_parameters") -> Rope:
-    config, longest = checkpoint.config.section(section), checkpoint.config.size("max_position_embeddings")
-    turned = config.size("rotary_dim", int(head_size * config.number("partial_rotary_factor", 1.0)))
-    if turned % 2 or not 0 < turned <= head_size:
-        raise ModelError(
-            config.source, f"damaged: RoPE cannot turn {turned} elements of a head of {head_size}"
-        )
-    base, magnitude = float(config.number("rope_theta", 10000.0)), 1.0
-    frequencies = base ** (np.arange(0, turned, 2) / -turned)
-    original = config.size("original_max_position_embeddings", longest)
+    """Computes the RoPE that a section of the checkpoint's configuration describes."""
+    config = checkpoint.config.section(section)
+    context = checkpoint.config.size("max_position_embeddings")
+    rotary_dim = config.size("rotary_dim", int(head_size * config.number("partial_rotary_factor", 1.0)))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_size:
+        cause = f"damaged: RoPE cannot turn {rotary_dim} elements of a head of {head_size}"
+        raise ModelError(config.source, cause)
+    base = float(config.number("rope_theta", 10000.0))
+    frequencies = base ** (np.arange(0, rotary_dim, 2) / -rotary_dim)
+    magnitude = 1.0
+    original_context = config.size("original_max_position_embeddings", context)
     match config.text("rope_type", "default"):
         case "default":
             pass
         case "linear":
             frequencies /= config.number("factor", 1.0)
         case "llama3":
-            frequencies *= _llama3_slowdown(frequencies, config)
+            frequencies *= _llama3_scales(frequencies, config)
         case "yarn" if base > 1:
             factor = yarn_factor(checkpoint.config, config)
-            frequencies *= _yarn_slowdown(config, turned, base, original, factor)
+            frequencies *= _yarn_scales(config, rotary_dim, base, original_context, factor)
             magnitude = config.number("attention_factor", _stated_yarn_magnitude(config, factor))
-        case "longrope" if original > 1:
+        case "longrope" if original_context > 1:
+            short, long = _longrope_divisors(checkpoint, config, rotary_dim // 2)
             # transformers switches when a sequence grows long, which would change keys that are cached.
-            is_long = (checkpoint.context_limit or longest) > original
-            frequencies /= _longrope_divisors(checkpoint, config, turned // 2)[is_long]
-            stretch = max(1, config.number("factor", longest / original))
-            magnitude = config.number(
-                "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original))
-            )
+            frequencies /= long if (checkpoint.context_limit or context) > original_context else short
+            factor = max(1, config.number("factor", context / original_context))
+            usual_magnitude = math.sqrt(1 + math.log(factor) / math.log(original_context))
+            magnitude = config.number("attention_factor", usual_magnitude)
         case other:
             cause = f"unsupported RoPE type {other}; Octavo runs default, linear, llama3, yarn and longrope"
             raise ModelError(config.source, cause)
     if "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 scaling
-        frequencies /= _divisors(checkpoint, "rope_freqs.weight", turned // 2)
+        frequencies /= _stored_divisors(checkpoint, "rope_freqs.weight", rotary_dim // 2)
     # GGUF states a factor on the magnitude, where transformers states the magnitude.
     return Rope(frequencies, magnitude * config.number("magnitude_factor", 1.0))
 
 
-def _divisors(checkpoint: Checkpoint, name: str, pairs: int) -> list[float]:
-    return Config(checkpoint.source, {name: checkpoint.tensor(name, pairs).values().tolist()}).numbers(
-        name, pairs
-    )
+def _stored_divisors(checkpoint: Checkpoint, name: str, pairs: int) -> list[float]:
+    """Reads a divisor for each pair from a tensor, and checks them as it would a setting."""
+    divisors = checkpoint.tensor(name, pairs).values().tolist()
+    return Config(checkpoint.source, {name: divisors}).numbers(name, pairs)
 
 
 def _longrope_divisors(checkpoint: Checkpoint, config: Config, pairs: int) -> list[list[float]]:
-    """For a short context, and for a long one."""
+    """Reads the divisors for a short context, and those for a long one."""
+    lengths = ("short", "long")
     if "short_factor" in config:
-        return [config.numbers(f"{length}_factor", pairs) for length in ("short", "long")]
-    return [_divisors(checkpoint, f"rope_factors_{length}.weight", pairs) for length in ("short", "long")]
+        return [config.numbers(f"{length}_factor", pairs) for length in lengths]
+    return [_stored_divisors(checkpoint, f"rope_factors_{length}.weight", pairs) for length in lengths]
 
 
-def _yarn_slowdown(
-    config: Config, turned: int, base: float, original: int, factor: float
+def _yarn_scales(
+    config: Config, rotary_dim: int, base: float, original_context: int, factor: float
 ) -> NDArray[np.float64]:
-    """Like llama3's, but linear in the pair's number."""
+    """Computes the factor on each pair's frequency. It is like llama3's, but linear in the pair's number."""
 
-    def pair_that_turns(times: float) -> float:
-        return turned * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
+    def correction_dim(rotations: float) -> float:
+        """Finds the pair that turns so many times in the original context."""
+        return rotary_dim * math.log(original_context / (2 * math.pi * rotations)) / (2 * math.log(base))
 
-    low, high = (
-        pair_that_turns(config.number("beta_fast", 32)),
-        pair_that_turns(config.number("beta_slow", 1)),
-    )
+    low = correction_dim(config.number("beta_fast", 32))
+    high = correction_dim(config.number("beta_slow", 1))
     if config.flag("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, turned - 1)
-    return np.interp(np.arange(turned // 2), (low, max(high, low + 0.001)), (1.0, 1 / factor))
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rotary_dim - 1)
+    return np.interp(np.arange(rotary_dim // 2), (low, max(high, low + 0.001)), (1.0, 1 / factor))
 
 
 def yarn_factor(model: Config, rope: Config) -> float:
-    """How many times the original context is stretched."""
-    longest = model.size("max_position_embeddings")
-    return rope.number("factor", longest / rope.size("original_max_position_embeddings", longest))
+    """Gives how many times the original context is stretched."""
+    context = model.size("max_position_embeddings")
+    return rope.number("factor", context / rope.size("original_max_position_embeddings", context))
 
 
 def yarn_magnitude(factor: float, mscale: float = 1) -> float:
-    """What YaRN multiplies queries and keys by, unless a configuration says otherwise."""
+    """Gives what YaRN multiplies queries and keys by, unless a configuration says otherwise."""
     return 1 + 0.1 * math.log(max(factor, 1)) * mscale
 
 
@@ -98,8 +101,11 @@ def _stated_yarn_magnitude(config: Config, factor: float) -> float:
     return yarn_magnitude(factor)
 
 
-def _llama3_slowdown(frequencies: NDArray[np.float64], config: Config) -> NDArray[np.float64]:
-    """Pairs that turn often in the original context keep their speed. Slow ones take the whole factor."""
-    turns = frequencies * config.size("original_max_position_embeddings", 8192) / (2 * math.pi)
+def _llama3_scales(frequencies: NDArray[np.float64], config: Config) -> NDArray[np.float64]:
+    """Computes the factor on each pair's frequency.
+
+    Pairs that turn often in the original context keep their speed, and slow ones take the whole factor.
+    """
+    rotations = frequencies * config.size("original_max_position_embeddings", 8192) / (2 * math.pi)
     bounds = config.number("low_freq_factor", 1.0), config.number("high_freq_factor", 4.0)
-    return np.interp(turns, bounds, (1 / config.number("factor", 8.0), 1.0))
+    return np.interp(rotations, bounds, (1 / config.number("factor", 8.0), 1.0))

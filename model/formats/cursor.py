@@ -13,14 +13,16 @@ from octavo.model.formats.files import opened
 
 class Cursor:
     def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
-        self.path, self._data = path, data
-        self.position, self.size = 0, len(data)
+        self.path = path
+        self.position = 0
+        self.size = len(data)
+        self._data = data
 
     def expect(self, size: int) -> None:
+        """Refuses the file unless it has `size` more bytes."""
         if not 0 <= size <= self.size - self.position:
-            raise ModelError(
-                self.path, f"truncated or damaged: it has {self.size:,} bytes, and its header needs more"
-            )
+            cause = f"truncated or damaged: it has {self.size:,} bytes, and its header needs more"
+            raise ModelError(self.path, cause)
 
     def take(self, size: int) -> bytes:
         self.expect(size)
@@ -28,18 +30,20 @@ class Cursor:
         return self._data[self.position - size : self.position]
 
     def numbers(self, code: str, count: int = 1) -> list[Any]:
-        """`code` is one of the struct module's, and the numbers are little-endian."""
+        """Reads little-endian numbers. `code` is one of the struct module's."""
         raw = self.take(count * struct.calcsize(code))
         return list(struct.unpack(f"<{count}{code}", raw))
 
-    def sized(self) -> bytes:
-        """Bytes that follow their own 32-bit length."""
+    def length_prefixed(self) -> bytes:
+        """Reads bytes that follow their own 32-bit length."""
         return self.take(int.from_bytes(self.take(4), "little"))
 
     def strings(self, count: int) -> list[str]:
-        """Each follows its 64-bit length. One loop reads them all, since a vocabulary has so many."""
+        """Reads strings that each follow their 64-bit length, in one loop, since a vocabulary has so many."""
         self.expect(8 * count)
-        data, end, strings = self._data, self.position, []
+        data = self._data
+        end = self.position
+        strings = []
         for _ in range(count):
             start = end + 8
             end = start + int.from_bytes(data[end:start], "little")

@@ -29,7 +29,7 @@ def opened(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a BOM. Lines end as in a file that Python opened as text."""
+    """Reads UTF-8, with or without a BOM. Lines end as in a file that Python opened as text."""
     with opened(path) as file:
         return _decode(path, file.read()).replace("\r\n", "\n")
 
@@ -40,6 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def optional_json(path: Path) -> Config:
+    """Reads a file of settings. One that does not exist has none."""
     return Config(path, read_json(path) if path.exists() else {})
 
 

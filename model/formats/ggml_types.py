@@ -8,22 +8,37 @@ import numpy as np
 from octavo.model.errors import ModelError
 from octavo.model.weights.types import WEIGHT_TYPES, WeightType
 
-_NAMES = {0: "F32", 1: "F16", 30: "BF16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0"}
-_NAMES |= {10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS"}
+_NAMES = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    8: "Q8_0",
+    10: "Q2_K",
+    11: "Q3_K",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+    20: "IQ4_NL",
+    23: "IQ4_XS",
+    30: "BF16",
+}
 
 
 def weight_type(source: Path, tensor: str, number: int) -> WeightType:
-    """One that is not in WEIGHT_TYPES must be converted before a back end sees it."""
-    kind = WEIGHT_TYPES[_NAMES[number]] if number in _NAMES else _borrowed(number)
+    """Looks up a type. One that is not in WEIGHT_TYPES must be converted before a back end sees it."""
+    kind = WEIGHT_TYPES[_NAMES[number]] if number in _NAMES else _decoded_by_gguf(number)
     if kind is None:
-        raise ModelError(
-            source, f"unsupported type number {number} of {tensor}; use a file such as Q4_K_M or Q8_0"
-        )
+        cause = f"unsupported type number {number} of {tensor}; use a file such as Q4_K_M or Q8_0"
+        raise ModelError(source, cause)
     return kind
 
 
 @cache
-def _borrowed(number: int) -> WeightType | None:
+def _decoded_by_gguf(number: int) -> WeightType | None:
+    """Wraps a type that Octavo lacks, if the gguf package can decode it."""
     import gguf  # slow to import, and most files have no need of it
 
     try:

@@ -9,7 +9,7 @@ from octavo.model.weights.tensor import Tensor
 
 
 def reordered(tensors: dict[str, Tensor], config: Config, *, interleave: bool = False) -> dict[str, Tensor]:
-    """From interleaved to half-split, or the other way. Whole rows move, so nothing is decoded."""
+    """Reorders Q and K from interleaved to half-split, or back. Whole rows move, so nothing is decoded."""
     q_heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", q_heads)
     # For each module: how many heads it has, and how many of them, from the first on, RoPE turns.
@@ -20,16 +20,17 @@ def reordered(tensors: dict[str, Tensor], config: Config, *, interleave: bool = 
     }
     result = dict(tensors)
     for name, tensor in tensors.items():
-        if layout := layouts.get(name.split(".")[-2:][0]):
+        module = name.rpartition(".")[0].rpartition(".")[2]
+        if layout := layouts.get(module):
             order = _half_split_order(tensor, config, *layout)
             result[name] = tensor.select(np.argsort(order) if interleave else order)
     return result
 
 
-def _half_split_order(tensor: Tensor, config: Config, heads: int, turned_heads: int) -> NDArray[np.intp]:
+def _half_split_order(tensor: Tensor, config: Config, heads: int, rotary_heads: int) -> NDArray[np.intp]:
     if len(tensor.shape) > 2 or tensor.shape[0] % (2 * heads):
         raise ModelError(config.source, f"damaged: tensor {tensor.name} does not divide into {heads} heads")
     rows = np.arange(tensor.shape[0]).reshape(heads, -1)
-    turned = config.section("rope_parameters").size("rotary_dim", rows.shape[1])
-    split = np.hstack([rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:]])
-    return np.vstack([split[:turned_heads], rows[turned_heads:]]).ravel()
+    rotary_dim = config.section("rope_parameters").size("rotary_dim", rows.shape[1])
+    split = np.hstack([rows[:, :rotary_dim:2], rows[:, 1:rotary_dim:2], rows[:, rotary_dim:]])
+    return np.vstack([split[:rotary_heads], rows[rotary_heads:]]).ravel()

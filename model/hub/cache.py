@@ -35,19 +35,19 @@ _PULL = "`octavo pull` fetches it"
 def cached(name: HubName) -> Located:
     """Finds the model at its revision, or raises the cause for which that snapshot does not serve."""
     named = refs(name.repository)
-    faults = []
+    failures = []
     for snapshot in _candidates(name):
         try:
-            located = _read(name, snapshot)
-        except ModelError as fault:
-            faults.append(fault)
+            located = _locate(name, snapshot)
+        except ModelError as error:
+            failures.append(error)
             continue
         if name.revision in named and named[name.revision] != snapshot.name:
             note = f"The cache lacks this model at {name.revision}, so this is commit {snapshot.name[:8]}."
             return replace(located, notes=(*located.notes, note))
         return located
-    if faults:
-        raise faults[0]
+    if failures:
+        raise failures[0]
     if others := sorted(named.keys() - {name.revision}):
         cause = f"the cache has {', '.join(others)} but not {name.revision}; give --revision, or {_PULL}"
     elif name.revision != MAIN:
@@ -120,6 +120,7 @@ def record_absent(repository: str, commit: str, files: Collection[str]) -> None:
 
 
 def _candidates(name: HubName) -> list[Path]:
+    """Lists the snapshots that may serve a name, the best first."""
     everything = snapshots(name.repository)
     commit = commit_of(name)
     exact = [snapshot for snapshot in everything if snapshot.name == commit]
@@ -131,7 +132,8 @@ def _candidates(name: HubName) -> list[Path]:
     return exact + [snapshot for snapshot in everything if snapshot.name not in named]
 
 
-def _read(name: HubName, snapshot: Path) -> Located:
+def _locate(name: HubName, snapshot: Path) -> Located:
+    """Finds the model in one snapshot, or raises what that snapshot lacks."""
     files = files_in(snapshot)
     is_absent = partial(_is_marked_absent, name.repository, snapshot.name)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from octavo.model.errors import ModelError
 from octavo.model.formats.gguf import choice as gguf_choice
-from octavo.model.formats.huggingface import reader as huggingface
 from octavo.model.formats.huggingface.config import read_config
+from octavo.model.formats.huggingface.reader import pickled, shard_names
 from octavo.model.formats.huggingface.vocabulary import DEFINITIONS
 from octavo.model.hub.names import HubName
 
@@ -36,15 +36,14 @@ def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -
         return _gather_gguf(name, files, need)
     if ADAPTER in files and not has_safetensors:
         need(ADAPTER)
-        raise ModelError(
-            name.text, f"unsupported: it is an adapter ({ADAPTER}); merge it into its base model"
-        )
+        cause = f"unsupported: it is an adapter ({ADAPTER}); merge it into its base model"
+        raise ModelError(name.text, cause)
     folder = need("config.json").parent
     read_config(folder)  # refuses before the long download
     if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
-        raise huggingface.pickled(name.text)
+        raise pickled(name.text)
     is_sharded = INDEX in files and WEIGHTS not in files
-    weights = huggingface.shard_names(need(INDEX)) if is_sharded else [WEIGHTS]
+    weights = shard_names(need(INDEX)) if is_sharded else [WEIGHTS]
     definition = next((file for file in DEFINITIONS if file in files), DEFINITIONS[0])
     needed = [definition, *sorted(filter(OPTIONAL.fullmatch, files)), *weights]
     # The weights come last, so that a download that has them all is complete. One that is not there comes

@@ -60,6 +60,7 @@ def _carry_over(repository: str, commit: str, files: Collection[str]) -> None:
 
 @contextmanager
 def _explained(name: HubName) -> Iterator[None]:
+    """Turns whatever the hub's library raises into a `ModelError` that says what to do."""
     try:
         yield
     except ModelError:

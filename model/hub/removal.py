@@ -23,11 +23,11 @@ class Removal:
 
     @property
     def bytes(self) -> int:
-        """The room that it frees."""
+        """Gives the room that the removal frees."""
         return self.strategy.expected_freed_size
 
     def carry_out(self) -> None:
-        """Raises OSError if anything stays."""
+        """Deletes the files, and raises OSError if any stays."""
         strategy = self.strategy
         blobs = strategy.blobs.union(*(folder.glob("blobs/*") for folder in strategy.repos))
         # The store knows only of the links that the library made, and not of those in a copied folder.
@@ -87,6 +87,7 @@ def _revision(name: HubName, repository: CachedRepoInfo) -> CachedRevisionInfo:
 
 
 def _shared_with_others(blobs: frozenset[Path]) -> set[Path]:
+    """Finds the blobs that link to a file in the shared store which some other blob still needs."""
     links = {path for path in Path(constants.HF_HUB_CACHE).resolve().glob("*/blobs/*") if path.is_symlink()}
     kept = {link.resolve() for link in links - blobs}
     return {link for link in links & blobs if link.resolve() in kept}

@@ -157,7 +157,9 @@ def random_model(family, settings, kind=AutoModelForCausalLM):
 
 
 def random_models():
-    saved, expected, tokens = {}, {}, tiny.tokens(50)
+    saved = {}
+    expected = {}
+    tokens = tiny.tokens(50)
     for case, (family, settings) in CASES.items():
         model, saved[case] = random_model(family, settings)
         expected[case] = logits(model, tokens)[:, ::10].numpy()
@@ -193,10 +195,8 @@ def real_encoders():
     def inputs(name, *texts):
         return transformers.AutoTokenizer.from_pretrained(name)(*texts, return_tensors="pt")
 
-    embedder, ranker = (
-        load(MINILM, transformers.AutoModel),
-        load(RERANKER, transformers.AutoModelForSequenceClassification),
-    )
+    embedder = load(MINILM, transformers.AutoModel)
+    ranker = load(RERANKER, transformers.AutoModelForSequenceClassification)
     means = [embedder(**inputs(MINILM, text)).last_hidden_state[0].mean(0) for text in TEXTS[:4]]
     scores = [ranker(**inputs(RERANKER, QUERY, text)).logits[0, 0] for text in TEXTS[:4]]
     np.savez_compressed(
@@ -205,10 +205,12 @@ def real_encoders():
 
 
 def real_models():
-    saved, expected = {}, {}
+    saved = {}
+    expected = {}
     for name in (SMOLLM, GPT2):
         # AutoTokenizer would drop the splitting of digits that SmolLM2's tokenizer.json asks for.
-        model, tokenizer = load(name), PreTrainedTokenizerFast.from_pretrained(name)
+        model = load(name)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
         saved[name] = facts = {"ids": [tokenizer.encode(text) for text in TEXTS], "greedy": []}
         for prompt in PROMPTS:
             inputs = tokenizer(prompt, return_tensors="pt")
@@ -221,7 +223,8 @@ def real_models():
             facts["chats"] = rendered["input_ids"]
         top = logits(model, tokenizer.encode(PASSAGE)).log_softmax(-1).topk(32)
         key = name.partition("/")[2]
-        expected[f"{key}.tokens"], expected[f"{key}.logprobs"] = top.indices.int().numpy(), top.values.numpy()
+        expected[f"{key}.tokens"] = top.indices.int().numpy()
+        expected[f"{key}.logprobs"] = top.values.numpy()
     write_lines("real.json", saved)
     np.savez_compressed(tiny.GOLDEN / "real.npz", **expected)
 

@@ -98,7 +98,8 @@ def _fused(tensors):
 
 def vocabulary_keys(added):
     """The small tokenizer's keys, with more pieces. `added` gives the type of each."""
-    keys, made = gguf.Keys.Tokenizer, tiny.tokenizer()
+    keys = gguf.Keys.Tokenizer
+    made = tiny.tokenizer()
     pieces = [made.id_to_token(token) for token in range(made.get_vocab_size())]
     types = [gguf.TokenType.CONTROL if p in tiny.CONTROL_TOKENS else gguf.TokenType.NORMAL for p in pieces]
     pieces += added

@@ -9,7 +9,11 @@ import numpy as np
 from tests.support import tiny
 from tests.support.gguf_files import interleaved
 
-WIDTH, LAYERS, HEADS, KV_HEADS, CONTEXT = 64, 2, 2, 1, 128
+WIDTH = 64
+LAYERS = 2
+HEADS = 2
+KV_HEADS = 1
+CONTEXT = 128
 PIECES = [b" ", b"a", b"b", b" a", b"ab", b" ab", *(b"#%d" % n for n in range(tiny.VOCAB_SIZE - 265))]
 MODULES = {  # llama2.c's order of the matrices, with each one's name at Hugging Face
     "attention.wq": "self_attn.q_proj",
@@ -69,7 +73,8 @@ def write_folder(folder, tensors, eps, encode=lambda values: {"": ("F32", values
     tiny.edit_json(
         tiny.write_model(folder) / "config.json", **sizes, intermediate_size=hidden, rope_parameters=None
     )
-    header, data = {}, b""
+    header = {}
+    data = b""
     for name, values in tensors.items():
         for suffix, (dtype, shape, raw) in encode(values).items():
             offsets = [len(data), len(data) + raw.nbytes]
@@ -109,13 +114,13 @@ def write_jlama(folder, tensors, kind):
 def _records(with_scores, fixed):
     pieces = enumerate([*fixed, *PIECES])
     return [
-        (struct.pack("<f", -token) * with_scores, struct.pack("<I", len(piece)) + piece)
+        (struct.pack("<f", -token) if with_scores else b"", struct.pack("<I", len(piece)) + piece)
         for token, piece in pieces
     ]
 
 
 def write_ggml(path, tensors, magic=b"tjgg", version=3, kind="F32"):
-    data = magic + struct.pack("<I", version) * bool(version)
+    data = magic + struct.pack("<I", version) if version else magic
     data += struct.pack("<7I", tiny.VOCAB_SIZE, WIDTH, 256, HEADS, LAYERS, WIDTH // HEADS, 0)
     fixed = [" ⁇ ".encode(), b"", b"", *(bytes([byte]) for byte in range(256))]
     data += b"".join(piece + score for score, piece in _records(version > 0, fixed))
@@ -123,7 +128,8 @@ def write_ggml(path, tensors, magic=b"tjgg", version=3, kind="F32"):
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
         data += struct.pack(f"<3I{values.ndim}I", values.ndim, len(name) + 7, stored, *values.shape[::-1])
         data += f"{name}.weight".encode()
-        data += bytes(-len(data) % 32 * (magic == b"tjgg"))
+        if magic == b"tjgg":
+            data += bytes(-len(data) % 32)
         raw = gguf.quantize(values, stored)
         if stored.name.startswith("Q") and version < 3:
             raw = _old_blocks(raw.reshape(values.size // 32, -1), stored.name, version)
@@ -142,12 +148,14 @@ def _old_blocks(blocks, kind, version):
 
 def write_llama2c(path, tensors, version, group=32):
     """Every weight is a whole number of steps of 1/128, so version 2 loses nothing where they fit in int8."""
-    tensors, tied = _rotated(tensors), "output" not in tensors
+    tensors = _rotated(tensors)
+    tied = "output" not in tensors
 
     def layers(*modules):
         return [tensors[f"layers.{n}.{module}"] for module in modules for n in range(LAYERS)]
 
-    matrices, head = list(MODULES), [] if tied else [tensors["output"]]
+    matrices = list(MODULES)
+    head = [] if tied else [tensors["output"]]
     sizes = [
         WIDTH,
         len(tensors["layers.0.feed_forward.w1"]),
@@ -159,14 +167,15 @@ def write_llama2c(path, tensors, version, group=32):
     ]
     if version == 0:
         sizes[5] *= 1 if tied else -1
-        data, angles = struct.pack("<7i", *sizes), np.zeros(CONTEXT * WIDTH // HEADS, np.float32)
+        data = struct.pack("<7i", *sizes)
+        angles = np.zeros(CONTEXT * WIDTH // HEADS, np.float32)
         order = [
             tensors["tok_embeddings"],
             *layers("attention_norm", *matrices[:4], "ffn_norm", *matrices[4:]),
         ]
         order += [tensors["norm"], angles, *head]
     else:
-        data = (b"24ka" + struct.pack("<8i?i", version, *sizes, tied, group * (version == 2))).ljust(
+        data = (b"24ka" + struct.pack("<8i?i", version, *sizes, tied, group if version == 2 else 0)).ljust(
             256, b"\0"
         )
         order = [*layers(*NORMS), tensors["norm"], tensors["tok_embeddings"], *layers(*matrices), *head]
@@ -184,5 +193,6 @@ def write_llama2c(path, tensors, version, group=32):
 def write_tokenizer_bin(path, variant="current"):
     spelt = [(f"<0x{byte:02X}>" if variant == "current" else chr(byte)).encode() for byte in range(256)]
     records = _records(variant != "earliest", [b"<unk>", b"\n<s>\n", b"\n</s>\n", *spelt])
-    path.write_bytes(struct.pack("<I", 6) * (variant != "earliest") + b"".join(map(b"".join, records)))
+    header = b"" if variant == "earliest" else struct.pack("<I", 6)
+    path.write_bytes(header + b"".join(map(b"".join, records)))
     return path

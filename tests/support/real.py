@@ -1,7 +1,9 @@
 """The public models that tests download, and the texts that they are tried on."""
 
-SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 QUERY = "How many leaves does a sheet make?"
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a harbour town,"]

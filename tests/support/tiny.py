@@ -42,7 +42,8 @@ def weight(name, shape, family=""):
 def tokenizer():
     pieces = [*CONTROL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     made = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, MERGES))
-    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = decoders.ByteLevel()
     made.add_special_tokens(CONTROL_TOKENS)
     return made
 

@@ -27,9 +27,9 @@ def models(files: Collection[str]) -> list[str]:
     """Lists the GGUF files that are models, a split one by its first part."""
     named = [file for file in sorted(files) if file.endswith(".gguf") and is_first_part(file)]
     # macOS leaves a hidden ._NAME beside each file on some disks.
-    plain = [file for file in named if "mmproj" not in file.lower() and not _name(file).startswith(".")]
+    visible = [file for file in named if "mmproj" not in file.lower() and not _name(file).startswith(".")]
     # With nothing for it to accompany, such a file may be a model that only has an odd name.
-    return [file for file in plain if not _is_companion(file)] or plain
+    return [file for file in visible if not _is_companion(file)] or visible
 
 
 def weight_type(file: str) -> str | None:
@@ -79,6 +79,7 @@ def _tagged(tag: str, candidates: list[str], files: Collection[str]) -> list[str
 
 
 def _nearest(candidates: list[str]) -> list[str]:
+    """Picks the files of the usual type, or else of the nearest type that there is."""
     if usual := _tagged(USUAL_TYPE, candidates, ()):
         return usual
     offered = {weight_type(file) for file in candidates}

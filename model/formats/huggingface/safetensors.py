@@ -14,17 +14,22 @@ _TYPES = {kind.name: kind for kind in (F32, F16, BF16)} | jlama.TYPES
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
-def read_tensors(path: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
-    """Tensors whose names match `skip` are left out, whatever their type."""
+def read_tensors(path: Path, ignored: re.Pattern[str]) -> dict[str, Tensor]:
+    """Reads a file's tensors by name. Those that match `ignored` are left out, whatever their type."""
     with opened(path) as file:
-        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        length = int.from_bytes(file.read(8), "little")
+        size = path.stat().st_size
         if length > _LONGEST_HEADER or file.peek()[:1] not in b"{":
             raise ModelError(path, "damaged: not a safetensors file")
         if 8 + length > size:
             raise ModelError(path, f"truncated: it has {size:,} bytes, and ends inside its header")
         header = parse_json(path, file.read(length))
     header.pop("__metadata__", None)
-    return {name: _tensor(path, 8 + length, name, e) for name, e in header.items() if not skip.search(name)}
+    return {
+        name: _tensor(path, 8 + length, name, entry)
+        for name, entry in header.items()
+        if not ignored.search(name)
+    }
 
 
 def _tensor(path: Path, data_start: int, name: str, entry: Any) -> Tensor:

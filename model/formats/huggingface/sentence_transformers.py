@@ -1,4 +1,4 @@
-"""What a folder says of how to read embeddings and scores off its model."""
+"""Reads how a folder's model pools its embeddings and scores its labels."""
 
 from pathlib import Path
 
@@ -13,21 +13,21 @@ def read_readout(folder: Path, config: Config) -> Readout:
     modules = _modules(folder / "modules.json")
     names = config.section("id2label")
     labels = tuple(names.text(str(number)) for number in range(len(names.values)))
-    pooling = (
-        _pooling(optional_json(folder / modules["Pooling"] / "config.json")) if "Pooling" in modules else None
-    )
+    pooling = None
+    if "Pooling" in modules:
+        pooling = _pooling(optional_json(folder / modules["Pooling"] / "config.json"))
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ModelError(
-            folder / "modules.json", f"unsupported module {min(others)}; Octavo only pools and normalizes"
-        )
-    return Readout(pooling, "Normalize" in modules or pooling is None, labels, _squash(config))
+        cause = f"unsupported module {min(others)}; Octavo only pools and normalizes"
+        raise ModelError(folder / "modules.json", cause)
+    return Readout(pooling, "Normalize" in modules or pooling is None, labels, _score_activation(config))
 
 
 def _modules(path: Path) -> dict[str, str]:
-    """Each module's folder, by its class."""
-    listed = Config(
-        path, parse_json(path, f'{{"modules": {read_text(path)}}}'.encode()) if path.exists() else {}
-    )
+    """Maps the class of each module to its folder."""
+    if not path.exists():
+        return {}
+    # The file holds a list, and the JSON reader takes only an object.
+    listed = Config(path, parse_json(path, f'{{"modules": {read_text(path)}}}'.encode()))
     modules = (Config(path, module) for module in listed.items("modules", dict, []))
     return {module.text("type").rpartition(".")[2]: Path(module.text("path", "")).name for module in modules}
 
@@ -37,16 +37,15 @@ def _pooling(config: Config) -> str:
     chosen = [mode for mode in modes.values if modes.flag(mode, False)] or [config.text("pooling_mode")]
     pooling = _POOLINGS.get(chosen[0], chosen[0])
     if len(chosen) > 1 or pooling not in _POOLINGS.values():
-        raise ModelError(
-            config.source, f"unsupported pooling {' + '.join(chosen)}; Octavo has mean, cls and last"
-        )
+        cause = f"unsupported pooling {' + '.join(chosen)}; Octavo has mean, cls and last"
+        raise ModelError(config.source, cause)
     return pooling
 
 
-def _squash(config: Config) -> str | None:
-    old = config.text("sbert_ce_default_activation_function", "")
-    function = config.section("sentence_transformers").text("activation_fn", old).rpartition(".")[2]
+def _score_activation(config: Config) -> str | None:
+    """Finds the function that turns a classifier's logits into scores, if the configuration names one."""
+    old_spelling = config.text("sbert_ce_default_activation_function", "")
+    function = config.section("sentence_transformers").text("activation_fn", old_spelling).rpartition(".")[2]
+    by_function = {"Identity": "none", "Sigmoid": "sigmoid"}
     by_problem = {"regression": "none", "multi_label_classification": "sigmoid"}
-    return {"Identity": "none", "Sigmoid": "sigmoid"}.get(function) or by_problem.get(
-        config.text("problem_type", "")
-    )
+    return by_function.get(function) or by_problem.get(config.text("problem_type", ""))

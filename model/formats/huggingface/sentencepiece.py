@@ -8,8 +8,23 @@ from octavo.model.errors import ModelError
 from octavo.model.formats.files import opened
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
-_BPE = 2
+# The numbers of the fields: of the model, of a piece, of the trainer and of the normalizer.
+_PIECE = 1
+_TRAINER = 2
+_NORMALIZER = 3
+_TEXT = 1
+_SCORE = 2
+_TYPE = 3
+_MODEL_TYPE = 3
+_PRECOMPILED_CHARSMAP = 2
+_ADD_DUMMY_PREFIX = 3
+
+_BPE = 2  # a model type
+
+# Wire types.
+_VARINT = 0
+_LENGTH_PREFIXED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 def read_table(path: Path) -> PieceTable:
@@ -18,40 +33,47 @@ def read_table(path: Path) -> PieceTable:
     try:
         fields = list(_fields(data))
         entries = [dict(_fields(value)) for number, value in fields if number == _PIECE]
-        trainer, normalizer = (dict(_fields(dict(fields)[number])) for number in (_TRAINER, _NORMALIZER))
+        trainer = dict(_fields(dict(fields)[_TRAINER]))
+        normalizer = dict(_fields(dict(fields)[_NORMALIZER]))
         table = PieceTable(
             "llama",
-            pieces=[entry[1].decode() for entry in entries],
-            types=[entry.get(3, bytes([PieceType.NORMAL]))[0] for entry in entries],
-            scores=[struct.unpack("<f", entry.get(2, bytes(4)))[0] for entry in entries],
-            add_space_prefix=normalizer.get(3) != b"\0",
+            pieces=[entry[_TEXT].decode() for entry in entries],
+            types=[entry.get(_TYPE, bytes([PieceType.NORMAL]))[0] for entry in entries],
+            scores=[struct.unpack("<f", entry.get(_SCORE, bytes(4)))[0] for entry in entries],
+            add_space_prefix=normalizer.get(_ADD_DUMMY_PREFIX) != b"\0",
         )
     except (IndexError, KeyError, ValueError, struct.error):
         raise ModelError(path, "truncated, or not a SentencePiece model; use a tokenizer.json") from None
-    if trainer.get(3) != bytes([_BPE]) or normalizer.get(2):
+    if trainer.get(_MODEL_TYPE) != bytes([_BPE]) or normalizer.get(_PRECOMPILED_CHARSMAP):
         raise ModelError(path, "unsupported: not BPE, or it normalizes text; use a tokenizer.json")
     return table
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and bytes. An integer stays encoded, which below 128 is its one byte."""
-    at = 0
-    while at < len(data):
-        key, at = _integer(data, at)
-        if key & 7 == 2:
-            size, at = _integer(data, at)
+    """Yields each field's number and bytes. An integer stays encoded, which below 128 is its one byte."""
+    position = 0
+    while position < len(data):
+        key, position = _varint(data, position)
+        wire_type = key & 7
+        if wire_type == _LENGTH_PREFIXED:
+            size, position = _varint(data, position)
+        elif wire_type == _VARINT:
+            size = _varint(data, position)[1] - position
         else:
-            size = _integer(data, at)[1] - at if key & 7 == 0 else {1: 8, 5: 4}[key & 7]
-        if at + size > len(data):
+            size = _FIXED_SIZES[wire_type]
+        if position + size > len(data):
             raise IndexError
-        yield key >> 3, data[at : at + size]
-        at += size
+        yield key >> 3, data[position : position + size]
+        position += size
 
 
-def _integer(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Decodes an integer, and also returns the position after it."""
     value = 0
     for shift in range(0, 70, 7):
-        value, at = value | (data[at] & 127) << shift, at + 1
-        if data[at - 1] < 128:
-            return value, at
+        byte = data[position]
+        position += 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, position
     raise ValueError

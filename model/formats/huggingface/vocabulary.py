@@ -1,4 +1,4 @@
-"""The tokenizer files of a Hugging Face folder."""
+"""Reads the tokenizer files of a Hugging Face folder."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,27 +12,28 @@ from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary,
 from octavo.model.weights.checkpoint import Config
 
 DEFINITIONS = ("tokenizer.json", "tokenizer.model", "vocab.txt")  # the first that exists counts
-_BERT_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
-_MOST_TOKENS = 1 << 22
+_WORD_PIECE_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
+_MAX_TOKENS = 1 << 22
 
 
 def read_vocabulary(folder: Path, path: Path | None = None) -> Vocabulary:
-    """`path` is the file that defines the tokens, if it is not the usual one."""
+    """Reads a folder's tokenizer. `path` is the file that defines the tokens, if it is not the usual one."""
     settings = optional_json(folder / "tokenizer_config.json")
-    config, generation = (optional_json(folder / name) for name in ("config.json", "generation_config.json"))
+    config = optional_json(folder / "config.json")
+    generation = optional_json(folder / "generation_config.json")
     roles = {}
     for key, value in {**optional_json(folder / "special_tokens_map.json").values, **settings.values}.items():
         text = value.get("content") if isinstance(value, dict) else value
         if key.endswith("_token") and isinstance(text, str):
             roles[key] = text
-    path = path or next(
-        (folder / name for name in DEFINITIONS if (folder / name).exists()), folder / DEFINITIONS[0]
-    )
+    if path is None:
+        path = folder / next((name for name in DEFINITIONS if (folder / name).exists()), DEFINITIONS[0])
     definition: dict[str, Any] | PieceTable
     if path.suffix == ".model":
         definition = _with_added_tokens(sentencepiece.read_table(path), settings)
     elif path.suffix == ".txt":
-        definition, roles = _word_pieces(path, settings), _BERT_ROLES | roles
+        definition = _word_pieces(path, settings)
+        roles = _WORD_PIECE_ROLES | roles
     else:
         definition = read_json(path)
     return Vocabulary(
@@ -52,6 +53,7 @@ def read_vocabulary(folder: Path, path: Path | None = None) -> Vocabulary:
 
 
 def _with_added_tokens(table: PieceTable, settings: Config) -> PieceTable:
+    """Extends a SentencePiece table with the tokens that transformers keeps in files of its own."""
     listed = optional_json(settings.source.with_name("added_tokens.json"))
     added = {listed.size(text): (text, True) for text in listed.values}
     entries = settings.section("added_tokens_decoder")
@@ -61,13 +63,15 @@ def _with_added_tokens(table: PieceTable, settings: Config) -> PieceTable:
         added[int(key[:9])] = entry.text("content"), entry.flag("special", True)
         if entry.flag("rstrip", False):
             strips_after.add(entry.text("content"))
-    if max(added, default=0) >= _MOST_TOKENS:
+    if max(added, default=0) >= _MAX_TOKENS:
         raise ModelError(settings.source, f"damaged: an added token has the id {max(added):,}")
     more = max(0, max(added, default=0) + 1 - len(table.pieces))
-    pieces, types = table.pieces + [""] * more, table.types + [PieceType.UNUSED] * more
+    pieces = table.pieces + [""] * more
+    types = table.types + [PieceType.UNUSED] * more
     for token, (text, special) in added.items():
         if types[token] != PieceType.UNKNOWN:
-            pieces[token], types[token] = text, PieceType.CONTROL if special else PieceType.USER_DEFINED
+            pieces[token] = text
+            types[token] = PieceType.CONTROL if special else PieceType.USER_DEFINED
     return replace(
         table,
         pieces=pieces,
@@ -78,7 +82,9 @@ def _with_added_tokens(table: PieceTable, settings: Config) -> PieceTable:
 
 
 def _word_pieces(path: Path, settings: Config) -> PieceTable:
-    words, controls = read_text(path).removesuffix("\n").split("\n"), _BERT_ROLES.values()
+    """Reads a vocab.txt, which has a line for each piece."""
+    words = read_text(path).removesuffix("\n").split("\n")
+    controls = _WORD_PIECE_ROLES.values()
     pieces = [word if word in controls else word_piece(word) for word in words]
     types: list[int] = [PieceType.CONTROL if word in controls else PieceType.NORMAL for word in words]
     return PieceTable(
@@ -96,7 +102,7 @@ def _ids(config: Config, key: str) -> list[int]:
 
 
 def _chat_templates(folder: Path, settings: Config) -> dict[str, str]:
-    """By name, from the first that has any of chat_template.jinja, chat_template.json and the settings."""
+    """Reads the templates by name, from chat_template.jinja, or chat_template.json, or the settings."""
     if (path := folder / "chat_template.jinja").exists():
         others = sorted(folder.glob("additional_chat_templates/*.jinja"))
         return {"default": read_text(path)} | {other.stem: read_text(other) for other in others}

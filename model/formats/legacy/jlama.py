@@ -18,7 +18,7 @@ TYPES = {
 
 
 def with_scales(folder: Path, tensors: list[Tensor]) -> list[Tensor]:
-    """Other files' tensors pass through unchanged."""
+    """Joins each quantized tensor with its scales. Other files' tensors pass through unchanged."""
     named = {tensor.name: tensor for tensor in tensors}
     if not any(tensor.type.name in TYPES for tensor in tensors):
         return tensors
@@ -39,6 +39,6 @@ def _joined(folder: Path, integers: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def _as_vector(tensor: Tensor) -> Tensor:
-    """Jlama writes a vector as a matrix of one row. A classifier of one label really is one."""
+    """Restores a vector, which Jlama writes as a matrix of one row. A classifier of one label is a matrix."""
     is_vector = tensor.rows == 1 and not tensor.name.endswith("classifier.weight")
     return replace(tensor, shape=(tensor.columns,)) if is_vector else tensor

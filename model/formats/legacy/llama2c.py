@@ -40,7 +40,7 @@ class _Header:
 
 
 def is_plausible(start: bytes) -> bool:
-    """Version 0 has no magic: it starts with seven sizes that must fit together."""
+    """Tells whether `start` is seven sizes that fit together. Version 0 has no other magic."""
     if len(start) < 28:
         return False
     width, hidden, layers, heads, kv_heads, vocabulary, context = np.frombuffer(start[:28], "<i4").tolist()
@@ -50,7 +50,8 @@ def is_plausible(start: bytes) -> bool:
 
 def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     header = _header(path)
-    tensors, offset = {}, 256 if header.version else 28
+    tensors = {}
+    offset = 256 if header.version else 28
     for name, shape in _layout(header):
         if header.group and len(shape) == 2:
             tensors[name], size = _quantized(name, shape, path, offset, header.group)
@@ -59,10 +60,9 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
             size = tensors[name].nbytes
         offset += size
     if offset != path.stat().st_size:
-        raise ModelError(
-            path, f"damaged: its header implies {offset:,} bytes, but it has {path.stat().st_size:,}"
-        )
-    tensors.pop("angles", None)
+        cause = f"damaged: its header implies {offset:,} bytes, but it has {path.stat().st_size:,}"
+        raise ModelError(path, cause)
+    tensors.pop("freq_cis", None)  # RoPE's table, which the plan computes
     sizes = dict(zip(_SETTINGS, header.sizes, strict=True))
     config = Config(path, {"model_type": "llama", "rms_norm_eps": 1e-5, **sizes})
     vocabulary = vocabulary or read_vocabulary(_tokenizer_beside(path, sizes["vocab_size"]))
@@ -72,10 +72,11 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
 def read_vocabulary(path: Path) -> Vocabulary:
     with cursor_in(path) as cursor:
         has_scores = cursor.take(9)[4:] != b"<unk>"  # only the earliest variant starts with its first piece
-        cursor.position, records = 4 * has_scores, []
+        cursor.position = 4 if has_scores else 0
+        records = []
         while cursor.position < cursor.size:
             score = cursor.numbers("f")[0] if has_scores else None
-            records.append((cursor.sized(), score))
+            records.append((cursor.length_prefixed(), score))
     return llama_vocabulary(path, records)
 
 
@@ -93,39 +94,48 @@ def _header(path: Path) -> _Header:
             raise ModelError(path, f"unsupported version {version} of llama2.c's format")
         cursor.position = 8 if version else 0
         raw = cursor.take(28)
-        tied, group = (cursor.numbers("?")[0], cursor.numbers("i")[0]) if version else (None, 0)
+        tied = cursor.numbers("?")[0] if version else None
+        group = cursor.numbers("i")[0] if version else 0
     if not is_plausible(raw) or (version == 2 and group < 1):
         raise ModelError(path, "damaged: the sizes in its header do not fit together")
     sizes = np.frombuffer(raw, "<i4").tolist()
-    return _Header(
-        version or 0, list(map(abs, sizes)), sizes[5] > 0 if tied is None else tied, group * (version == 2)
-    )
+    if tied is None:  # version 0 negates the vocabulary's size if the model has a head of its own
+        tied = sizes[_SETTINGS.index("vocab_size")] > 0
+    return _Header(version or 0, list(map(abs, sizes)), tied, group if version == 2 else 0)
 
 
 def _layout(header: _Header) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yields each tensor's name and shape, in the file's order."""
     width, hidden, layers, heads, kv_heads, vocabulary, context = header.sizes
-    kv_width = width // heads * kv_heads
-    shapes = {"attn_q": (width, width), "attn_k": (kv_width, width), "attn_v": (kv_width, width)}
-    shapes |= {"attn_output": (width, width), "ffn_gate": (hidden, width), "ffn_down": (width, hidden)}
-    shapes |= {"ffn_up": (hidden, width), "token_embd": (vocabulary, width), "output": (vocabulary, width)}
-    attention, feed_forward = "attn_q attn_k attn_v attn_output", "ffn_gate ffn_down ffn_up"
+    head_size = width // heads
+    attention = {
+        "attn_q": (width, width),
+        "attn_k": (kv_heads * head_size, width),
+        "attn_v": (kv_heads * head_size, width),
+        "attn_output": (width, width),
+    }
+    feed_forward = {"ffn_gate": (hidden, width), "ffn_down": (width, hidden), "ffn_up": (hidden, width)}
+    matrices = attention | feed_forward | {"token_embd": (vocabulary, width), "output": (vocabulary, width)}
     if header.version:
-        order = f"attn_norm ffn_norm output_norm token_embd {attention} {feed_forward}"
+        order = ["attn_norm", "ffn_norm", "output_norm", "token_embd", *attention, *feed_forward]
     else:
-        order = f"token_embd attn_norm {attention} ffn_norm {feed_forward} output_norm angles"
-    for module in order.split() + ["output"] * (not header.tied):
-        shape = shapes.get(module, (width,))
-        if module.startswith(("attn", "ffn")):
+        order = ["token_embd", "attn_norm", *attention, "ffn_norm", *feed_forward, "output_norm", "freq_cis"]
+    if not header.tied:
+        order.append("output")
+    for module in order:
+        shape = matrices.get(module, (width,))
+        if module == "freq_cis":
+            yield module, (context * head_size,)
+        elif module.startswith(("attn", "ffn")):
             yield from ((f"blk.{layer}.{module}.weight", shape) for layer in range(layers))
         else:
-            yield (
-                (module, (context * (width // heads),)) if module == "angles" else (f"{module}.weight", shape)
-            )
+            yield f"{module}.weight", shape
 
 
 def _quantized(name: str, shape: tuple[int, ...], path: Path, offset: int, group: int) -> tuple[Tensor, int]:
-    """The tensor, and its size in the file. Groups run over the flattened matrix, and may straddle rows."""
-    count, columns = math.prod(shape), shape[1]
+    """Reads a matrix, and its size in the file. Groups run over all of it, and may straddle rows."""
+    count = math.prod(shape)
+    columns = shape[1]
     if count % group:
         raise ModelError(path, f"damaged: tensor {name} does not divide into groups of {group}")
     integers = Tensor.in_file(name, _INT8, shape, path, offset)

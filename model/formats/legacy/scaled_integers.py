@@ -15,7 +15,10 @@ def as_blocks(
     integers: Callable[[int, int], Bytes],
     scales: Callable[[int, int], Floats],
 ) -> Tensor:
-    """The functions give some rows' integers as `kind` lays them out, and one scale for each 32 of them."""
+    """Makes a tensor of `kind`.
+
+    The functions give some rows' integers as `kind` lays them out, and one scale for each 32 of them.
+    """
 
     def read(start: int, stop: int) -> Bytes:
         blocks = np.empty((stop - start) * shape[-1] // 32, kind.block)

@@ -118,7 +118,8 @@ def test_gemma_3_as_it_is_published(tmp_path):
 def test_the_old_spelling_of_rope_scaling(tmp_path, case):
     path = tiny.write_model(tmp_path, case) / "config.json"
     scaling = json.loads(path.read_text())["rope_parameters"]
-    theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    theta = scaling.pop("rope_theta")
+    scaling["type"] = scaling.pop("rope_type")
     tiny.edit_json(path, rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
     assert logit_error(tmp_path, case) < FLOAT_ERROR
 

@@ -18,7 +18,8 @@ EXPECTED = json.loads((GOLDEN / "real.json").read_text())
 
 def top_logprobs(name, model, backend):
     """Those of transformers for its 32 likeliest tokens at each position, and ours for the same tokens."""
-    saved, key = np.load(GOLDEN / "real.npz"), name.partition("/")[2]
+    saved = np.load(GOLDEN / "real.npz")
+    key = name.partition("/")[2]
     ours = log_softmax(all_logits(model.plan, model.tokenizer.encode(PASSAGE), backend))
     return saved[f"{key}.logprobs"].astype(np.float64), np.take_along_axis(
         ours, saved[f"{key}.tokens"], axis=1

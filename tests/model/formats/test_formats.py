@@ -102,10 +102,8 @@ def test_another_type_becomes_q8_0(tmp_path):
         ["Q8_0"],
         ["MXFP4 weights are converted to Q8_0 at load."],
     )
-    kind, original = (
-        gguf.GGMLQuantizationType.MXFP4,
-        tiny.weight("model.embed_tokens.weight", (tiny.VOCAB_SIZE, 96)),
-    )
+    kind = gguf.GGMLQuantizationType.MXFP4
+    original = tiny.weight("model.embed_tokens.weight", (tiny.VOCAB_SIZE, 96))
     expected = Q8_0.decode(Q8_0.encode(gguf.dequantize(gguf.quantize(original, kind), kind)))
     assert np.array_equal(model.checkpoint.tensors["token_embd.weight"].values(), expected)
 
@@ -145,7 +143,7 @@ def _header_of(kind, folder):
         return write_gguf(folder / "model", kind="Q4_0"), folder / "model", 6500
     if kind == "ggml":
         return old_files.write_ggml(folder / "model", old_files.weights()), folder / "model", 3000
-    path = old_files.write_llama2c(folder / "model", old_files.weights(), 2 * (kind == "llama2c-2"))
+    path = old_files.write_llama2c(folder / "model", old_files.weights(), 2 if kind == "llama2c-2" else 0)
     return (path, folder / kind, 2000) if kind == "tokenizer.bin" else (path, path, 44)
 
 
@@ -165,7 +163,9 @@ def _header_of(kind, folder):
 )
 def test_a_damaged_header_gives_a_clean_load_or_a_named_error(tmp_path, kind):
     model, path, length = _header_of(kind, tmp_path)
-    original, rng, refused = path.read_bytes(), random.Random(kind), 0
+    original = path.read_bytes()
+    rng = random.Random(kind)
+    refused = 0
     for _ in range(150):
         at = rng.randrange(min(len(original), rng.choice([40, 600, length]), length))
         patch = rng.choice(

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from octavo.model.formats.gguf import config as gguf_config
-from octavo.model.formats.gguf import container as gguf_file
+from octavo.model.formats.gguf.config import read_config
+from octavo.model.formats.gguf.container import read_container
 from octavo.model.loader import load_model
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import weight_types
@@ -112,4 +112,4 @@ def test_an_early_gemma_2_has_the_caps_and_window_that_llama_cpp_assumes(tmp_pat
 def test_the_largest_gemmas_scale_scores_by_their_width(tmp_path, case, layers):
     """No key says so, and llama.cpp tells them by their number of layers."""
     path = write_gguf(tmp_path / "model.gguf", case, **{"{arch}.block_count": layers})
-    assert gguf_config.read_config(*gguf_file.read_container(path)).number("query_pre_attn_scalar") == 96 / 4
+    assert read_config(*read_container(path)).number("query_pre_attn_scalar") == 96 / 4
