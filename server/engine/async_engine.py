@@ -24,14 +24,19 @@ _CLOSING_SECONDS = 3
 
 
 class AsyncEngine:
-    """Make it and use it on one event loop."""
+    """Streams requests' deltas from the engine's thread. Make it and use it on one event loop."""
 
     def __init__(self, engine: Engine, stall_seconds: float) -> None:
-        self._engine, self._loop, self._stall_seconds = engine, asyncio.get_running_loop(), stall_seconds
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._stall_seconds = stall_seconds
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
-        self._inboxes: dict[Request, asyncio.Queue[list[Delta | RequestError]]] = {}  # an item for each step
+        self._output_queues: dict[
+            Request, asyncio.Queue[list[Delta | RequestError]]
+        ] = {}  # an item for each step
         self._paused: set[Request] = set()
-        self._ending, self._has_ended = "", asyncio.Event()
+        self._stop_reason = ""
+        self._has_ended = asyncio.Event()
         # The engine's thread writes these two.
         self._step_began: float | None = None
         self.load = engine.load()
@@ -40,9 +45,9 @@ class AsyncEngine:
 
     @property
     def fault(self) -> RequestError | None:
-        """Why no request can be taken now."""
-        if self._ending:
-            return _unavailable(self._ending)
+        """The reason why no request can be taken now, if there is one."""
+        if self._stop_reason:
+            return _unavailable(self._stop_reason)
         if (began := self._step_began) is not None and time.monotonic() - began > self._stall_seconds:
             return _unavailable(f"The engine has spent over {self._stall_seconds} s on one step.")
         return None
@@ -50,50 +55,50 @@ class AsyncEngine:
     async def ending(self) -> RequestError:
         """Waits until the engine stops or dies, and says which."""
         await self._has_ended.wait()
-        return _unavailable(self._ending)
+        return _unavailable(self._stop_reason)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
         """Yields the deltas of each step. Closing or cancelling it aborts the request."""
         if fault := self.fault:
             raise fault
-        inbox = self._inboxes[request] = asyncio.Queue()
+        outputs = self._output_queues[request] = asyncio.Queue()
         self._commands.put(partial(self._engine.add, request))
         unfinished = request.choices
         try:
             while unfinished:
-                if not inbox.empty():
+                if not outputs.empty():
                     await asyncio.sleep(0)  # so that a backlog does not keep the loop to itself
                 elif request in self._paused:
                     self._paused.remove(request)
                     self._commands.put(partial(self._engine.resume, request))
-                events = await inbox.get()
+                events = await outputs.get()
                 if deltas := [event for event in events if isinstance(event, Delta)]:
                     unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                     yield deltas
                 if isinstance(events[-1], RequestError):
                     raise events[-1]
         finally:
-            del self._inboxes[request]
+            del self._output_queues[request]
             self._paused.discard(request)
             if unfinished:
                 self._commands.put(partial(self._engine.abort, request))
 
     def stop(self) -> None:
-        """Unfinished requests get an error now, and the engine stops after its current step."""
-        for request in self._inboxes:  # the engine may get another bridge
+        """Fails the unfinished requests now, and stops the engine after its current step."""
+        for request in self._output_queues:  # the engine may be used again
             self._commands.put(partial(self._engine.abort, request))
         self._commands.put(None)
         self._end("The server has stopped. Send the request again.")
 
     def halt(self) -> None:
-        """`stop` for any other thread, or after the loop's end. It returns when the engine has stopped."""
+        """Stops from any other thread, or after the loop's end, and waits until the engine has stopped."""
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(self.stop)
         self._commands.put(None)
         self._thread.join()
 
     async def close(self) -> None:
-        """Does not wait long for an engine that hangs."""
+        """Stops, and waits for the engine's thread, but not for long if it hangs."""
         self.stop()
         await asyncio.to_thread(self._thread.join, _CLOSING_SECONDS)
 
@@ -102,7 +107,8 @@ class AsyncEngine:
             while self._drain_commands():
                 self._step_began = time.monotonic()
                 events = self._engine.step()
-                self._step_began, self.load = None, self._engine.load()
+                self._step_began = None
+                self.load = self._engine.load()
                 if events:
                     self._loop.call_soon_threadsafe(self._deliver, events)  # one wake-up for the whole step
         except BaseException as error:
@@ -128,17 +134,17 @@ class AsyncEngine:
         for request, event in events:
             by_request.setdefault(request, []).append(event)
         for request, step in by_request.items():
-            if inbox := self._inboxes.get(request):
-                inbox.put_nowait(step)
-                if inbox.qsize() >= _MOST_UNREAD_STEPS and request not in self._paused:
+            if outputs := self._output_queues.get(request):
+                outputs.put_nowait(step)
+                if outputs.qsize() >= _MOST_UNREAD_STEPS and request not in self._paused:
                     self._paused.add(request)
                     self._commands.put(partial(self._engine.pause, request))
 
     def _end(self, message: str) -> None:
-        if not self._ending:
-            self._ending = message
+        if not self._stop_reason:
+            self._stop_reason = message
             self._has_ended.set()
-            self._deliver([(request, _unavailable(message)) for request in self._inboxes])
+            self._deliver([(request, _unavailable(message)) for request in self._output_queues])
 
 
 def _unavailable(message: str) -> RequestError:

@@ -12,7 +12,7 @@ Outcome = tuple[Choice, Exception | None]
 
 
 class BlockedChoices:
-    """The caller may add and drop choices between two outcomes."""
+    """Collects the workers' answers. The caller may add and drop choices between two outcomes."""
 
     def __init__(self) -> None:
         self._choices: dict[Grammar, dict[int, Choice]] = {}
@@ -40,12 +40,12 @@ class BlockedChoices:
     def awaited(self, seconds: float) -> Iterator[Outcome]:
         """Yields outcomes for up to this long, while a grammar that usually answers at once has yet to."""
         deadline = time.monotonic() + seconds
-        while any(grammar.is_prompt for grammar in self._choices):
+        while any(grammar.is_quick for grammar in self._choices):
             if (left := deadline - time.monotonic()) > 0:
                 yield from self.answered(left)
             else:
                 for grammar in self._choices:
-                    grammar.is_prompt = False
+                    grammar.is_quick = False
 
     def _received(self, grammar: Grammar) -> Iterator[Outcome]:
         try:

@@ -1,4 +1,7 @@
-"""The engine: add, abort, step. It is synchronous, and one thread owns it."""
+"""The engine's core, whose step schedules, runs the model, samples and detokenizes.
+
+It is synchronous, and one thread owns it.
+"""
 
 import logging
 import time
@@ -15,7 +18,6 @@ from octavo.server.engine.choice import Choice
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
-from octavo.server.runtime.sizing import doubling_depth
 from octavo.server.scheduling.caches.paged import PageStore
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
@@ -27,13 +29,15 @@ _GRAMMAR_PATIENCE_SECONDS = 0.01
 
 
 @dataclass
-class _Progress:
+class _RequestState:
+    """How far a request has come."""
+
     started: int = 0  # of the request's choices
     live: dict[Sequence, None] = field(default_factory=dict)  # oldest first
 
 
 class Load(NamedTuple):
-    """Counts of requests."""
+    """Counts of requests, for admission and the metrics."""
 
     running: int
     paused: int
@@ -49,21 +53,26 @@ class Engine:
         speculates: bool = True,
         store: PageStore | None = None,
     ) -> None:
-        self.backend, self._model, self.speculates = backend, model, speculates
-        self.generated = self.drafted = self.accepted = 0  # tokens, since the start
+        self.backend = backend
+        self._model = model
+        self.speculates = speculates
+        # Counts of tokens, since the start.
+        self.generated = 0
+        self.drafted = 0
+        self.accepted = 0
         self.scheduler = Scheduler(
             backend.capacity,
             prefix_cache,
             encoder_only=not model.plan.causal,
-            doubling_depth=doubling_depth(model.plan),
+            doubling_depth=model.plan.doubling_depth,
             store=store,
         )
         self._choices: dict[Sequence, Choice | Pooling] = {}
-        self._requests: dict[Request, _Progress] = {}
+        self._requests: dict[Request, _RequestState] = {}
         self._unstarted: dict[Request, None] = {}  # those with choices still to make, oldest first
-        self._paused: dict[Request, _Progress] = {}
+        self._paused: dict[Request, _RequestState] = {}
         self._blocked = BlockedChoices()
-        self._unsettled: set[Sequence] = set()  # those that have drafts in this step
+        self._drafting: set[Sequence] = set()  # those that have drafts in this step
         self._left_waiting = False  # by the last step, for lack of slots or pages
 
     @property
@@ -78,21 +87,21 @@ class Engine:
         return Load(running, len(self._paused), running + free)
 
     def add(self, request: Request) -> None:
-        self._requests[request] = _Progress()
+        self._requests[request] = _RequestState()
         self._unstarted[request] = None
 
     def abort(self, request: Request) -> None:
-        """Frees the request's pages at once. It may have ended already."""
+        """Ends a request and frees its pages at once. It may have ended already."""
         self.pause(request)
-        for sequence in self._paused.pop(request, _Progress()).live:
+        for sequence in self._paused.pop(request, _RequestState()).live:
             del self._choices[sequence]
 
     def pause(self, request: Request) -> None:
         """Takes away the request's slots and pages, as preemption does, until `resume`. It may have ended."""
         if request in self._requests:
             self._unstarted.pop(request, None)
-            progress = self._paused[request] = self._requests.pop(request)
-            for sequence in progress.live:
+            state = self._paused[request] = self._requests.pop(request)
+            for sequence in state.live:
                 self.scheduler.remove(sequence)
             if request.grammar:
                 self._blocked.drop(request.grammar)
@@ -100,16 +109,17 @@ class Engine:
 
     def resume(self, request: Request) -> None:
         if request in self._paused:
-            progress = self._requests[request] = self._paused.pop(request)
+            state = self._requests[request] = self._paused.pop(request)
             self._unstarted[request] = None
-            for sequence in progress.live:
+            for sequence in state.live:
                 self.scheduler.add(sequence)
                 self._note_if_blocked(self._choices[sequence])
 
     def step(self) -> list[Event]:
         """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
         events = self._start_choices() + self._unblock(self._blocked.answered())
-        step, self._left_waiting = self.scheduler.schedule(), bool(self.scheduler.waiting)
+        step = self.scheduler.schedule()
+        self._left_waiting = bool(self.scheduler.waiting)
         if not step:
             return events + self._unblock(self._blocked.answered(_GRAMMAR_PATIENCE_SECONDS))
         started = time.perf_counter()
@@ -121,7 +131,7 @@ class Engine:
         seconds = time.perf_counter() - started
         self.scheduler.complete(step, seconds)
 
-        self._unsettled = {work.sequence for work in step if work.drafts}
+        self._drafting = {work.sequence for work in step if work.drafts}
         row = 0
         for sequence, chunk, drafts in step:
             row += chunk.outputs
@@ -132,9 +142,9 @@ class Engine:
                 rows = self.backend.hidden() if choice.request.task == "embed" else logits
                 events += self._advance(choice, partial(choice.advance, rows[row - chunk.outputs : row]))
         events += self._unblock(self._blocked.awaited(max(_GRAMMAR_PATIENCE_SECONDS, seconds)))
-        for sequence in self._unsettled & self._choices.keys():
-            self._settle(sequence)
-        self._unsettled.clear()
+        for sequence in self._drafting & self._choices.keys():
+            self._accept_drafts(sequence)
+        self._drafting.clear()
         return events
 
     def _start_choices(self) -> list[Event]:
@@ -146,25 +156,27 @@ class Engine:
             return []
         slots = self.backend.capacity.sequences
         share = max(1, slots // len(self._requests))
-        events = [event for request in list(self._unstarted) for event in self._top_up(request, share)]
+        events = [
+            event for request in list(self._unstarted) for event in self._start_choices_of(request, share)
+        ]
         for request in list(self._unstarted):
             if (spare := slots - len(self.scheduler.running) - len(self.scheduler.waiting)) <= 0:
                 break
-            events += self._top_up(request, len(self._requests[request].live) + spare)
+            events += self._start_choices_of(request, len(self._requests[request].live) + spare)
         return events
 
-    def _top_up(self, request: Request, most_live: int) -> list[Event]:
-        progress = self._requests[request]
-        while progress.started < request.choices and len(progress.live) < most_live:
+    def _start_choices_of(self, request: Request, most_live: int) -> list[Event]:
+        state = self._requests[request]
+        while state.started < request.choices and len(state.live) < most_live:
             try:
-                choice = self._make_choice(request, progress.started)
+                choice = self._make_choice(request, state.started)
             except BaseException as error:
                 return [self._fail(request, error)]
-            progress.started += 1
-            progress.live[choice.sequence] = None
+            state.started += 1
+            state.live[choice.sequence] = None
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
-        if progress.started == request.choices:
+        if state.started == request.choices:
             del self._unstarted[request]
         return []
 
@@ -174,6 +186,7 @@ class Engine:
         return Pooling(request, index)
 
     def _advance(self, choice: Choice | Pooling, advance: Callable[[], Delta]) -> list[Event]:
+        """Calls a method of the choice that may add tokens, and acts on the outcome."""
         sequence = choice.sequence
         known = len(sequence.tokens)
         try:
@@ -187,10 +200,10 @@ class Engine:
             self._note_if_blocked(choice)
         return [(choice.request, delta)] if delta else []
 
-    def _settle(self, sequence: Sequence) -> None:
+    def _accept_drafts(self, sequence: Sequence) -> None:
         choice = self._choices[sequence]
         assert isinstance(choice, Choice)
-        choice.drop_rows()
+        choice.reject_drafts()
         self.accepted += sequence.num_uncomputed - 1
         self.scheduler.accept_drafts(sequence)
 
@@ -208,7 +221,7 @@ class Engine:
         return events
 
     def _fail(self, request: Request, error: BaseException) -> Event:
-        """A panic in a Rust library is no Exception, but it too is the fault of one request."""
+        """Aborts a request with an error. A Rust library's panic is no Exception, but comes here too."""
         self.abort(request)
         if isinstance(error, KeyboardInterrupt | SystemExit | BackendLost):
             raise error
@@ -218,8 +231,8 @@ class Engine:
         return request, RequestError("The engine failed on this request. Its log has the cause.", status=500)
 
     def _remove(self, sequence: Sequence) -> None:
-        if sequence in self._unsettled:  # so that the prefix cache gets the pages that its drafts filled
-            self._settle(sequence)
+        if sequence in self._drafting:  # so that the prefix cache gets the pages that its drafts filled
+            self._accept_drafts(sequence)
         choice = self._choices.pop(sequence)
         if isinstance(choice, Choice):
             choice.close()

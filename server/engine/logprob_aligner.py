@@ -1,4 +1,4 @@
-"""Says which log-probabilities go out with which text."""
+"""Aligns tokens' log-probabilities with the text that is sent, which may lag behind the tokens."""
 
 from collections import deque
 
@@ -10,10 +10,12 @@ from octavo.server.text.detokenizer import utf8_decoder
 class LogprobAligner:
     def __init__(self) -> None:
         self._entries: deque[tuple[int, TokenLogprob]] = deque()  # each with where its bytes start
-        self._utf8, self._bytes, self._characters = utf8_decoder(), 0, 0
+        self._utf8 = utf8_decoder()
+        self._bytes = 0
+        self._characters = 0
 
     def add(self, token: int, piece: bytes, score: Score | None, *, ends: bool = False) -> None:
-        """`ends` says that no text follows."""
+        """Queues a token's entry. `ends` says that no text follows."""
         unfinished, _ = self._utf8.getstate()
         offset = self._characters
         # The start of a character that this token does not continue is U+FFFD in the text, ahead of it.
@@ -26,18 +28,19 @@ class LogprobAligner:
         self._characters += len(self._utf8.decode(piece))
 
     def start_reply(self, characters: int) -> None:
-        """The prompt's echo has this many characters. The reply cannot complete one that it left cut."""
+        """Ends an echo of this many characters. The reply cannot complete one that the prompt left cut."""
         self._characters = characters
         self._utf8.reset()
 
     def take_all(self) -> list[TokenLogprob]:
-        """For a completion. Evaluation harnesses count on an entry for every token, the end token too."""
+        """Takes a completion's entries. Evaluation harnesses count on one for every token, even the last."""
         return [self._entries.popleft()[1] for _ in range(len(self._entries))]
 
     def take_within(self, start: int, end: int, *, final: bool) -> list[TokenLogprob]:
-        """For a chat, whose entries' bytes join to exactly its content: so far, the reply's bytes start..end.
+        """Takes a chat's entries, whose bytes join to exactly its content.
 
-        A token that reaches past the end waits, and is cut there if no more content comes.
+        So far, that is the reply's bytes from `start` to `end`. A token that reaches past the end waits, and
+        is cut there if no more content comes.
         """
         taken = []
         while self._entries and (final or self._entries[0][0] + len(self._entries[0][1].piece) <= end):

@@ -1,4 +1,4 @@
-"""One input on its way to a vector: an embedding, or a classifier's logits."""
+"""Pools one input's rows into a vector: an embedding, or a classifier's logits."""
 
 import numpy as np
 
@@ -12,23 +12,23 @@ from octavo.server.scheduling.sequence import Sequence
 
 class Pooling:
     def __init__(self, request: Request, index: int) -> None:
-        self.request, self._index = request, index
+        self.request = request
+        self._index = index
         first = None if request.pooling == "last" else 0
         self.sequence = Sequence(
             request.prompts[index], logits_start=first, salt=request.params.cache_salt, group=request
         )
         self.sequence.second_text = request.second_texts[index] if request.second_texts else None
-        self._total, self._count = np.zeros(1), 0
+        self._total = np.zeros(1)
+        self._count = 0
 
     def advance(self, rows: Floats) -> Delta:
-        """Rows are added one after another, so the sum does not depend on where a step ended."""
+        """Adds a step's rows one after another, so that the sum does not depend on where a step ended."""
         if self.request.pooling == "mean" or not self._count:
             wanted = rows if self.request.pooling == "mean" else rows[:1]
             earlier = np.broadcast_to(self._total, (1, rows.shape[1]))
-            self._total, self._count = (
-                np.vstack([earlier, wanted]).cumsum(axis=0)[-1],
-                self._count + len(wanted),
-            )
+            self._total = np.vstack([earlier, wanted]).cumsum(axis=0)[-1]
+            self._count += len(wanted)
         if self.sequence.num_uncomputed:
             return Delta(self._index)
         if not np.isfinite(self._total).all():
@@ -51,6 +51,7 @@ def check_dimensions(model: Model, dimensions: int | None) -> None:
 
 
 def embedding(model: Model, delta: Delta, dimensions: int | None) -> Floats:
+    """Cuts a pooled vector to `dimensions`, and normalizes it if the model asks for that."""
     vector: Floats = np.asarray(delta.vector, "<f4")[:dimensions]
     if model.checkpoint.readout.normalized:
         vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))

@@ -16,7 +16,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Made by `RequestBuilder`, which has checked that the engine can run it."""
+    """Prompts and what to do with them. `RequestBuilder` has checked that the engine can run it."""
 
     prompts: list[list[int]]
     params: SamplingParams
@@ -34,7 +34,7 @@ class Request:
 
     @property
     def choices(self) -> int:
-        """They are numbered by prompt, then by sample."""
+        """The number of replies. They are indexed by prompt, and then by sample."""
         return len(self.prompts) * self.params.n
 
     def compiled(self) -> "Request":
@@ -87,7 +87,7 @@ Indexed = TypeVar("Indexed", Delta, CallDelta)
 
 
 def merge(deltas: list[Delta]) -> list[Delta]:
-    """One delta for each choice, in order."""
+    """Joins deltas into one for each choice, in order."""
     return [
         Delta(
             index,

@@ -1,4 +1,4 @@
-"""The bridge for callers that have no event loop: it runs one for them, on a thread of its own."""
+"""Runs the engine for callers that have no event loop. It runs one for them, on a thread of its own."""
 
 import asyncio
 import math
@@ -8,28 +8,40 @@ import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from contextlib import aclosing
+from typing import Generic, Protocol, TypeVar
 
 from octavo.server.engine.async_engine import AsyncEngine
+from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Delta, Request
 from octavo.server.errors import RequestError
-from octavo.server.runtime.startup import Runtime
 
 Step = tuple[Request, list[Delta]]
 
 
-class SyncEngine:
-    """Safe to use from several threads. It owns the runtime."""
+class _Runtime(Protocol):
+    @property
+    def engine(self) -> Engine: ...
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime: Runtime | None = runtime
-        self._process, self._lock = os.getpid(), threading.RLock()
+    def close(self) -> None: ...
+
+
+RuntimeT = TypeVar("RuntimeT", bound=_Runtime)
+
+
+class SyncEngine(Generic[RuntimeT]):
+    """Generates with blocking calls, from any number of threads. It owns the runtime, and closes it."""
+
+    def __init__(self, runtime: RuntimeT) -> None:
+        self._runtime: RuntimeT | None = runtime
+        self._process = os.getpid()
+        self._lock = threading.RLock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="octavo-loop", daemon=True)
         self._thread.start()
-        self._async_engine = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
+        self._async_engine = asyncio.run_coroutine_threadsafe(self._start_engine(), self._loop).result()
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> RuntimeT:
         if self._process != os.getpid():
             raise RuntimeError("A forked process cannot use its parent's model. Load it after the fork.")
         if self._runtime is None:
@@ -40,17 +52,18 @@ class SyncEngine:
         """Yields a request's deltas for each step. Closing it, or one request's error, aborts them all."""
         steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
         # More than can run at once would only wait in the scheduler, and take memory there.
-        lanes, pending = 2 * self.runtime.engine.backend.capacity.sequences, iter(requests)
+        concurrency = 2 * self.runtime.engine.backend.capacity.sequences
+        pending = iter(requests)
         outcome: Future[None] = Future()
         try:
             with self._lock:
                 _ = self.runtime
-                relay = self._relay_all(pending, min(lanes, len(requests)), steps)
+                relay = self._relay_all(pending, min(concurrency, len(requests)), steps)
                 outcome = asyncio.run_coroutine_threadsafe(relay, self._loop)
             outcome.add_done_callback(lambda _: steps.put(None))
             yield from iter(steps.get, None)
             if outcome.exception():
-                _ = self.runtime  # if it was closed, says so: the bridge's own words are about a server
+                _ = self.runtime  # if it was closed, says so: `AsyncEngine`'s words are about a server
             outcome.result()
         finally:
             outcome.cancel()
@@ -63,21 +76,22 @@ class SyncEngine:
             threading.Thread(target=self.close).start()
             return
         with self._lock:
-            runtime, self._runtime = self._runtime, None
+            runtime = self._runtime
+            self._runtime = None
             if runtime is not None:
                 self._async_engine.halt()
-                asyncio.run_coroutine_threadsafe(self._settle(), self._loop).result()
+                asyncio.run_coroutine_threadsafe(self._finish_tasks(), self._loop).result()
                 self._loop.call_soon_threadsafe(self._loop.stop)
                 self._thread.join()
                 self._loop.close()
                 runtime.close()
                 del self._async_engine  # it holds the engine, and so the weights
 
-    async def _connect(self) -> AsyncEngine:
+    async def _start_engine(self) -> AsyncEngine:
         return AsyncEngine(self.runtime.engine, stall_seconds=math.inf)
 
     async def _relay_all(
-        self, pending: Iterable[Request], lanes: int, steps: "queue.SimpleQueue[Step | None]"
+        self, pending: Iterable[Request], concurrency: int, steps: "queue.SimpleQueue[Step | None]"
     ) -> None:
         async def relay() -> None:
             for request in pending:
@@ -87,11 +101,11 @@ class SyncEngine:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(lanes):
+                for _ in range(concurrency):
                     group.create_task(relay())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _settle(self) -> None:
-        """Lets open calls learn of the end."""
+    async def _finish_tasks(self) -> None:
+        """Waits until the open calls have learnt of the end."""
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

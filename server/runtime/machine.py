@@ -115,7 +115,7 @@ def _room_in_process(root: Path) -> Iterator[int]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and those above it, each of which may set a limit, in cgroup v2 or v1."""
+    """Yields this process's cgroup and those above it, each of which may set a limit, in v2 or v1."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

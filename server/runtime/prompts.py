@@ -13,10 +13,10 @@ _BYTES_PER_TOKEN = 16
 
 
 class PromptEncoder:
-    """Each method raises RequestError, in which `param` names the field."""
+    """Tokenizes and checks prompts. Each method may raise RequestError, for the field that `param` names."""
 
     def __init__(self, model: Model, context: int, most_tokens: int) -> None:
-        """`most_tokens` is for all the prompts of a request together."""
+        """`most_tokens` limits all the prompts of a request together."""
         self.context = context
         self.longest_text = max(_LONGEST_TEXT, _BYTES_PER_TOKEN * context)
         self._tokenizer = model.tokenizer
@@ -27,10 +27,13 @@ class PromptEncoder:
     def text(self, text: str, param: str) -> list[int]:
         return self._tokenizer.encode(self.reject_if_too_long(text, param))
 
-    def whole(self, item: str | tuple[str, str] | list[int], param: str) -> tuple[list[int], int | None]:
+    def pooling_input(
+        self, item: str | tuple[str, str] | list[int], param: str
+    ) -> tuple[list[int], int | None]:
         """Frames a text or a pair as the model expects. Returns its ids, and where a second text starts."""
         if isinstance(item, list):
-            ids, second_text = item, None
+            ids = item
+            second_text = None
         else:
             texts = [
                 self.reject_if_too_long(text, param) for text in ([item] if isinstance(item, str) else item)

@@ -22,7 +22,7 @@ from octavo.server.runtime.startup import EngineConfig, Runtime, engine_config_f
 from octavo.server.settings import EngineSettings
 
 
-class _Facts(NamedTuple):
+class _RankInfo(NamedTuple):
     """What a rank tells the others before any weights are loaded."""
 
     host: str
@@ -31,20 +31,22 @@ class _Facts(NamedTuple):
 
 
 def lead(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> Runtime:
+    """Starts rank 0, which serves the requests."""
     engine_config, backend = _start(name, settings, layout, ranks)
     assert engine_config is not None
     return engine_config.build(backend)
 
 
 def follow(name: str, settings: EngineSettings, layout: Layout, ranks: Ranks) -> None:
+    """Starts any other rank, and runs rank 0's steps on it until the server ends."""
     _start(name, settings, layout, ranks)[1].follow()
 
 
 def _start(
     name: str, settings: EngineSettings, layout: Layout, ranks: Ranks
 ) -> tuple[EngineConfig | None, ShardedBackend]:
-    """Only rank 0 has a blueprint."""
-    with _refusing_together(ranks):
+    """Starts this rank's back end. Only rank 0 gets an engine's configuration."""
+    with _failing_together(ranks):
         if ranks.size != layout.size:
             flags = "--tensor-parallel-size times --pipeline-parallel-size"
             raise SettingsError(f"the number of ranks is {ranks.size}, but {flags} is {layout.size}")
@@ -63,25 +65,25 @@ def _start(
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "model or --quantization": sampled_fingerprint(model.plan),
     }
-    own = _Facts(socket.gethostname(), cores, must_match)
-    everyone = ranks.share(own)
-    neighbours = [each for each in everyone if each.host == own.host]
+    own = _RankInfo(socket.gethostname(), cores, must_match)
+    all_ranks = ranks.share(own)
+    neighbours = [each for each in all_ranks if each.host == own.host]
 
-    with _refusing_together(ranks):
-        _check_same(everyone)
+    with _failing_together(ranks):
+        _check_same(all_ranks)
         memory = free_memory(len(neighbours))
         offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory)
     # A page is spread over all the ranks, so the pool is as large as the smallest can hold.
-    capacity = _least(ranks.share(offer))
+    capacity = _smallest_capacity(ranks.share(offer))
     model = model.limited_to(capacity.context)
-    with _refusing_together(ranks):
+    with _failing_together(ranks):
         engine_config = None if ranks.rank else engine_config_for(model, capacity, settings)
 
     threads = settings.threads or max(
         1, machine.usable_cores() // sum(each.cores == cores for each in neighbours)
     )
     shard = shard_of(model.plan, layout, ranks.rank)
-    with _refusing_together(ranks):
+    with _failing_together(ranks):
         backend = start_shard(
             settings.backend, shard.plan, capacity, threads, settings.instruction_set, ranks
         )
@@ -89,8 +91,8 @@ def _start(
 
 
 @contextmanager
-def _refusing_together(ranks: Ranks) -> Iterator[None]:
-    """If any rank is refused in the block, all leave and rank 0 says why. The block must send no message."""
+def _failing_together(ranks: Ranks) -> Iterator[None]:
+    """Makes all ranks leave if any fails in the block, and rank 0 say why. The block may send no message."""
     own = ""
     try:
         yield
@@ -105,14 +107,14 @@ def _refusing_together(ranks: Ranks) -> Iterator[None]:
             raise SettingsError(fault if len(set(faults)) == 1 else f"rank {rank}, on {hosts[rank]}: {fault}")
 
 
-def _check_same(everyone: list[_Facts]) -> None:
-    for rank, facts in enumerate(everyone):
-        for what, value in everyone[0].must_match.items():
-            if facts.must_match.get(what) != value:
-                raise SettingsError(f"rank {rank}, on {facts.host}, has another {what} than rank 0")
+def _check_same(all_ranks: list[_RankInfo]) -> None:
+    for rank, info in enumerate(all_ranks):
+        for what, value in all_ranks[0].must_match.items():
+            if info.must_match.get(what) != value:
+                raise SettingsError(f"rank {rank}, on {info.host}, has another {what} than rank 0")
 
 
-def _least(offers: list[Capacity]) -> Capacity:
+def _smallest_capacity(offers: list[Capacity]) -> Capacity:
     return replace(
         offers[0], context=min(each.context for each in offers), pages=min(each.pages for each in offers)
     )

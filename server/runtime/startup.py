@@ -1,4 +1,4 @@
-"""Puts the parts together: a model's name and the settings in, an engine that is ready to step out."""
+"""Loads a model, sizes its KV cache, and puts its back end, engine and request builder together."""
 
 import logging
 import threading
@@ -34,6 +34,8 @@ _WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are 
 
 @dataclass(frozen=True)
 class Runtime:
+    """A model that is ready to serve."""
+
     model: Model
     request_builder: RequestBuilder
     engine: Engine
@@ -48,7 +50,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """A runtime that has been checked and sized. The slow work, on the weights, is still to do."""
+    """All that a runtime is built from, checked and sized. The slow work, on the weights, is still to do."""
 
     model: Model
     request_builder: RequestBuilder
@@ -57,15 +59,19 @@ class EngineConfig:
     page_folder: Path | None
 
     def start(self, *, progress: bool = False) -> Runtime:
-        model, settings = self.model, self.settings
+        """Starts the back end, which reads the weights, and builds the runtime on it."""
+        model = self.model
+        settings = self.settings
         threads = settings.threads or machine.usable_cores()
         with progress_bar("Loading", shown=progress) as report:
-            plan = _reporting(model.plan, report)
+            plan = _with_progress(model.plan, report)
             backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
         return self.build(backend)
 
     def build(self, backend: Backend) -> Runtime:
-        model, settings = self.model, self.settings
+        """Builds the runtime on a back end that has started."""
+        model = self.model
+        settings = self.settings
         if backend.warning:
             log.warning("%s", backend.warning)
         cap = settings.kv_cache_dir_mb * 10**6
@@ -75,7 +81,7 @@ class EngineConfig:
 
 
 def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
-    """Raises ModelError or SettingsError."""
+    """Loads and sizes a model, short of reading its weights. Raises ModelError or SettingsError."""
     model = load_model(
         name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
     )
@@ -84,7 +90,7 @@ def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
 
 
 def free_memory(processes: int = 1) -> int:
-    """For each of this many, which are about to start on this machine."""
+    """Returns the bytes for weights and KV pages that each of this many new processes may take."""
     return max(0, machine.available_memory() // processes - _WORKING_BYTES)
 
 
@@ -103,9 +109,11 @@ def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False
     return prepare_runtime(name, settings).start(progress=progress)
 
 
-def _reporting(plan: Plan, report: Report) -> Plan:
-    """The same plan, whose weights tell how many of their bytes have been read."""
-    total, done, lock = sum(tensor.nbytes for tensor in plan.tensors()), 0, threading.Lock()
+def _with_progress(plan: Plan, report: Report) -> Plan:
+    """Returns the same plan, with weights that report how many of their bytes have been read."""
+    total = sum(tensor.nbytes for tensor in plan.tensors())
+    done = 0
+    lock = threading.Lock()
 
     def read(tensor: Tensor, start: int, stop: int) -> Bytes:
         nonlocal done

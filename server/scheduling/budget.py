@@ -1,4 +1,7 @@
-"""How many tokens a step may take, from how long steps have been taking."""
+"""The token budget of chunked prefill: how many tokens a step may take.
+
+It does the job of vLLM's `max_num_batched_tokens`, but follows from how long steps have been taking.
+"""
 
 from collections.abc import Iterable
 
@@ -19,17 +22,18 @@ class TokenBudget:
         self._seconds_per_token: float | None = None  # at no depth
 
     def prompt_tokens(self, decodes: list[int], depth: int) -> int:
-        """What is left for prompt chunks at some depth, in a step with decodes at these depths."""
+        """Returns the tokens left for prompt chunks at some depth, beside decodes at these depths."""
         seconds = _SECONDS_WHILE_DECODING if decodes else _SECONDS_OTHERWISE
         left = seconds / (self._seconds_per_token or _FIRST_GUESS) - sum(map(self._cost, decodes))
         return max(_FEWEST_PROMPT_TOKENS, int(left / self._cost(depth)))
 
     def request_tokens(self, depth: int) -> int:
-        """The most prompt tokens that one request may have in a step in which others decode."""
+        """Returns the most prompt tokens that one request may have in a step in which others decode."""
         seconds_per_token = (self._seconds_per_token or _FIRST_GUESS) * self._cost(depth)
         return max(_EFFICIENT_TOKENS, int(_SECONDS_FOR_ONE_REQUEST / seconds_per_token))
 
     def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
+        """Updates the measured speed. A small step is bound by memory, and so says nothing of prefill."""
         sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]
         if sum(count for count, _ in sizes) >= _FEWEST_PROMPT_TOKENS:
             latest = seconds / sum(count * self._cost(start + count // 2) for count, start in sizes)

@@ -1,4 +1,4 @@
-"""Continuous batching: each step closes the gaps of the running sequences, decodes first."""
+"""Continuous batching with chunked prefill and preemption: decodes first, then prompt chunks."""
 
 import math
 from bisect import insort
@@ -9,27 +9,32 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
-from octavo.server.scheduling import shares
+from octavo.server.scheduling import fairness
 from octavo.server.scheduling.budget import TokenBudget
 from octavo.server.scheduling.caches.paged import KVCacheManager, PageStore
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
-_MOST_ROWS_WITH_DRAFTS, _MOST_DRAFTING = 8, 2
+_MOST_ROWS_WITH_DRAFTS = 8
+_MOST_DRAFTING = 2  # sequences in a step
 _MOST_LOOKUPS = 4  # of sequences that then do not fit, in one step. Each walks through the prefix cache.
 _ARRIVAL = attrgetter("arrival")
 
 
-class Work(NamedTuple):
+class ScheduledChunk(NamedTuple):
+    """The chunk of one sequence that a step computes."""
+
     sequence: Sequence
     chunk: Chunk
     drafts: int = 0  # how many of the chunk's last tokens are guesses
 
 
 class Scheduler:
-    """Call `schedule`, run the chunks, call `complete`. Then, where a sequence has no gap, append or remove.
+    """Decides which tokens of which sequences each step computes.
 
-    A chunk with drafts may yield several tokens. Append them all, and then call `accept_drafts`.
+    Call `schedule`, run the chunks, and call `complete`. Then, where all of a sequence's tokens are computed,
+    append the next one or remove the sequence. A chunk with draft tokens may yield several. Append them all,
+    and then call `accept_drafts`.
 
     Requests share the slots evenly, and a sequence may pass an older one that does not fit yet. The oldest
     running sequence gives way only to one that is older still, and one sequence always fits the pool. So
@@ -45,14 +50,13 @@ class Scheduler:
         doubling_depth: float = math.inf,
         store: PageStore | None = None,
     ) -> None:
-        """`encoder_only` is for an encoder: each sequence runs in one step, and shares no page."""
+        """With `encoder_only`, each sequence runs in one step, and shares no page."""
         assert not encoder_only or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
-        self._capacity, self._budget = capacity, TokenBudget(doubling_depth)
-        self._encoder_only, self.pages = (
-            encoder_only,
-            KVCacheManager(capacity.pages, prefix_cache and not encoder_only, store),
-        )
+        self._capacity = capacity
+        self._budget = TokenBudget(doubling_depth)
+        self._encoder_only = encoder_only
+        self.pages = KVCacheManager(capacity.pages, prefix_cache and not encoder_only, store)
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
         self._arrivals = self._steps = 0
@@ -73,17 +77,18 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Work]:
-        """The step is empty only while every sequence is blocked, or is loading stored pages."""
+    def schedule(self) -> list[ScheduledChunk]:
+        """Plans a step. It is empty only while every sequence is blocked, or is loading stored pages."""
         self._preempt_for_running()
         self._admit_waiting()
         self._steps += 1
-        counts = self._whole_shares() if self._encoder_only else self._shares()
-        step, spare_outputs = [], self._capacity.outputs - len(counts)  # one row is set aside for each
-        for sequence, share in counts.items():
+        counts = self._encoder_token_counts() if self._encoder_only else self._token_counts()
+        step = []
+        spare_outputs = self._capacity.outputs - len(counts)  # one row is set aside for each
+        for sequence, num_tokens in counts.items():
             sequence.last_step = self._steps
             start = sequence.num_computed
-            end = min(start + share, sequence.logits_start + 1 + spare_outputs)
+            end = min(start + num_tokens, sequence.logits_start + 1 + spare_outputs)
             outputs = max(0, end - sequence.logits_start)
             spare_outputs -= max(0, outputs - 1)
             if sequence.cached_tokens is None:
@@ -92,24 +97,25 @@ class Scheduler:
                 self.cached_tokens += start
             self.pages.extend(sequence, end - start)
             chunk = Chunk(sequence.tokens[start:end], start, sequence.pages, outputs, sequence.second_text)
-            step.append(Work(sequence, chunk))
+            step.append(ScheduledChunk(sequence, chunk))
         return self._with_drafts(step, spare_outputs) if len(step) <= _MOST_DRAFTING else step
 
-    def complete(self, step: list[Work], seconds: float) -> None:
+    def complete(self, step: list[ScheduledChunk], seconds: float) -> None:
+        """Records that a step has run. Its draft tokens do not count as computed yet."""
         for sequence, chunk, drafts in step:
             self.pages.advance(sequence, len(chunk.tokens) - drafts)
             sequence.logits_start += chunk.outputs - drafts
-        self._budget.record([work.chunk for work in step], seconds)
+        self._budget.record([scheduled.chunk for scheduled in step], seconds)
 
     def accept_drafts(self, sequence: Sequence) -> None:
-        """All but the last of the new tokens were drafted rightly, so their keys and values are in place."""
+        """Counts all but the last of the new tokens as computed, since they matched their drafts."""
         self.pages.advance(sequence, sequence.num_uncomputed - 1)
         sequence.logits_start = sequence.num_computed
         self.pages.trim(sequence, sequence.num_computed)
 
-    def _with_drafts(self, step: list[Work], spare_outputs: int) -> list[Work]:
-        """Drafts get what is left over. No page that a sequence is owed goes to a guess."""
-        if any(work.sequence.num_uncomputed > 1 for work in step):
+    def _with_drafts(self, step: list[ScheduledChunk], spare_outputs: int) -> list[ScheduledChunk]:
+        """Adds draft tokens to a step of decodes. They take only rows and pages that nobody else needs."""
+        if any(scheduled.sequence.num_uncomputed > 1 for scheduled in step):
             return step
         spare = min(min(_MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
         spare_pages = self.pages.available - sum(sequence.missing_pages for sequence in self.running)
@@ -119,23 +125,23 @@ class Scheduler:
                 self.pages.extend(sequence, 1 + len(drafts))
                 spare_pages += sequence.missing_pages  # which is now zero or less
                 longer = chunk._replace(tokens=[*chunk.tokens, *drafts], outputs=1 + len(drafts))
-                step[number] = Work(sequence, longer, len(drafts))
+                step[number] = ScheduledChunk(sequence, longer, len(drafts))
         return step
 
     def _preempt_for_running(self) -> None:
-        """Leaves enough pages available for all the tokens that the running sequences have."""
+        """Preempts until there are pages for all the tokens that the running sequences have."""
         for sequence in self.running:
             if sequence.num_uncomputed > 1:
-                self.pages.adopt(sequence)
+                self.pages.take_cached_prefix(sequence)
         self._reserved_pages = sum(sequence.missing_pages for sequence in self.running)
         while self._reserved_pages > self.pages.available:
             self._preempt((self._spare_siblings(1) or self.running[-1:])[0])
 
     def _admit_waiting(self) -> None:
-        """Admits for the request that has the fewest sequences running, and of those for the oldest."""
+        """Admits sequences: first for the request that has the fewest running, and then for the oldest."""
         if not self.waiting:
             return
-        queues = shares.by_request(self.waiting)
+        queues = fairness.by_request(self.waiting)
         sizes = Counter(sequence.group for sequence in self.running)
         turns = [(sizes[group], queue[0].arrival, queue) for group, queue in queues.items()]
         heapify(turns)
@@ -173,7 +179,7 @@ class Scheduler:
 
     def _spare_siblings(self, kept: int) -> list[Sequence]:
         """Lists all but the first `kept` running sequences of each request, the largest's newest first."""
-        groups = shares.by_request(self.running).values()
+        groups = fairness.by_request(self.running).values()
         ranked = [(rank, each.arrival, each) for group in groups for rank, each in enumerate(group[kept:])]
         return [sequence for _, _, sequence in sorted(ranked, reverse=True)]
 
@@ -184,19 +190,20 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_ARRIVAL)
-        self.pages.adopt(sequence)
+        self.pages.take_cached_prefix(sequence)
         self._reserved_pages += sequence.missing_pages
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages and sends it back to wait. It will be recomputed."""
         self._reserved_pages -= sequence.missing_pages
         self.remove(sequence)
         insort(self.waiting, sequence, key=_ARRIVAL)
         self.preemptions += 1
 
-    def _shares(self) -> dict[Sequence, int]:
-        """Says how many tokens each sequence computes in this step."""
+    def _token_counts(self) -> dict[Sequence, int]:
+        """Says how many tokens each sequence computes: one for a decode, and a chunk for a prefill."""
         ready = self._ready()
-        decodes = shares.decodes(ready)
+        decodes = fairness.decodes(ready)
         counts = dict.fromkeys(decodes, 1)
         if prompts := [sequence for sequence in ready if sequence.num_uncomputed > 1]:
             depth = max(sequence.num_computed for sequence in prompts)
@@ -204,23 +211,29 @@ class Scheduler:
             decoding = {sequence.group for sequence in decodes}
             cap = self._budget.request_tokens(depth)
             caps = {sequence.group: cap for sequence in prompts if not decoding <= {sequence.group}}
-            counts |= shares.prompt_chunks(prompts, min(tokens, self._capacity.tokens - len(counts)), caps)
+            counts |= fairness.prefill_chunks(prompts, min(tokens, self._capacity.tokens - len(counts)), caps)
         return counts
 
-    def _whole_shares(self) -> dict[Sequence, int]:
+    def _encoder_token_counts(self) -> dict[Sequence, int]:
+        """Picks the inputs that an encoder computes in this step, each of them whole."""
         room = min(self._capacity.tokens, self._capacity.outputs)
-        picked = shares.whole_inputs(self.running, room, self._last_steps)
+        picked = fairness.encoder_inputs(self.running, room, self._last_steps)
         self._last_steps = {each.group: self._last_steps.get(each.group, -1) for each in self.running}
         self._last_steps |= {each.group: self._steps for each in picked}
         return {sequence: sequence.num_uncomputed for sequence in picked}
 
     def _ready(self) -> list[Sequence]:
-        """Of the sequences that need the same page next, the oldest computes it and the rest wait."""
-        ready, claimed, loading = [], set(), self.pages.restore(self.running)
+        """Lists the running sequences that can take a step.
+
+        Of those that need the same page next, the oldest computes it, and the rest then find it cached.
+        """
+        ready = []
+        claimed = set()
+        loading = self.pages.load_from_store(self.running)
         for sequence in self.running:
             if sequence.blocked or sequence in loading:
                 continue
-            awaited = self.pages.awaited_hash(sequence)
+            awaited = self.pages.next_page_hash(sequence)
             if awaited is None or awaited not in claimed:
                 ready.append(sequence)
                 claimed.add(awaited)

@@ -1,4 +1,4 @@
-"""A sequence is its tokens and a count of how many are computed. There is no prefill phase."""
+"""A sequence is its tokens and a count of how many are computed. Prefill is no phase of its own."""
 
 from array import array
 from collections.abc import Hashable
@@ -11,15 +11,15 @@ class Sequence:
     def __init__(
         self, prompt: list[int], *, logits_start: int | None = None, salt: str = "", group: Hashable = None
     ) -> None:
-        """Sequences share pages only if their salts are equal. Those of one request are a group."""
+        """Starts a sequence. Those of one request have one `group`, and only equal salts share pages."""
         self.tokens = list(prompt)
         self.group = self if group is None else group
         self.num_computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
         # The first position whose logits are still wanted: the last, unless the prompt is being scored.
         self.logits_start = len(prompt) - 1 if logits_start is None else logits_start
-        self.drafts: list[int] = []  # guesses at the tokens that follow
+        self.drafts: list[int] = []  # speculative decoding's guesses at the tokens that follow
         self.second_text: int | None = None  # where that starts, if the prompt is a pair of texts
-        self.pages: list[int] = []
+        self.pages: list[int] = []  # the page table, which vLLM calls a block table
         self.blocked = False  # its grammar has yet to say what may come next, so it takes no step
         self.arrival = 0  # its place in the order in which the scheduler got its sequences
         self.last_step = -1  # the number of the latest step that it took
@@ -35,7 +35,7 @@ class Sequence:
         return pages_for(len(self.tokens)) - len(self.pages)
 
     def page_hash(self, number: int) -> bytes:
-        """Stands for a full page's tokens and all before them, on which its keys and values depend."""
+        """Returns a full page's key in the prefix cache: a hash of its tokens and of all before them."""
         while (done := len(self._hashes) - 1) <= number:
             page = array("i", self.tokens[done * PAGE_SIZE : (done + 1) * PAGE_SIZE])
             assert len(page) == PAGE_SIZE

@@ -1,4 +1,4 @@
-"""Holds replies to grammars, with llguidance, which runs in worker processes.
+"""Constrained decoding for structured output and tools, with llguidance, which runs in worker processes.
 
 llguidance cannot be interrupted, and a short grammar can keep it busy for ever or fill the memory: while it
 compiles, or at any later token. So the server never runs it on a grammar itself.

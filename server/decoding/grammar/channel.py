@@ -11,7 +11,7 @@ _READ_BYTES = 1 << 16
 
 
 class Channel:
-    """Both ends are Octavo's own processes, which is why pickle is safe here."""
+    """One end of a socket of messages. Both ends are Octavo's own processes, so pickle is safe here."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -80,7 +80,8 @@ def wait_for(
     """Waits until some channels can exchange, or `other` can be read, and lists those."""
     with selectors.PollSelector() as selector:
         for channel in channels:
-            selector.register(channel, selectors.EVENT_READ | selectors.EVENT_WRITE * channel.has_unsent)
+            writing = selectors.EVENT_WRITE if channel.has_unsent else 0
+            selector.register(channel, selectors.EVENT_READ | writing)
         if other is not None:
             selector.register(other, selectors.EVENT_READ)
         return [key.fileobj for key, _ in selector.select(seconds)]

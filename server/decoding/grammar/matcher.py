@@ -31,7 +31,7 @@ log = logging.getLogger("octavo")
 _MOST_SHARED_CHARACTERS = 100_000  # of all a request's rules. More would take the shared worker too long.
 # Workers that a request may lose in a row to others' grammars: shared ones, and then as many private ones.
 _MOST_LOSSES = 4
-_PROMPT_SECONDS = 0.003  # a grammar whose last token took longer is not waited for
+_QUICK_SECONDS = 0.003  # a grammar whose last token took longer is not waited for
 # For each byte of a mask, what to add to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _PENALTIES = np.where(_BITS, np.float32(0), np.float32(-np.inf))
@@ -75,11 +75,14 @@ class Matcher:
 
 
 class Grammar:
-    """Any one thread at a time may compile it. After that it belongs to the engine's."""
+    """A request's grammar, and its link to a worker.
+
+    Any one thread at a time may compile it. After that it belongs to the engine's thread.
+    """
 
     def __init__(self, definition: Definition, workers: GrammarWorkers) -> None:
         self.definition = definition
-        self.is_prompt = True  # its worker has been answering at once
+        self.is_quick = True  # its worker has been answering at once
         self._workers = workers
         self._key = sha256(repr(definition).encode()).digest()
         self._is_private = sum(r.characters for r in definition.rules.values()) > _MOST_SHARED_CHARACTERS
@@ -97,7 +100,7 @@ class Grammar:
         return self._workers.limits.compile_seconds
 
     def compile(self) -> None:
-        """Raises RequestError if the grammar cannot be enforced. It can take seconds, the first time."""
+        """Compiles the grammar, which can take seconds. Raises RequestError if it cannot be enforced."""
         while self._first is None:
             self._try_to_compile()
 
@@ -162,7 +165,7 @@ class Grammar:
                 case Allowed() if matcher := self._matchers.get(message.choice):
                     matcher.allowed = message
                     matcher.waiting = False
-                    self.is_prompt = message.seconds <= _PROMPT_SECONDS
+                    self.is_quick = message.seconds <= _QUICK_SECONDS
                     self._losses = 0
                     answered.append(message.choice)
         if not channel.is_open:
@@ -195,7 +198,7 @@ class Grammar:
         process = self._process
         is_cause = self._is_being_served
         self.release()
-        self.is_prompt = False
+        self.is_quick = False
         self._losses += 1
         if not self._is_private:
             if is_cause:

@@ -33,21 +33,22 @@ _COMBINE = ("$ref", "anyOf", "oneOf")
 
 
 def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> Rule:
-    """`lenient` passes over keywords that llguidance cannot enforce, which are otherwise an error."""
+    """Makes a rule of a JSON schema. `lenient` passes over the keywords that llguidance cannot enforce."""
     characters = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
     schema = copy.deepcopy(schema)
     nodes = list(_schemas(schema))
     for node in nodes:
         _tidy(node)
         _keep_exact(node, param)
-    for node in () if any(map(_merges, nodes)) else nodes:
-        _close(node)
+    if not any(map(_merges, nodes)):
+        for node in nodes:
+            _close(node)
     options = _JSON_OPTIONS | {"lenient": lenient}
     return Rule(param, {"json_schema": schema | {"x-guidance": options}}, characters)
 
 
 def arguments_rule(param: str, schema: dict[str, Any] | None, *, lenient: bool) -> Rule:
-    """For a tool's arguments, which are an object. A tool that lists no parameters takes none."""
+    """Makes a rule for a tool's arguments, which are an object. One that lists no parameters takes none."""
     schema = schema or {"properties": {}}
     if schema.get("type") not in (None, "object"):
         raise RequestError(f'{param} must be a schema of type "object".', param)
@@ -75,7 +76,7 @@ def lark_rule(param: str, lark: str) -> Rule:
 
 
 def _schemas(node: Any) -> Iterator[dict[str, Any]]:
-    """A schema and those within it, but nothing that only looks like one, such as a `const`."""
+    """Yields a schema and those within it, but nothing that only looks like one, such as a `const`."""
     if isinstance(node, list):
         for item in node:
             yield from _schemas(item)
@@ -100,7 +101,7 @@ def _tidy(schema: dict[str, Any]) -> None:
 
 
 def _keep_exact(schema: dict[str, Any], param: str) -> None:
-    """A bound that is too wide moves inward. Any other number that would be rounded is refused."""
+    """Moves a bound that is too wide for a float inward, and refuses any other number that would round."""
     for key, sign in (("maximum", 1), ("exclusiveMaximum", 1), ("minimum", -1), ("exclusiveMinimum", -1)):
         if isinstance(bound := schema.get(key), int | float) and sign * bound > _EXACT:
             schema[key] = sign * _EXACT
@@ -118,7 +119,7 @@ def _keep_exact(schema: dict[str, Any], param: str) -> None:
 
 
 def _merges(schema: dict[str, Any]) -> bool:
-    """Whether an object must match two lists of properties, so that closing one shuts out the other."""
+    """Says whether an object must match two lists of properties, so that closing one shuts out the other."""
     parts = schema.get("allOf")
     combined = sum(key in schema for key in (*_COMBINE, "allOf"))
     lists_keys = "properties" in schema or "required" in schema
@@ -126,7 +127,7 @@ def _merges(schema: dict[str, Any]) -> bool:
 
 
 def _close(schema: dict[str, Any]) -> None:
-    """An object that lists some properties gets no others. They would be valid, but nobody wants them."""
+    """Forbids the properties that an object does not list. They would be valid, but nobody wants them."""
     properties = schema.get("properties")
     if isinstance(properties, dict) and properties and not _needs_other_keys(schema):
         schema["additionalProperties"] = False

@@ -22,7 +22,7 @@ _MOST_KNOWN_SLOW = 256
 
 
 class GrammarWorkers:
-    """Safe to use from several threads. No process exists before the first grammar."""
+    """A model's worker processes, for any thread to use. None exists before the first grammar."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Mapping[str, int], limits: Limits) -> None:
         """`markers` are control tokens that a grammar takes for the text that they spell."""

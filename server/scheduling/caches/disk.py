@@ -1,4 +1,4 @@
-"""The prefix cache on disk: which pages it has, and which give way when it is full."""
+"""The prefix cache on disk: which pages it has, and which are evicted when it is full."""
 
 from collections import OrderedDict
 from hashlib import sha256
@@ -15,17 +15,20 @@ class DiskCache:
     """A `PageStore`, for the engine's thread.
 
     A file's name stands for the tokens and for all else that made its bits. So the files of another model
-    or version are never asked for. They count against the cap, and give way as any unused file does.
+    or version are never asked for. They count against the cap, and are evicted like any unused file.
     """
 
     def __init__(self, folder: Path, cap: int, backend: Backend) -> None:
-        self._backend, self._cap, self._page_bytes = backend, cap, len(backend.read_page(0))
+        self._backend = backend
+        self._cap = cap
+        self._page_bytes = len(backend.read_page(0))
         self._identity = __version__.encode() + backend.fingerprint()
         self.loads_per_step = max(1, _BYTES_LOADED_IN_A_STEP // self._page_bytes)
         self._files = PageFiles(folder)
-        self._sizes = self._files.survey()
+        self._sizes = self._files.scan()
         self._idle = OrderedDict.fromkeys(self._sizes)  # held by no sequence, least recently used first
-        self.bytes, self.loaded = sum(self._sizes.values()), 0
+        self.bytes = sum(self._sizes.values())
+        self.loaded = 0
         self._make_room(0)
 
     def __contains__(self, key: bytes) -> bool:
@@ -43,12 +46,14 @@ class DiskCache:
     def hold(self, key: bytes, page: int) -> None:
         while not self._files.failed.empty():
             self._remove(self._files.failed.get())
-        name, size = self._name(key), HEADER_BYTES + self._page_bytes
+        name = self._name(key)
+        size = HEADER_BYTES + self._page_bytes
         if name in self._sizes:
             self._idle.pop(name, None)
-        elif self._files.keeps_up(size) and self._make_room(size):
+        elif self._files.can_queue(size) and self._make_room(size):
             self._files.write(name, self._backend.read_page(page))
-            self._sizes[name], self.bytes = size, self.bytes + size
+            self._sizes[name] = size
+            self.bytes += size
 
     def release(self, key: bytes) -> None:
         if (name := self._name(key)) in self._sizes:
@@ -62,7 +67,10 @@ class DiskCache:
         return sha256(self._identity + key).hexdigest()
 
     def _make_room(self, size: int) -> bool:
-        """Held pages stay, so a prompt that is larger than the cap keeps its start, the part of use."""
+        """Evicts idle pages until this many bytes fit, and says whether they do.
+
+        Held pages stay, so a prompt that is larger than the cap keeps its start, which is the useful part.
+        """
         while self.bytes + size > self._cap and self._idle:
             self._remove(next(iter(self._idle)))
         return self.bytes + size <= self._cap

@@ -23,13 +23,18 @@ log = logging.getLogger("octavo")
 
 MAGIC = b"OctavoKV"
 HEADER_BYTES = len(MAGIC) + 4
-_PAGE, _UNFINISHED = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{64}\.[0-9]+\.tmp")
+_PAGE = re.compile(r"[0-9a-f]{64}")
+_UNFINISHED = re.compile(r"[0-9a-f]{64}\.[0-9]+\.tmp")
 _MOST_UNWRITTEN_BYTES = 256 << 20
-_CLOSING_SECONDS, _SECONDS_BETWEEN_WARNINGS = 4, 600
+_CLOSING_SECONDS = 4
+_SECONDS_BETWEEN_WARNINGS = 600
 
 
 def private_folder(parent: Path) -> Path:
-    """Pages give away the prompts that made them, and a forged one changes answers."""
+    """Makes the folder of pages, for this user alone.
+
+    Pages give away the prompts that made them, and a forged one changes answers.
+    """
     folder = parent / "pages"
     try:
         _make(folder)
@@ -44,17 +49,17 @@ def private_folder(parent: Path) -> Path:
 
 class PageFiles:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._warned_at = folder, -float("inf")
+        self._folder = folder
+        self._warned_at = -float("inf")
         self._unwritten: dict[str, bytes] = {}
-        self.failed: queue.SimpleQueue[str] = (
-            queue.SimpleQueue()
-        )  # names whose files were not written, or have gone
+        # The names whose files were not written, or have gone.
+        self.failed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._changes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="octavo-pages", daemon=True)
         self._thread.start()
 
-    def survey(self) -> dict[str, int]:
-        """Each file's size, least recently used first. It clears away what a crash left half written."""
+    def scan(self) -> dict[str, int]:
+        """Lists each file's size, least recently used first, and deletes what a crash left half written."""
         found = []
         for path in self._folder.iterdir():
             with contextlib.suppress(OSError):  # another server may be at work here
@@ -69,13 +74,14 @@ class PageFiles:
             return page
         try:
             with (self._folder / name).open("rb") as file:
-                header, page = file.read(HEADER_BYTES), file.read(size + 1)
+                header = file.read(HEADER_BYTES)
+                page = file.read(size + 1)
         except OSError:
             return None
         return page if len(page) == size and header == _header(name, page) else None
 
-    def keeps_up(self, size: int) -> bool:
-        """Whether another page of this size may wait to be written."""
+    def can_queue(self, size: int) -> bool:
+        """Says whether another page of this size may wait to be written."""
         return len(self._unwritten) * size < _MOST_UNWRITTEN_BYTES
 
     def write(self, name: str, page: bytes) -> None:

@@ -1,4 +1,7 @@
-"""The paged KV-cache manager: which sequences hold which pages, and which pages are worth keeping."""
+"""The manager of the paged KV cache and of its prefix cache. A page is what vLLM calls a block.
+
+It knows which sequences hold which pages, and evicts the least recently used of those that nobody holds.
+"""
 
 from collections import OrderedDict
 from itertools import takewhile
@@ -19,13 +22,17 @@ class PageStore(Protocol):
         """Fills the page. If it cannot, the store no longer contains the key."""
 
     def hold(self, key: bytes, page: int) -> None:
-        """The page has these contents, and is in use."""
+        """Says that the page has these contents and is in use, so that it is saved and not evicted."""
 
-    def release(self, key: bytes) -> None: ...
+    def release(self, key: bytes) -> None:
+        """Says that no sequence holds the page any more."""
 
 
 class Snapshot(NamedTuple):
-    """Pages from `touched` on are blank. One below it that is neither held nor blank is cached."""
+    """The state of the pool at one moment.
+
+    Pages from `touched` on are free. One below it that is neither held nor free is cached.
+    """
 
     touched: int
     holders: dict[int, int]
@@ -33,71 +40,78 @@ class Snapshot(NamedTuple):
 
 
 class KVCacheManager:
-    """A page is held (by one sequence or more), cached (published, and held by none) or blank.
+    """Lends pages to sequences. A page is held (by one or more), cached (published, held by none) or free.
 
-    A page is published only when it is full and computed, so nobody writes to a page that others can see.
+    A page is published in the prefix cache only when it is full and computed, so nobody writes to a page that
+    others can see.
     """
 
     def __init__(self, size: int, prefix_cache: bool = True, store: PageStore | None = None) -> None:
-        self.size, self._prefix_cache, self._store = size, prefix_cache, store
-        self._holders: dict[int, int] = {}  # page -> how many
+        self.size = size
+        self._prefix_cache = prefix_cache
+        self._store = store
+        self._ref_counts: dict[int, int] = {}  # page -> how many sequences hold it
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blank: list[int] = []
-        self._untouched = 0  # pages from here on are blank too, and have cost no memory yet
+        self._free: list[int] = []
+        self._untouched = 0  # pages from here on are free too, and have cost no memory yet
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return self.size - len(self._holders)
+        return self.size - len(self._ref_counts)
 
     @property
     def cached(self) -> int:
         return len(self._cached)
 
     def snapshot(self) -> Snapshot:
-        """Safe from another thread, though a page that changes hands meanwhile may be taken for cached.
+        """Copies the state, from any thread. A page that changes hands meanwhile may be taken for cached.
 
-        Each copy is atomic. The count only grows and is read last, so it covers every page in them.
+        Each copy is atomic. `_untouched` only grows and is read last, so it covers every page in them.
         """
-        holders, blank = self._holders.copy(), self._blank.copy()
+        holders = self._ref_counts.copy()
+        blank = self._free.copy()
         return Snapshot(self._untouched, holders, blank)
 
     def cost(self, sequence: Sequence) -> int:
-        """The available pages that the sequence takes to compute all its tokens."""
-        return sequence.missing_pages - sum(page in self._holders for page in self._lookup(sequence))
+        """Counts the available pages that the sequence takes to compute all its tokens."""
+        return sequence.missing_pages - sum(
+            page in self._ref_counts for page in self._find_cached_prefix(sequence)
+        )
 
     def would_fit(self, sequence: Sequence, beside: list[Sequence]) -> bool:
         """Says whether the sequence could compute all its tokens if only these others held pages."""
-        shared = self._lookup(sequence)
+        shared = self._find_cached_prefix(sequence)
         held = set(shared).union(*(other.pages for other in beside))
         missing = sum(each.missing_pages for each in (sequence, *beside)) - len(shared)
         return len(held) + missing <= self.size
 
-    def awaited_hash(self, sequence: Sequence) -> bytes | None:
-        """The hash of the page that the sequence computes next, if it could be shared."""
+    def next_page_hash(self, sequence: Sequence) -> bytes | None:
+        """Returns the hash of the page that the sequence computes next, if it could be shared."""
         number = sequence.num_computed // PAGE_SIZE
         shareable = self._prefix_cache and number < sequence.logits_start // PAGE_SIZE
         return sequence.page_hash(number) if shareable else None
 
-    def adopt(self, sequence: Sequence) -> None:
-        """Skips the sequence over the pages that somebody has computed already."""
-        for page in self._lookup(sequence):
+    def take_cached_prefix(self, sequence: Sequence) -> None:
+        """Skips the sequence over the pages that it finds in the prefix cache."""
+        for page in self._find_cached_prefix(sequence):
             if self._store is not None and page in self._cached:
                 self._store.hold(self._hash_of[page], page)
             self._cached.pop(page, None)
-            self._hold(sequence, page)
+            self._add_reference(sequence, page)
             sequence.num_computed += PAGE_SIZE
 
-    def restore(self, sequences: list[Sequence]) -> set[Sequence]:
+    def load_from_store(self, sequences: list[Sequence]) -> set[Sequence]:
         """Skips running sequences over the pages that the store has. Returns those with more to load."""
         if self._store is None:
             return set()
-        loads, unfinished = self._store.loads_per_step, set()
+        loads = self._store.loads_per_step
+        unfinished = set()
         for sequence in sequences:
             while sequence.num_uncomputed > 1 and sequence.num_computed == len(sequence.pages) * PAGE_SIZE:
-                self.adopt(sequence)
-                if (key := self.awaited_hash(sequence)) is None or key not in self._store:
+                self.take_cached_prefix(sequence)
+                if (key := self.next_page_hash(sequence)) is None or key not in self._store:
                     break
                 if (loads := loads - 1) < 0:
                     unfinished.add(sequence)
@@ -112,16 +126,20 @@ class KVCacheManager:
     def extend(self, sequence: Sequence, tokens: int) -> None:
         """Gives the sequence room for this many more tokens. The caller has made sure that there is some."""
         while len(sequence.pages) < pages_for(sequence.num_computed + tokens):
-            self._hold(sequence, self._take())
+            self._add_reference(sequence, self._allocate())
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that this many more tokens are computed, and publishes the pages that they filled."""
         filled = range(sequence.num_computed // PAGE_SIZE, (sequence.num_computed + tokens) // PAGE_SIZE)
         sequence.num_computed += tokens
-        for number in filled if self._prefix_cache else ():
-            key, page = sequence.page_hash(number), sequence.pages[number]
+        if not self._prefix_cache:
+            return
+        for number in filled:
+            key = sequence.page_hash(number)
+            page = sequence.pages[number]
             if key not in self._page_of:
-                self._page_of[key], self._hash_of[page] = page, key
+                self._page_of[key] = page
+                self._hash_of[page] = key
                 if self._store is not None:
                     self._store.hold(key, page)
 
@@ -134,30 +152,34 @@ class KVCacheManager:
         # From the tail, so that a prefix is evicted from its end and what is left of it can still be found.
         while len(sequence.pages) > pages_for(tokens):
             page = sequence.pages.pop()
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] == 0:
+                del self._ref_counts[page]
                 if page in self._hash_of:
                     self._cached[page] = None
                     if self._store is not None:
                         self._store.release(self._hash_of[page])
                 else:
-                    self._blank.append(page)
+                    self._free.append(page)
 
-    def _lookup(self, sequence: Sequence) -> list[int]:
-        """Stops short of any position whose logits are wanted, so the last token is always computed."""
+    def _find_cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Lists the published pages that continue the sequence.
+
+        It stops short of any position whose logits are wanted, so the last token is always computed.
+        """
         if not self._prefix_cache or sequence.num_computed != len(sequence.pages) * PAGE_SIZE:
             return []
         hashes = map(sequence.page_hash, range(len(sequence.pages), sequence.logits_start // PAGE_SIZE))
         return [self._page_of[key] for key in takewhile(self._page_of.__contains__, hashes)]
 
-    def _hold(self, sequence: Sequence, page: int) -> None:
-        self._holders[page] = self._holders.get(page, 0) + 1
+    def _add_reference(self, sequence: Sequence, page: int) -> None:
+        self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         sequence.pages.append(page)
 
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
+    def _allocate(self) -> int:
+        """Takes a free page, or else evicts the least recently used cached one."""
+        if self._free:
+            return self._free.pop()
         if self._untouched < self.size:
             self._untouched += 1
             return self._untouched - 1

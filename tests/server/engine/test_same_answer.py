@@ -33,12 +33,15 @@ def crowd(lengths, max_tokens):
 
 @pytest.mark.parametrize(("isa", "case", "quantization"), CASES, ids=lambda v: getattr(v, "name", v))
 def test_logits_are_bit_identical(tmp_path, monkeypatch, isa, case, quantization):
-    model, seen, sample = load_model(str(tiny.write_model(tmp_path, case)), quantization), [], Sampler.sample
+    model = load_model(str(tiny.write_model(tmp_path, case)), quantization)
+    seen = []
+    sample = Sampler.sample
 
     tokens = []
 
     def recording(sampler, logits, *rest):
-        raw, token = logits.tobytes(), sample(sampler, logits, *rest)
+        raw = logits.tobytes()
+        token = sample(sampler, logits, *rest)
         if sampler._params.seed == 0:
             seen.append(raw)
             tokens.append(token)

@@ -53,7 +53,8 @@ def test_a_restart_finds_the_pages_and_gives_the_same_bits(tiny_llama, tmp_path,
 
 
 def test_whatever_changes_the_bits_is_a_miss(tmp_path, monkeypatch):
-    model, folder = tiny.write_model(tmp_path / "model"), tmp_path / "cache"
+    model = tiny.write_model(tmp_path / "model")
+    folder = tmp_path / "cache"
     assert [once(model, folder)[1] for _ in range(2)] == [0, 96]
     assert once(model, folder, quantization="none")[1] == 0
     assert once(model, folder, kv_cache_dtype="q8")[1] == 0
@@ -83,7 +84,8 @@ def test_a_damaged_page_is_a_miss_and_is_mended(tiny_llama, tmp_path, damage):
     once(tiny_llama, tmp_path)
     last, *_, third, _, _ = pages(tmp_path)
     third.write_bytes(damage(third.read_bytes(), last.read_bytes()))
-    half_written, foreign = third.with_name(f"{third.name}.1.tmp"), third.with_name("notes.txt")
+    half_written = third.with_name(f"{third.name}.1.tmp")
+    foreign = third.with_name("notes.txt")
     half_written.touch()
     foreign.touch()
     assert [once(tiny_llama, tmp_path)[1] for _ in range(2)] == [32, 96]

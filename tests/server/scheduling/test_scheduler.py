@@ -15,13 +15,11 @@ class Store:
     """Keeps what the simulation's pages hold, and loses some of it."""
 
     def __init__(self, rng):
-        self.slots, self.held, self._rng, self._kept, self.loads_per_step = (
-            {},
-            set(),
-            rng,
-            {},
-            rng.choice([1, 9]),
-        )
+        self.slots = {}
+        self.held = set()
+        self._rng = rng
+        self._kept = {}
+        self.loads_per_step = rng.choice([1, 9])
 
     def __contains__(self, key):
         return key in self._kept
@@ -43,13 +41,18 @@ class Simulation:
         usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512, "pages": 64}
         self.capacity = Capacity(**usual | limits)
         self.scheduler = Scheduler(self.capacity, prefix_cache, store=store)
-        self.lengths, self.salts, self.slots, self.next_output, self.num_computed = {}, {}, {}, {}, 0
+        self.lengths = {}
+        self.salts = {}
+        self.slots = {}
+        self.next_output = {}
+        self.num_computed = 0
         if store is not None:
             store.slots = self.slots
 
     def add(self, prompt, new_tokens=1, salt="", **options):
         sequence = Sequence(prompt, salt=salt, **options)
-        self.lengths[sequence], self.salts[sequence] = len(prompt) + new_tokens, salt
+        self.lengths[sequence] = len(prompt) + new_tokens
+        self.salts[sequence] = salt
         self.next_output[sequence] = sequence.logits_start
         self.scheduler.add(sequence)
         return sequence
@@ -113,7 +116,8 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(60))
 def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
     rng = random.Random(seed)
-    context, sequences = rng.randint(20, 100), rng.randint(1, 6)
+    context = rng.randint(20, 100)
+    sequences = rng.randint(1, 6)
     store = Store(rng) if seed % 2 else None
     simulation = Simulation(
         prefix_cache=rng.random() < 0.8,
@@ -156,7 +160,8 @@ def test_a_step_mixes_decodes_and_prompt_chunks():
 
 def test_a_short_prompt_passes_a_long_one():
     simulation = Simulation(tokens=40)
-    long, short = simulation.add([1] * 400), simulation.add([2] * 10)
+    long = simulation.add([1] * 400)
+    short = simulation.add([2] * 10)
     assert simulation.step() == {long: 30, short: 10}
 
 
@@ -190,7 +195,8 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 def test_the_newest_sequence_is_preempted():
     simulation = Simulation(pages=2, context=32)
-    old, new = simulation.add([1] * 16, 10), simulation.add([2] * 16, 10)
+    old = simulation.add([1] * 16, 10)
+    new = simulation.add([2] * 16, 10)
     simulation.step()
     assert simulation.step() == {old: 1}
     assert list(simulation.scheduler.waiting) == [new]
@@ -290,14 +296,16 @@ def test_a_short_request_passes_one_that_does_not_fit_yet():
     simulation = Simulation(pages=8, context=128)
     simulation.add([1] * 64, 10)
     simulation.step()
-    long, short = simulation.add([2] * 100), simulation.add([3] * 10)
+    long = simulation.add([2] * 100)
+    short = simulation.add([3] * 10)
     step = simulation.step()
     assert (long in step, short in step) == (False, True)
 
 
 def test_a_blocked_sequence_keeps_its_place_and_takes_no_step():
     simulation = Simulation()
-    blocked, other = simulation.add([1], 10), simulation.add([2], 10)
+    blocked = simulation.add([1], 10)
+    other = simulation.add([2], 10)
     simulation.step()
     blocked.blocked = True
     assert simulation.step() == {other: 1}

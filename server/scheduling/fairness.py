@@ -36,17 +36,19 @@ def decodes(ready: list[Sequence]) -> list[Sequence]:
     return picked
 
 
-def prompt_chunks(prompts: list[Sequence], tokens: int, caps: Mapping[Hashable, int]) -> dict[Sequence, int]:
+def prefill_chunks(prompts: list[Sequence], tokens: int, caps: Mapping[Hashable, int]) -> dict[Sequence, int]:
     """Shares the tokens among the prompts. A request that is in `caps` gets no more than that."""
     groups = by_request(prompts)
     demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
     shares: dict[Sequence, int] = {}
-    for key, share in _share_out(demands, tokens, caps).items():
-        shares |= _share_out({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})
+    for key, share in _divide(demands, tokens, caps).items():
+        shares |= _divide({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})
     return shares
 
 
-def whole_inputs(running: list[Sequence], tokens: int, last_steps: Mapping[Hashable, int]) -> list[Sequence]:
+def encoder_inputs(
+    running: list[Sequence], tokens: int, last_steps: Mapping[Hashable, int]
+) -> list[Sequence]:
     """Picks an encoder's inputs: each request's oldest in turn, and then the shortest, while they fit."""
     groups = by_request(running)
     firsts = [groups[key][0] for key in sorted(groups, key=lambda key: last_steps.get(key, -1))]
@@ -61,8 +63,11 @@ def whole_inputs(running: list[Sequence], tokens: int, last_steps: Mapping[Hasha
     return picked
 
 
-def _share_out(demands: dict[K, int], tokens: int, caps: Mapping[K, int]) -> dict[K, int]:
-    """The oldest is sure of half, so none starves. The rest goes to the smallest, so that they pass it."""
+def _divide(demands: dict[K, int], tokens: int, caps: Mapping[K, int]) -> dict[K, int]:
+    """Divides tokens among demands.
+
+    The oldest is sure of half, so that none starves. The rest goes to the smallest, so that they pass it.
+    """
     most = {key: min(demand, caps.get(key, demand)) for key, demand in demands.items()}
     oldest = next(iter(demands))
     shares = {oldest: min(most[oldest], (tokens + 1) // 2)}

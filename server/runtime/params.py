@@ -1,0 +1,54 @@
+"""Checks a request's sampling parameters against the limits, and fills in the model's defaults."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from octavo.model.errors import ModelError
+from octavo.model.loader import Model
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.errors import RequestError
+from octavo.server.runtime.prompts import PromptEncoder
+from octavo.server.settings import EngineSettings
+
+
+class ParamsResolver:
+    def __init__(self, model: Model, prompts: PromptEncoder, limits: EngineSettings) -> None:
+        self._defaults = _sampling_defaults(model)
+        self._end_tokens = model.tokenizer.end_tokens
+        self._vocab_size = model.plan.vocab_size
+        self._prompts = prompts
+        self._limits = limits
+
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        """Returns the parameters that the engine uses. Raises RequestError."""
+        check_count(params.n, self._limits.max_n, "n", "choices", "--max-n")
+        check_count(len(params.stop), self._limits.max_stops, "stop", "strings", "--max-stops")
+        longest = max(map(len, params.stop), default=0)
+        check_count(longest, self._limits.max_stop_chars, "stop", "characters in one", "--max-stop-chars")
+        self._prompts.check_ids(list(params.logit_bias), "logit_bias")
+        self._prompts.check_ids(params.stop_token_ids, "stop_token_ids")
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise RequestError(f"min_tokens may be at most max_tokens, {params.max_tokens}.", "min_tokens")
+        if params.min_tokens and len({*params.stop_token_ids, *self._end_tokens}) == self._vocab_size:
+            raise RequestError("min_tokens cannot be met if stop_token_ids has every token.", "min_tokens")
+        unstated = {
+            name: value for name, value in self._defaults.items() if name not in params.model_fields_set
+        }
+        return params.model_copy(update=unstated)
+
+
+def check_count(count: int, most: int, param: str, things: str, flag: str) -> None:
+    if count > most:
+        hint = f"The server's {flag} sets that."
+        raise RequestError(f"{param}: a request may have at most {most} {things}.", param, hint=hint)
+
+
+def _sampling_defaults(model: Model) -> dict[str, Any]:
+    stated = model.checkpoint.sampling_defaults
+    try:
+        defaults = SamplingParams(**{k: stated.values[k] for k in SamplingParams.model_fields if k in stated})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ModelError(stated.source, f"damaged: {fault['loc'][0]}: {fault['msg']}") from None
+    return defaults.model_dump(exclude_unset=True)
