@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from octavo.model.loader import Model
+from octavo.server.decoding.grammar.limits import Limits
 from octavo.server.decoding.grammar.matcher import Grammar
-from octavo.server.decoding.grammar.messages import Definition, Limits, Rule
+from octavo.server.decoding.grammar.messages import Definition, Rule
 from octavo.server.decoding.grammar.rules import arguments_rule
 from octavo.server.decoding.grammar.workers import GrammarWorkers
 from octavo.server.engine.request import Request

@@ -9,7 +9,7 @@ from octavo.model.plan.batch import Chunk
 
 _SECONDS_WHILE_DECODING = 0.1  # the pause that a prompt may put between the tokens of somebody's stream
 _SECONDS_FOR_ONE_REQUEST = 0.04  # its part of that pause, if the streams are others'
-_EFFICIENT_TOKENS = 64  # but it may always have this many, below which each costs noticeably more
+_EFFICIENT_TOKENS = 64  # but it may have as much work as this, since less costs noticeably more for each
 _SECONDS_OTHERWISE = 1.0  # how long a new request, or a cancellation, may have to wait
 _FEWEST_PROMPT_TOKENS = 16  # with fewer, a step spends most of its time on reading the weights
 _FIRST_GUESS = 1 / 128  # seconds for a token
@@ -29,8 +29,8 @@ class TokenBudget:
 
     def request_tokens(self, depth: int) -> int:
         """Returns the most prompt tokens that one request may have in a step in which others decode."""
-        seconds_per_token = (self._seconds_per_token or _FIRST_GUESS) * self._cost(depth)
-        return max(_EFFICIENT_TOKENS, int(_SECONDS_FOR_ONE_REQUEST / seconds_per_token))
+        shallow = max(_EFFICIENT_TOKENS, _SECONDS_FOR_ONE_REQUEST / (self._seconds_per_token or _FIRST_GUESS))
+        return max(_FEWEST_PROMPT_TOKENS, int(shallow / self._cost(depth)))
 
     def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
         """Updates the measured speed. A small step is bound by memory, and so says nothing of prefill."""

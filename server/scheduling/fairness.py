@@ -3,7 +3,7 @@
 Every list here is in order of arrival.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from octavo.server.scheduling.sequence import Sequence
@@ -36,10 +36,19 @@ def decodes(ready: list[Sequence]) -> list[Sequence]:
     return picked
 
 
-def prefill_chunks(prompts: list[Sequence], tokens: int, caps: Mapping[Hashable, int]) -> dict[Sequence, int]:
-    """Shares the tokens among the prompts. A request that is in `caps` gets no more than that."""
+def prefill_chunks(
+    prompts: list[Sequence], tokens: int, cap_at: Callable[[int], int], decoding: set[Hashable]
+) -> dict[Sequence, int]:
+    """Shares the tokens among the prompts.
+
+    A request gets at most `cap_at(its depth)` if another is about to get a token: one that is `decoding`, or
+    one whose prompt is within its own cap. A longer step would only keep that one waiting.
+    """
     groups = by_request(prompts)
     demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
+    caps = {key: cap_at(max(sequence.num_computed for sequence in group)) for key, group in groups.items()}
+    awaiting_token = decoding | {key for key in groups if demands[key] <= caps[key]}
+    caps = {key: cap for key, cap in caps.items() if not awaiting_token <= {key}}
     shares: dict[Sequence, int] = {}
     for key, share in _divide(demands, tokens, caps).items():
         shares |= _divide({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})

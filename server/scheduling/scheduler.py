@@ -208,10 +208,9 @@ class Scheduler:
         if prompts := [sequence for sequence in ready if sequence.num_uncomputed > 1]:
             depth = max(sequence.num_computed for sequence in prompts)
             tokens = self._budget.prompt_tokens([sequence.num_computed for sequence in decodes], depth)
+            tokens = min(tokens, self._capacity.tokens - len(counts))
             decoding = {sequence.group for sequence in decodes}
-            cap = self._budget.request_tokens(depth)
-            caps = {sequence.group: cap for sequence in prompts if not decoding <= {sequence.group}}
-            counts |= fairness.prefill_chunks(prompts, min(tokens, self._capacity.tokens - len(counts)), caps)
+            counts |= fairness.prefill_chunks(prompts, tokens, self._budget.request_tokens, decoding)
         return counts
 
     def _encoder_token_counts(self) -> dict[Sequence, int]:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import psutil
 
 from octavo.server.decoding.grammar.channel import wait_for
-from octavo.server.decoding.grammar.messages import CONNECT, KEY_BYTES, SHARED_KEY, Limits
+from octavo.server.decoding.grammar.limits import Limits
+from octavo.server.decoding.grammar.messages import CONNECT, KEY_BYTES, SHARED_KEY
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.decoding.grammar.worker import serve_private, serve_shared
 

@@ -6,16 +6,16 @@ server keeps what each matcher was told, so a grammar can move to another worker
 
 import logging
 import signal
-from hashlib import sha256
 
 import numpy as np
 
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.channel import Channel, wait_for
+from octavo.server.decoding.grammar.limits import TOKEN_SECONDS
+from octavo.server.decoding.grammar.local import LocalParsers, may_run_locally
 from octavo.server.decoding.grammar.messages import (
     SHARED_KEY,
     START,
-    TOKEN_SECONDS,
     Advance,
     Allowed,
     Definition,
@@ -84,9 +84,11 @@ class Grammar:
         self.definition = definition
         self.is_quick = True  # its worker has been answering at once
         self._workers = workers
-        self._key = sha256(repr(definition).encode()).digest()
-        self._is_private = sum(r.characters for r in definition.rules.values()) > _MOST_SHARED_CHARACTERS
-        self._first: Allowed | None = None
+        self._key = definition.digest()
+        self._is_private = definition.characters > _MOST_SHARED_CHARACTERS
+        self._first = workers.recall_local(self._key)
+        self._is_local = self._first is not None
+        self._local: LocalParsers | None = None  # made at the first token, so that waiting takes no memory
         self._matchers: dict[int, Matcher] = {}
         self._losses = 0  # of workers, since the last answer to a token
         # These four are about the present worker.
@@ -119,6 +121,9 @@ class Grammar:
 
     def send(self, choice: int) -> None:
         """Tells the worker of a waiting matcher's last event, or of all if the choice is new to it."""
+        if self._is_local:
+            self._advance_locally(choice)
+            return
         if self._channel is None:
             self.channel()  # which sends every waiting matcher
             return
@@ -132,6 +137,8 @@ class Grammar:
 
     def forget(self, choice: int) -> None:
         del self._matchers[choice]
+        if self._local is not None:
+            self._local.forget(choice)
         if self._channel is not None and choice in self._told:
             self._told.remove(choice)
             self._channel.send(Forget(choice))
@@ -177,10 +184,21 @@ class Grammar:
         if self._channel is not None:
             self._workers.end_idle(self._channel)
             self._channel.close()
+        self._local = None
         self._channel = None
         self._told.clear()
         self._process = None
         self._is_being_served = False
+
+    def _advance_locally(self, choice: int) -> None:
+        if self._local is None:
+            self._local = LocalParsers(self.definition, self._workers.vocabulary())
+        matcher = self._matchers[choice]
+        matcher.allowed = self._local.advance(choice, matcher.events)
+        matcher.waiting = False
+        if self._local.debt.is_too_high:
+            self._is_local = False
+            self._local = None
 
     def _try_to_compile(self) -> None:
         """Asks one worker, and leaves `_first` unset if that one is lost."""
@@ -189,8 +207,11 @@ class Grammar:
             while self._first is None and channel.is_open:
                 wait_for([channel], None)
                 self.receive()
+            if self._first is not None and may_run_locally(self.definition, self._first):
+                self._workers.remember_local(self._key, self._first)
+                self._is_local = True
         finally:
-            if self._first is None or not self._workers.keep_idle(channel):
+            if self._first is None or self._is_local or not self._workers.keep_idle(channel):
                 self.release()
 
     def _lose_worker(self) -> None:

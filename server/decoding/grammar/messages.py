@@ -6,21 +6,16 @@ the last message.
 """
 
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 START = -1  # stands for a choice in the `Allowed` that all choices start from
-TOKEN_SECONDS = 2  # of CPU time, which a private worker may spend on one token
 
 # A command to the fork server is one of these two bytes, and an argument of `KEY_BYTES`.
 CONNECT = b"c"  # gives the socket that comes with it to the worker that has this key
 EXPLAIN = b"e"  # asks for one byte: the signal that ended the worker with this process id, or 0
 KEY_BYTES = 32
 SHARED_KEY = bytes(KEY_BYTES)  # a private worker's key is the digest of its grammar
-
-
-class Limits(NamedTuple):
-    compile_seconds: float
-    megabytes: int  # by which a worker may grow
 
 
 @dataclass(frozen=True)
@@ -30,6 +25,7 @@ class Rule:
     param: str
     definition: dict[str, Any]  # as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}
     characters: int  # of the field as it was sent, without the white space between JSON's tokens
+    is_plain: bool = False  # a small JSON schema with no regex
 
 
 class Definition(NamedTuple):
@@ -41,6 +37,13 @@ class Definition(NamedTuple):
 
     alternatives: dict[str, str]
     rules: dict[str, Rule]
+
+    @property
+    def characters(self) -> int:
+        return sum(rule.characters for rule in self.rules.values())
+
+    def digest(self) -> bytes:
+        return sha256(repr(self).encode()).digest()
 
 
 class Advance(NamedTuple):
@@ -65,7 +68,7 @@ class Allowed(NamedTuple):
     complete: bool  # nothing but an end token
     mask: bytes  # a bit for each token, lowest first
     forced: list[int]  # the next tokens, as far as the grammar leaves no choice about them
-    seconds: float  # of CPU time that this took
+    seconds: float  # of CPU time that this took, or for `START` that compiling took
 
 
 class Refusal(NamedTuple):

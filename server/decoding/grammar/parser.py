@@ -1,7 +1,8 @@
-"""Compiles a grammar with llguidance, and follows one reply through it. Only workers run this."""
+"""Compiles a grammar with llguidance, and follows one reply through it."""
 
 import json
 import re
+import time
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits
@@ -22,7 +23,10 @@ class _Alternative(NamedTuple):
 class Parser:
     """One reply's place in its grammar. Its methods raise RequestError."""
 
-    def __init__(self, vocabulary: Vocabulary, alternatives: dict[str, _Alternative]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, alternatives: dict[str, _Alternative], compile_seconds: float
+    ) -> None:
+        self.compile_seconds = compile_seconds
         self._vocabulary = vocabulary
         self._alive = alternatives
         self._in_escape = False  # the reply ends in an odd number of backslashes
@@ -30,9 +34,16 @@ class Parser:
     def copy(self) -> "Parser":
         """Copies a parser that has taken no token. Copies share their lexer, and so what it has learnt."""
         copies = {name: each._replace(matcher=each.matcher.deep_copy()) for name, each in self._alive.items()}
-        return Parser(self._vocabulary, copies)
+        return Parser(self._vocabulary, copies, self.compile_seconds)
 
-    def consume(self, token: int) -> None:
+    def take(self, event: int | str) -> None:
+        """Consumes a token, or rules out the alternative that a string names."""
+        if isinstance(event, str):
+            self._alive.pop(event, None)
+        else:
+            self._consume(event)
+
+    def _consume(self, token: int) -> None:
         alias = self._vocabulary.aliases[self._in_escape].get(token)
         matching = {}
         for name, (matcher, is_json) in self._alive.items():
@@ -45,9 +56,6 @@ class Parser:
         before = piece.rstrip(b"\\")
         is_odd = (len(piece) - len(before)) % 2 == 1
         self._in_escape = is_odd if before else self._in_escape != is_odd
-
-    def rule_out(self, name: str) -> None:
-        self._alive.pop(name, None)
 
     def allowed(self) -> tuple[bool, bytes, list[int]]:
         """Returns `complete`, `mask` and `forced`, as `Allowed` has them."""
@@ -78,6 +86,7 @@ class Parser:
 
 def compile_grammar(definition: Definition, vocabulary: Vocabulary) -> Parser:
     """Returns the parser of an empty reply. A RequestError names the rule that is at fault."""
+    began = time.thread_time()
     rules = definition.rules
     named = [{"name": name, **rule.definition} for name, rule in rules.items()]
     alternatives = {}
@@ -91,7 +100,7 @@ def compile_grammar(definition: Definition, vocabulary: Vocabulary) -> Parser:
         used = [rules[each] for each in re.findall(r"@(\w+)", lark) if each in rules]
         is_json = bool(used) and all("json_schema" in rule.definition for rule in used)
         alternatives[name] = _Alternative(matcher, is_json)
-    return Parser(vocabulary, alternatives)
+    return Parser(vocabulary, alternatives, time.thread_time() - began)
 
 
 def _matcher(vocabulary: Vocabulary, *grammars: dict[str, Any]) -> LLMatcher:

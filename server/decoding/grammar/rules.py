@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,8 @@ _HOLD_A_SCHEMA = (
 )
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+_NOT_PLAIN = ("pattern", "patternProperties", "multipleOf", "$id", "id")
+_MOST_PLAIN_NODES = 200  # llguidance recurses through them, and the server's threads have ordinary stacks
 _EXACT = 2**53 - 1  # llguidance holds numbers as floats, which round larger integers
 _COMBINE = ("$ref", "anyOf", "oneOf")
 
@@ -44,7 +47,8 @@ def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> R
         for node in nodes:
             _close(node)
     options = _JSON_OPTIONS | {"lenient": lenient}
-    return Rule(param, {"json_schema": schema | {"x-guidance": options}}, characters)
+    definition = {"json_schema": schema | {"x-guidance": options}}
+    return Rule(param, definition, characters, _is_plain(schema, nodes))
 
 
 def arguments_rule(param: str, schema: dict[str, Any] | None, *, lenient: bool) -> Rule:
@@ -87,6 +91,23 @@ def _schemas(node: Any) -> Iterator[dict[str, Any]]:
                 yield from _schemas(value)
             elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
                 yield from _schemas(list(value.values()))
+
+
+def _is_plain(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> bool:
+    """Says whether a schema is small and has no regex, and its references lead only to its own `nodes`."""
+    keys = {key for node in nodes for key in node}
+    targets = {"#"} | {
+        f"#/{section}/{name}"
+        for section in ("$defs", "definitions")
+        if isinstance(schema.get(section), dict)
+        for name in schema[section]
+    }
+    return (
+        len(nodes) <= _MOST_PLAIN_NODES
+        and keys.isdisjoint(_NOT_PLAIN)
+        and all(str(node["$ref"]) in targets for node in nodes if "$ref" in node)
+        and not any(re.search("[/~%]", target.split("/", 2)[-1]) for target in targets)
+    )
 
 
 def _tidy(schema: dict[str, Any]) -> None:

@@ -13,18 +13,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import psutil
 
 from octavo.server.decoding.grammar.channel import Channel, wait_for
+from octavo.server.decoding.grammar.limits import SHARED_SECONDS, TOKEN_SECONDS, Limits, TimeDebt
 from octavo.server.decoding.grammar.messages import (
     START,
-    TOKEN_SECONDS,
     Advance,
     Allowed,
     Definition,
     Forget,
-    Limits,
     Refusal,
     Started,
 )
@@ -32,9 +32,6 @@ from octavo.server.decoding.grammar.parser import Parser, compile_grammar
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.errors import RequestError
 
-_SHARED_SECONDS = 0.25  # of CPU time for one message, after which the shared worker dies
-# A request may use this much for each message. It is sent away when it is over by `_SHARED_SECONDS` in all.
-_FAIR_SECONDS = 0.003
 _PRIVATE_NICENESS = 5
 _STACK_BYTES = 128 << 20  # llguidance recurses as deep as a grammar is nested
 
@@ -59,7 +56,7 @@ class _Session:
         token_limit: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.channel = Channel(connection)
-        self.excess_seconds = 0.0
+        self.debt = TimeDebt()
         self._compile = compile_
         self._token_limit = token_limit
         self._parsers: dict[int, Parser] = {}
@@ -70,6 +67,22 @@ class _Session:
         """Says whether a message waits. No work begins before the last answer is out."""
         channel = self.channel
         return channel.is_open and bool(channel.inbox) and not channel.has_unsent and not self._has_refused
+
+    @property
+    def is_new(self) -> bool:
+        """Says whether its grammar has yet to be compiled."""
+        return not self._parsers
+
+    @property
+    def has_advanced(self) -> bool:
+        return len(self._parsers) > 1
+
+    @property
+    def grammar_size(self) -> int:
+        """The characters of the grammar that a new session has just been sent."""
+        definition = self.channel.inbox[0]
+        assert isinstance(definition, Definition)
+        return definition.characters
 
     def answer_one(self) -> None:
         message = self.channel.inbox.popleft()
@@ -91,34 +104,30 @@ class _Session:
         self._parsers[START] = self._compile(definition)
         with self._token_limit():
             allowed = self._parsers[START].allowed()
-        self.channel.send(Allowed(START, *allowed, 0))
+        self.channel.send(Allowed(START, *allowed, self._parsers[START].compile_seconds))
 
     def _advance(self, message: Advance) -> None:
-        began = time.process_time()
+        began = time.thread_time()  # the process's clock turns coarse while a timer is set
         for event in message.events:  # there are many if the request has moved here
             with self._token_limit():
                 if message.choice not in self._parsers:
                     self._parsers[message.choice] = self._parsers[START].copy()
-                parser = self._parsers[message.choice]
-                if isinstance(event, str):
-                    parser.rule_out(event)
-                else:
-                    parser.consume(event)
+                self._parsers[message.choice].take(event)
         with self._token_limit():
             allowed = self._parsers[message.choice].allowed()
-        seconds = time.process_time() - began
-        self.excess_seconds = max(0, self.excess_seconds + seconds - _FAIR_SECONDS)
+        seconds = time.thread_time() - began
+        self.debt.add(seconds)
         self.channel.send(Allowed(message.choice, *allowed, seconds))
 
 
 def serve_shared(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
     """Answers requests with any grammar, and sends away those that take more than their share."""
     _confine(limits)
-    compile_ = partial(compile_grammar, vocabulary=vocabulary)
+    compile_ = _compiler(vocabulary, nullcontext)
     for session in _turns(arrivals, lambda connection: _Session(connection, compile_, nullcontext)):
-        with _cpu_limit(signal.ITIMER_PROF, _SHARED_SECONDS):
+        with _cpu_limit(signal.ITIMER_PROF, SHARED_SECONDS):
             session.answer_one()
-        if session.excess_seconds > _SHARED_SECONDS:
+        if session.debt.is_too_high:
             session.channel.send(Started(os.getpid()))  # so that the request knows itself to be the cause
             session.channel.close()
 
@@ -127,19 +136,27 @@ def serve_private(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limit
     """Answers the requests that have one grammar, until none is left. The engine comes first on the cores."""
     _confine(limits)
     os.nice(_PRIVATE_NICENESS)
-    compiled: Parser | None = None
-
-    def compile_once(definition: Definition) -> Parser:
-        nonlocal compiled
-        if compiled is None:
-            with _cpu_limit(signal.ITIMER_VIRTUAL, limits.compile_seconds):
-                compiled = compile_grammar(definition, vocabulary)
-        return compiled
-
+    compile_ = _compiler(vocabulary, partial(_cpu_limit, signal.ITIMER_VIRTUAL, limits.compile_seconds))
     token_limit = partial(_cpu_limit, signal.ITIMER_PROF, TOKEN_SECONDS)
-    open_session = partial(_Session, compile_=compile_once, token_limit=token_limit)
+    open_session = partial(_Session, compile_=compile_, token_limit=token_limit)
     for session in _turns(arrivals, open_session, ends_when_idle=True):
         session.answer_one()
+
+
+def _compiler(
+    vocabulary: Vocabulary, limit: Callable[[], AbstractContextManager[None]]
+) -> Callable[[Definition], Parser]:
+    """Returns a function that compiles a grammar, unless an open request has the same one."""
+    in_use: WeakValueDictionary[bytes, Parser] = WeakValueDictionary()
+
+    def compile_(definition: Definition) -> Parser:
+        key = definition.digest()
+        if (parser := in_use.get(key)) is None:
+            with limit():
+                parser = in_use[key] = compile_grammar(definition, vocabulary)
+        return parser
+
+    return compile_
 
 
 def _turns(
@@ -148,12 +165,16 @@ def _turns(
     *,
     ends_when_idle: bool = False,
 ) -> Iterator[_Session]:
-    """Yields each session that has work, in turn. New requests' sockets come through `arrivals`."""
+    """Yields each session that has work, in turn. New requests' sockets come through `arrivals`.
+
+    Compiling takes far longer than a token does. So the smallest grammar goes first, and compiling gets at
+    most half of the time while any request is being answered.
+    """
     sessions: dict[Channel, _Session] = {}
+    next_compile_at = 0.0
+    patience: float | None = 0
     while True:
-        is_ending = ends_when_idle and not sessions
-        has_work = any(session.has_work for session in sessions.values())
-        for ready in wait_for(sessions, 0 if has_work or is_ending else None, arrivals):
+        for ready in wait_for(sessions, patience, arrivals):
             if isinstance(ready, Channel):
                 ready.exchange()
                 continue
@@ -163,13 +184,19 @@ def _turns(
             for descriptor in descriptors:
                 session = open_session(socket.socket(fileno=descriptor))
                 sessions[session.channel] = session
-        if is_ending and not sessions:
+        if ends_when_idle and not sessions:
             return
-        for channel, session in list(sessions.items()):
-            if session.has_work:
-                yield session
-            if not channel.is_open:
-                sessions.pop(channel).channel.close()
+        yield from [each for each in sessions.values() if each.has_work and not each.is_new]
+        began = time.monotonic()
+        if began >= next_compile_at and (new := [s for s in sessions.values() if s.has_work and s.is_new]):
+            yield min(new, key=lambda session: session.grammar_size)
+            if any(session.has_advanced for session in sessions.values()):
+                next_compile_at = 2 * time.monotonic() - began
+        for channel in [channel for channel in sessions if not channel.is_open]:
+            sessions.pop(channel).channel.close()
+        pause = max(0, next_compile_at - time.monotonic())
+        waits = [pause if s.is_new else 0 for s in sessions.values() if s.has_work]
+        patience = 0 if ends_when_idle and not sessions else min(waits, default=None)
 
 
 def _confine(limits: Limits) -> None:

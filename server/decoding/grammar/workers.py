@@ -13,12 +13,14 @@ from weakref import WeakSet
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.grammar.channel import Channel
-from octavo.server.decoding.grammar.messages import CONNECT, EXPLAIN, KEY_BYTES, Limits
+from octavo.server.decoding.grammar.limits import Limits
+from octavo.server.decoding.grammar.messages import CONNECT, EXPLAIN, KEY_BYTES, Allowed
+from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.errors import RequestError
 
 # Channels that stay open while their requests wait to start. Any others' grammars are sent again then.
 _MOST_IDLE = 64
-_MOST_KNOWN_SLOW = 256
+_MOST_REMEMBERED = 256  # grammars that are known to be slow, and as many that may run locally
 
 
 class GrammarWorkers:
@@ -34,9 +36,28 @@ class GrammarWorkers:
         self._is_closed = False
         self._idle_lock = threading.Lock()
         self._idle: WeakSet[Channel] = WeakSet()
-        self.known_slow: deque[bytes] = deque(
-            maxlen=_MOST_KNOWN_SLOW
-        )  # keys that the shared worker sent away
+        self.known_slow: deque[bytes] = deque(maxlen=_MOST_REMEMBERED)  # keys that needed a private worker
+        self._local_lock = threading.Lock()
+        self._known_local: dict[bytes, Allowed] = {}  # by key, oldest first
+        self._vocabulary: Vocabulary | None = None
+
+    def vocabulary(self) -> Vocabulary:
+        """Returns the vocabulary for grammars that run locally. The first call takes a while."""
+        with self._local_lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self._tokenizer, self._markers)
+            return self._vocabulary
+
+    def remember_local(self, key: bytes, first: Allowed) -> None:
+        """Notes that a grammar may run locally, so that its next request needs no worker at all."""
+        self.vocabulary()  # now, and not on the engine's thread
+        with self._local_lock:
+            self._known_local[key] = first
+            if len(self._known_local) > _MOST_REMEMBERED:
+                del self._known_local[next(iter(self._known_local))]
+
+    def recall_local(self, key: bytes) -> Allowed | None:
+        return self._known_local.get(key)
 
     def connect(self, key: bytes) -> Channel:
         """Opens a channel to the worker with this key, which is made if there is none."""

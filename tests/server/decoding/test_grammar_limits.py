@@ -10,8 +10,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from octavo.server.decoding.grammar import local
+from octavo.server.decoding.grammar.limits import TimeDebt
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.rules import json_rule, regex_rule
+from octavo.server.decoding.grammar.workers import GrammarWorkers
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import merge
 from octavo.server.errors import RequestError
@@ -182,3 +185,39 @@ def test_a_stuck_worker_holds_up_no_other_request(runtime, processes):
     while engine.busy:
         events += engine.step()
     assert [len(each.text) for each in merge([delta for each, delta in events if each is stuck])] == [40, 40]
+
+
+def test_a_plain_schema_needs_no_worker_once_it_is_known_and_moves_to_one_if_it_is_slow(runtime, monkeypatch):
+    def texts():
+        rule = json_rule("schema", {"type": "array", "items": {"enum": ["a", 2, None]}, "minItems": 4})
+        params = SamplingParams(seed=1, n=2, max_tokens=40)
+        request = runtime.request_builder.completion(["a"], params, content=rule).compiled()
+        return [choice.text for choice in generate(runtime.engine, request)[0]]
+
+    monkeypatch.setattr(local, "_MOST_COMPILE_SECONDS", -1)
+    from_a_worker = texts()
+    monkeypatch.setattr(local, "_MOST_COMPILE_SECONDS", 60)
+    assert texts() == from_a_worker
+    connections = []
+    connect = GrammarWorkers.connect
+    monkeypatch.setattr(GrammarWorkers, "connect", lambda *args: connections.append(1) or connect(*args))
+    assert (texts(), connections) == (from_a_worker, [])
+    monkeypatch.setattr(TimeDebt, "is_too_high", True)
+    assert (texts(), connections) == (from_a_worker, [1])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"pattern": "a"}}},
+        {"patternProperties": {"a": {}}},
+        {"$ref": "#/hidden", "hidden": {"pattern": "a"}},
+        {"$ref": "#/$defs/a/hidden", "$defs": {"a/hidden": {}, "a": {"hidden": {"pattern": "a"}}}},
+        {"$defs": {str(number): {} for number in range(200)}},
+    ],
+)
+def test_a_schema_that_could_be_costly_never_runs_in_the_server(schema):
+    assert not json_rule("schema", schema).is_plain
+    assert json_rule(
+        "schema", {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"pattern": {}}}}}
+    ).is_plain

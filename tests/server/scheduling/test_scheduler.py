@@ -310,3 +310,12 @@ def test_a_blocked_sequence_keeps_its_place_and_takes_no_step():
     blocked.blocked = True
     assert simulation.step() == {other: 1}
     assert blocked in simulation.scheduler.running
+
+
+def test_a_long_prompt_does_not_delay_a_short_ones_first_token():
+    simulation = Simulation(context=4096, pages=512)
+    long = simulation.add([1] * 4000)
+    simulation.step(seconds=0.128)  # a millisecond for each token
+    assert simulation.step(seconds=0.512) == {long: 512}
+    short = simulation.add([2] * 30)
+    assert simulation.step() == {long: 64, short: 30}
