@@ -42,13 +42,18 @@ def prefill_chunks(
     """Shares the tokens among the prompts.
 
     A request gets at most `cap_at(its depth)` if another is about to get a token: one that is `decoding`, or
-    one whose prompt is within its own cap. A longer step would only keep that one waiting.
+    one whose prompt is within its own cap. A longer step would only keep that one waiting. Long prompts
+    together get at most one cap for each such request, so that a flood of them is no worse than a few.
     """
     groups = by_request(prompts)
     demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
     caps = {key: cap_at(max(sequence.num_computed for sequence in group)) for key, group in groups.items()}
-    awaiting_token = decoding | {key for key in groups if demands[key] <= caps[key]}
+    short = {key for key in groups if demands[key] <= caps[key]}
+    awaiting_token = decoding | short
     caps = {key: cap for key, cap in caps.items() if not awaiting_token <= {key}}
+    if long_caps := [cap for key, cap in caps.items() if key not in short]:
+        uncapped = sum(demands[key] for key in groups if key in short or key not in caps)
+        tokens = min(tokens, uncapped + len(awaiting_token) * min(long_caps))
     shares: dict[Sequence, int] = {}
     for key, share in _divide(demands, tokens, caps).items():
         shares |= _divide({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})

@@ -319,3 +319,13 @@ def test_a_long_prompt_does_not_delay_a_short_ones_first_token():
     assert simulation.step(seconds=0.512) == {long: 512}
     short = simulation.add([2] * 30)
     assert simulation.step() == {long: 64, short: 30}
+
+
+def test_many_long_prompts_delay_a_stream_no_more_than_one_does():
+    simulation = Simulation(context=4096, pages=512)
+    stream = simulation.add([1] * 128, 10)
+    simulation.step(seconds=0.128)
+    for token in range(2, 6):
+        simulation.add([token] * 1000)
+    step = simulation.step()
+    assert (step.pop(stream), sum(step.values())) == (1, 64)
