@@ -134,7 +134,7 @@ def test_a_ulimit_counts_with_what_is_mapped_already(tmp_path, monkeypatch, limi
 )
 def test_only_an_intel_mac_is_held_to_an_older_llvmlite(system, processor, newest):
     """0.45.1 is the last release with a wheel for Intel Macs."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     environment = {"sys_platform": system, "platform_machine": processor}
     versions = ["0.45.1", "0.46.0"]
     for requirement in map(Requirement, project["dependencies"]):

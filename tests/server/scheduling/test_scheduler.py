@@ -134,7 +134,7 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
         action = rng.random()
         if action < 0.15:
             prompt = [*rng.choice(stems)[: rng.randrange(context - 1)], rng.randrange(3)]
-            options = {"salt": rng.choice(["", "", "b"]), "wanted_from": rng.choice([None, None, None, 0])}
+            options = {"salt": rng.choice(["", "", "b"]), "logits_start": rng.choice([None, None, None, 0])}
             options["group"] = object()
             for _ in range(rng.choice([1, 1, 3, 7])):
                 simulation.add(prompt, rng.randint(1, context - len(prompt)), **options)
