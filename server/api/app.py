@@ -11,13 +11,14 @@ from octavo.server.api.errors import install_error_handlers
 from octavo.server.api.metrics import Metrics
 from octavo.server.api.middleware.access import BrowserGuard, KeyGuard
 from octavo.server.api.middleware.admission import Admission
-from octavo.server.api.middleware.tracing import Tracing
-from octavo.server.api.routes import page, render, scores, stats, status
-from octavo.server.api.routes import tokenize as tokens
-from octavo.server.api.routes.openai import chat, completions, embeddings, responses
+from octavo.server.api.routes import page, render, stats, status
+from octavo.server.api.routes.openai import responses
 from octavo.server.api.service import Service
-from octavo.server.api.workers import Workers
+from octavo.server.api.thread_pools import Workers
+from octavo.server.api.trace import Tracing
 from octavo.server.engine.async_engine import AsyncEngine
+from octavo.server.protocol import pooling, tokenize
+from octavo.server.protocol.openai import chat, completions, embeddings
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
@@ -56,6 +57,6 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
         )
     app.add_middleware(BrowserGuard, settings)
     app.add_middleware(Tracing, metrics)
-    for routes in (completions, chat, responses, render, embeddings, scores, tokens, status, stats, page):
+    for routes in (completions, chat, responses, render, embeddings, pooling, tokenize, status, stats, page):
         app.include_router(routes.router)
     return app

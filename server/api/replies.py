@@ -10,9 +10,9 @@ from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
 from octavo.server.api.errors import for_client
-from octavo.server.api.middleware.tracing import Trace, trace_of
 from octavo.server.api.service import Service
-from octavo.server.api.workers import while_connected
+from octavo.server.api.thread_pools import while_connected
+from octavo.server.api.trace import Trace, trace_of
 from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError

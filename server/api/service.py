@@ -7,10 +7,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from octavo.server.api.workers import Workers
+from octavo.server.api.thread_pools import Workers
 from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import ModelBody, PoolingBody
+from octavo.server.protocol.refusals import ModelBody, PoolingBody
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 

@@ -12,7 +12,6 @@ import pydantic_core
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from octavo.model.errors import ModelError
-from octavo.server.api.body import RequestModel, validated
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.errors import RequestError, SettingsError
@@ -20,6 +19,7 @@ from octavo.server.protocol.logprobs import MOST_ALTERNATIVES
 from octavo.server.protocol.messages import ChatMessage
 from octavo.server.protocol.structured import ResponseFormat, Schema, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
+from octavo.server.protocol.validation import RequestModel, validated
 
 S = TypeVar("S", bound=RequestModel)
 

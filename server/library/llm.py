@@ -11,7 +11,6 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.server.api.body import RequestModel
 from octavo.server.decoding.sampling.params import Integer, SamplingParams
 from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, Request, merge, total_usage
@@ -30,8 +29,9 @@ from octavo.server.library.arguments import (
 )
 from octavo.server.library.results import Output, Result, output_of
 from octavo.server.progress import progress_bar
-from octavo.server.protocol.fields import Prompts
 from octavo.server.protocol.messages import for_template
+from octavo.server.protocol.refusals import Prompts
+from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
 

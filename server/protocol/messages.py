@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from octavo.server.api.body import RequestModel, required
-from octavo.server.protocol.fields import REFUSED_IN_MESSAGES, refuse_extras
 from octavo.server.protocol.json_limits import from_json
+from octavo.server.protocol.refusals import REFUSED_IN_MESSAGES, refuse_extras
+from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.text.template import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from octavo.server.api.body import RequestModel, required
 from octavo.server.decoding.grammar import rules
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.errors import RequestError
 from octavo.server.protocol.json_limits import from_json
+from octavo.server.protocol.validation import RequestModel, required
 
 _ANY_OBJECT = {"type": "object"}
 

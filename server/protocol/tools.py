@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from octavo.server.api.body import RequestModel, required
+from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.text.chat import Chat, Tool
 from octavo.server.text.template import Message
 

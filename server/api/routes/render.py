@@ -9,13 +9,13 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from octavo.server.api.body import documented, read_body
-from octavo.server.api.routes.openai.chat import ChatBody
-from octavo.server.api.routes.openai.completions import CompletionBody
 from octavo.server.api.service import Served, Service
 from octavo.server.decoding.sampling.params import SamplingParams
-from octavo.server.protocol.fields import GenerationBody
-from octavo.server.protocol.responses import ResponsesBody
+from octavo.server.protocol.openai.chat import ChatBody
+from octavo.server.protocol.openai.completions import CompletionBody
+from octavo.server.protocol.openai.responses import ResponsesBody
+from octavo.server.protocol.refusals import GenerationBody
+from octavo.server.protocol.validation import documented, read_body
 from octavo.server.runtime.request_builder import RequestBuilder
 
 router = APIRouter()

@@ -112,7 +112,7 @@ def test_large_requests_wait_apart_and_not_for_clients_that_left(tiny_runtime, m
             over.wait(60)
         return parse(raw, *limits)
 
-    monkeypatch.setattr("octavo.server.api.body.parse", slow)
+    monkeypatch.setattr("octavo.server.protocol.validation.parse", slow)
     with hosting(tiny_runtime) as server:
         with ExitStack() as stack:
             for _ in range(5):

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from octavo.server.api.body import documented, read_body
 from octavo.server.api.replies import reply
-from octavo.server.api.routes.openai.response_events import ResponsesDialect
 from octavo.server.api.service import Served
-from octavo.server.protocol.responses import ResponsesBody
+from octavo.server.protocol.openai.response_events import ResponsesDialect
+from octavo.server.protocol.openai.responses import ResponsesBody
+from octavo.server.protocol.validation import documented, read_body
 
 router = APIRouter()
 

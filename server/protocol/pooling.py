@@ -9,14 +9,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
 from octavo.model.loader import Model
-from octavo.server.api.body import documented, read_body
 from octavo.server.api.replies import Json, whole_reply
-from octavo.server.api.routes.openai.embeddings import input_usage
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import PoolingBody, Prompts
+from octavo.server.protocol.openai.embeddings import input_usage
+from octavo.server.protocol.refusals import PoolingBody, Prompts
+from octavo.server.protocol.validation import documented, read_body
 
 router = APIRouter()
 

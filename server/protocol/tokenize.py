@@ -4,14 +4,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from octavo.server.api.body import documented, read_body
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import REFUSED_IN_TOKENIZE, ModelBody, refuse_extras
 from octavo.server.protocol.logprobs import spelling
 from octavo.server.protocol.messages import ChatMessage, for_template
+from octavo.server.protocol.refusals import REFUSED_IN_TOKENIZE, ModelBody, refuse_extras
 from octavo.server.protocol.tools import ChatFields, Effort
+from octavo.server.protocol.validation import documented, read_body
 from octavo.server.runtime.startup import Runtime
 
 router = APIRouter()

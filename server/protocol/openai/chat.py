@@ -6,19 +6,19 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.body import RequestModel, documented, read_body
 from octavo.server.api.replies import Json, reply
-from octavo.server.api.routes.openai.choices import ChoiceFormat, ChoicesDialect
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.logprobs import MOST_ALTERNATIVES, chat_logprobs
 from octavo.server.protocol.messages import ChatMessage, Content, for_template
+from octavo.server.protocol.openai.choices import ChoiceFormat, ChoicesDialect
+from octavo.server.protocol.refusals import GenerationBody
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
+from octavo.server.protocol.validation import RequestModel, documented, read_body
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
 from octavo.server.text.reply_formats.parser import CallDelta

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import PlainValidator, model_validator
 
-from octavo.server.api.body import RequestModel
 from octavo.server.decoding.sampling.params import Integer, Salt, SamplingParams
 from octavo.server.errors import RequestError
+from octavo.server.protocol.validation import RequestModel
 
 Refusals: TypeAlias = dict[str, tuple[tuple[Any, ...], str]]
 

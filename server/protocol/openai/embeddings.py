@@ -6,13 +6,13 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from octavo.server.api.body import documented, read_body
 from octavo.server.api.replies import Json, whole_reply
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, total_usage
-from octavo.server.protocol.fields import PoolingBody, Prompts
+from octavo.server.protocol.refusals import PoolingBody, Prompts
+from octavo.server.protocol.validation import documented, read_body
 
 router = APIRouter()
 

@@ -7,17 +7,17 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.body import documented, read_body
 from octavo.server.api.replies import Json, check_logprob_count, reply
-from octavo.server.api.routes.openai.choices import ChoiceFormat, ChoicesDialect
 from octavo.server.api.service import Served
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import GenerationBody, Prompts
 from octavo.server.protocol.logprobs import MOST_ALTERNATIVES, legacy_logprobs
+from octavo.server.protocol.openai.choices import ChoiceFormat, ChoicesDialect
+from octavo.server.protocol.refusals import GenerationBody, Prompts
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
+from octavo.server.protocol.validation import documented, read_body
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.settings import AppSettings
 

@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from octavo.server.api.workers import LARGE_BODY
+from octavo.server.api.thread_pools import LARGE_BODY
 from octavo.server.errors import CLIENT_LEFT, RequestError
 from octavo.server.protocol.json_limits import parse
 from octavo.server.settings import HttpSettings

@@ -4,16 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from octavo.server.api.body import RequestModel, required
 from octavo.server.api.replies import Json
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
-from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.logprobs import MOST_ALTERNATIVES
 from octavo.server.protocol.messages import ChatMessage, Content, FunctionCall, ToolCall
+from octavo.server.protocol.refusals import GenerationBody
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
 from octavo.server.protocol.tools import ChatFields, Effort
+from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
 from octavo.server.text.template import Message
