@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API. Each route translates its body to an engine request, and the deltas back."""
+"""The HTTP server. It carries requests and replies, whose formats `server/protocol` defines."""

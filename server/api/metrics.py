@@ -1,4 +1,4 @@
-"""What Prometheus is told. The engine's figures are read when it asks, so they cost a step nothing."""
+"""The Prometheus metrics. The engine's are read at each scrape, so they cost a step nothing."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from octavo.server.api.service import Service
 
-_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+_BUCKET_SECONDS = [round(digit * 10.0**power, 6) for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
 
 class Metrics:
@@ -18,16 +18,22 @@ class Metrics:
         self.requests = Counter(
             "octavo_requests", "Requests that have ended.", ["route", "status"], registry=self.registry
         )
-        self.duration = self._histogram("request_duration", "From arrival to the reply's end.", "route")
-        self.first_token = self._histogram("time_to_first_token", "From arrival to the first output.")
-        self.inter_token = self._histogram("inter_token_latency", "From one output of a request to its next.")
+        self.request_duration = self._histogram(
+            "request_duration", "From arrival to the reply's end.", "route"
+        )
+        self.time_to_first_token = self._histogram("time_to_first_token", "From arrival to the first output.")
+        self.inter_token_latency = self._histogram(
+            "inter_token_latency", "From one output of a request to its next."
+        )
 
     def watch(self, service: Service) -> None:
+        """Adds the engine's metrics, which exist only once it has started."""
         self.registry.register(_EngineCollector(service))
 
-    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        buckets = [round(seconds, 6) for seconds in _SECONDS]
-        return Histogram(f"octavo_{name}_seconds", meaning, labels, registry=self.registry, buckets=buckets)
+    def _histogram(self, name: str, description: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"octavo_{name}_seconds", description, labels, registry=self.registry, buckets=_BUCKET_SECONDS
+        )
 
 
 class _EngineCollector(Collector):
@@ -35,9 +41,12 @@ class _EngineCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        """It reads single numbers, which is safe beside the engine's thread."""
-        service, engine = self._service, self._service.runtime.engine
-        scheduler, pages, load = engine.scheduler, engine.scheduler.pages, service.async_engine.load
+        """Yields the engine's metrics. It reads single numbers, which is safe beside the engine's thread."""
+        service = self._service
+        engine = service.runtime.engine
+        scheduler = engine.scheduler
+        pages = scheduler.pages
+        load = service.async_engine.load
         gauges = {
             "engine_healthy": ("1 while /health says 200.", service.async_engine.fault is None),
             "requests_running": ("Requests with a sequence in the batch.", load.running),
@@ -59,5 +68,7 @@ class _EngineCollector(Collector):
         if (disk := service.runtime.disk) is not None:
             gauges["kv_disk_bytes"] = "The size of --kv-cache-dir.", disk.bytes
             counters["kv_disk_pages_loaded"] = "Pages read back from it.", disk.loaded
-        for family, figures in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            yield from (family(f"octavo_{name}", *figure) for name, figure in figures.items())
+        for name, (description, value) in gauges.items():
+            yield GaugeMetricFamily(f"octavo_{name}", description, value)
+        for name, (description, value) in counters.items():
+            yield CounterMetricFamily(f"octavo_{name}", description, value)

@@ -1,118 +1,121 @@
-"""Sends a request's deltas to the client: as server-sent events, or collected into one reply."""
+"""Runs a request and sends its deltas to the client: as server-sent events, or collected into one reply.
 
-from collections.abc import AsyncGenerator, Callable, Iterable
+Either way, a client that disconnects aborts its request.
+"""
+
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 import pydantic_core
 from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
-from octavo.server.api.errors import for_client
+from octavo.server.api.cancellation import while_connected
+from octavo.server.api.errors import as_request_error
 from octavo.server.api.service import Service
-from octavo.server.api.thread_pools import while_connected
-from octavo.server.api.trace import Trace, trace_of
+from octavo.server.api.trace import RequestTrace, trace_of
 from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
+from octavo.server.protocol.logprobs import check_logprob_count
+from octavo.server.protocol.pooling import PoolingBody
+from octavo.server.protocol.replies import Json, ReplyEncoder
 from octavo.server.settings import AppSettings
 
-Json: TypeAlias = dict[str, Any]
-Deltas: TypeAlias = AsyncGenerator[list[Delta]]
+Steps: TypeAlias = AsyncGenerator[list[Delta]]  # a request's deltas from each step of the engine
 
-_MOST_UNMERGED = 20_000  # deltas, each of which takes a hundred times the memory of its text
-_LONG_TEXT = 1 << 20  # characters
-
-
-class Dialect(Protocol):
-    """How one route words one reply. The methods for a stream return its events, ready to send.
-
-    A long list in a whole reply may be an iterator, so that its items never exist all at once.
-    """
-
-    def whole(self, choices: list[Delta]) -> Json: ...
-    def opening(self) -> Iterable[bytes]: ...
-    def events(self, delta: Delta) -> Iterable[bytes]: ...
-    def closing(self) -> Iterable[bytes]: ...
-    def failure(self, error: RequestError) -> Iterable[bytes]: ...
+_MAX_UNMERGED_DELTAS = 20_000  # each takes a hundred times the memory of its text
+_LONG_TEXT_CHARACTERS = 1 << 20
 
 
-def event(data: Json, name: str = "") -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + pydantic_core.to_json(data) + b"\n\n"
-
-
-async def reply(
-    http: Request, service: Service, request: EngineRequest, dialect: Dialect, *, stream: bool
+async def generation_response(
+    http_request: Request, service: Service, request: EngineRequest, encoder: ReplyEncoder, *, stream: bool
 ) -> Response:
-    """Either way, a client that leaves aborts its request."""
+    """Answers a request for text. Its grammar is compiled first, so that a bad one gets an error status."""
     if request.grammar:
-        await service.workers.compile(http, request.grammar)
-    if stream:
-        events = _events(service.async_engine.generate(request), dialect, trace_of(http.scope))
+        await service.thread_pools.compile_grammar(http_request, request.grammar)
+    if not stream:
+        return await _full_response(http_request, service, request, encoder.full_reply)
+    events = _stream_events(service.async_engine.generate(request), encoder, trace_of(http_request.scope))
 
-        async def abort() -> None:  # for a client that left while the events were waiting to be sent
-            await events.aclose()
+    async def abort() -> None:  # for a client that left while the events were waiting to be sent
+        await events.aclose()
 
-        ping = service.settings.keepalive_seconds
-        return EventSourceResponse(events, sep="\n", ping=ping, background=BackgroundTask(abort))
-    return await whole_reply(http, service, request, dialect.whole)
+    ping = service.settings.keepalive_seconds
+    return EventSourceResponse(events, sep="\n", ping=ping, background=BackgroundTask(abort))
 
 
-async def whole_reply(
-    http: Request, service: Service, request: EngineRequest, word: Callable[[list[Delta]], Json]
+async def pooling_response(http_request: Request, service: Service, body: PoolingBody) -> Response:
+    """Answers a request for embeddings or scores."""
+    model_name = service.accept(body)
+    model = service.runtime.model
+    body.check_model(model)
+    request_builder = service.runtime.request_builder
+    request = await service.thread_pools.run(http_request, body.to_request, request_builder, model)
+    return await _full_response(http_request, service, request, partial(body.reply, model, model_name))
+
+
+async def json_response(http_request: Request, service: Service, build: Callable[[], object]) -> Response:
+    """Answers a request that needs no step of the engine. The reply is built and encoded on a thread."""
+    return await service.thread_pools.run(http_request, lambda: JSONResponse(build()))
+
+
+async def _full_response(
+    http_request: Request, service: Service, request: EngineRequest, build: Callable[[list[Delta]], Json]
 ) -> Response:
-    deltas, settings = service.async_engine.generate(request), service.settings
-    choices = await while_connected(http, _collect(deltas, trace_of(http.scope), settings))
+    steps = service.async_engine.generate(request)
+    collecting = _collect(steps, trace_of(http_request.scope), service.settings)
+    choices = await while_connected(http_request, collecting)
 
     def encode() -> bytes:
-        return pydantic_core.to_json(word(choices))
+        return pydantic_core.to_json(build(choices))
 
-    # Wording many numbers, or megabytes of text, takes long enough to stall other streams.
+    # Encoding many numbers, or megabytes of text, takes long enough to stall other streams.
     has_numbers = choices[0].logprobs or choices[0].vector is not None
-    is_long = has_numbers or sum(choice.characters for choice in choices) > _LONG_TEXT
-    return Response(
-        await service.workers.run(http, encode) if is_long else encode(), media_type="application/json"
-    )
+    is_long = has_numbers or sum(choice.characters for choice in choices) > _LONG_TEXT_CHARACTERS
+    content = await service.thread_pools.run(http_request, encode) if is_long else encode()
+    return Response(content, media_type="application/json")
 
 
-async def _events(deltas: Deltas, dialect: Dialect, trace: Trace) -> AsyncGenerator[bytes]:
-    async with aclosing(deltas):
+async def _stream_events(steps: Steps, encoder: ReplyEncoder, trace: RequestTrace) -> AsyncGenerator[bytes]:
+    """Yields each step's events as one write. The status has been sent, so an error becomes events too."""
+    async with aclosing(steps):
         try:
-            if opening := b"".join(dialect.opening()):
-                yield opening
-            async for batch in deltas:
-                trace.saw(batch)
-                yield b"".join(data for delta in batch for data in dialect.events(delta))
-            yield b"".join(dialect.closing())
+            if start := b"".join(encoder.start_events()):
+                yield start
+            async for deltas in steps:
+                trace.record_step(deltas)
+                yield b"".join(event for delta in deltas for event in encoder.delta_events(delta))
+            yield b"".join(encoder.end_events())
         except Exception as error:
-            failure = for_client(error)
-            trace.status = failure.status
-            yield b"".join(dialect.failure(failure))
+            request_error = as_request_error(error)
+            trace.status = request_error.status
+            yield b"".join(encoder.error_events(request_error))
 
 
-async def _collect(deltas: Deltas, trace: Trace, limits: AppSettings) -> list[Delta]:
+async def _collect(steps: Steps, trace: RequestTrace, limits: AppSettings) -> list[Delta]:
+    """Merges the deltas into one for each choice, and aborts a reply that outgrows the limits."""
     collected: list[Delta] = []
-    unmerged = logprobs = characters = 0
-    async with aclosing(deltas):
-        async for batch in deltas:
-            trace.saw(batch)
-            scores = (each.score for delta in batch for each in delta.logprobs or ())
-            logprobs += sum(1 + len(score.top) for score in scores if score)
-            characters += sum(delta.characters for delta in batch)
-            check_logprob_count(logprobs, limits)
-            if characters > limits.max_reply_bytes:
-                fault = f"The reply has over {limits.max_reply_bytes:,} bytes of text."
-                raise RequestError(fault, hint="Stream it, ask for less, or raise --max-reply-bytes.")
-            collected += batch
-            unmerged += len(batch)
-            if unmerged > _MOST_UNMERGED:
+    num_unmerged = 0
+    num_logprobs = 0
+    num_characters = 0
+    async with aclosing(steps):
+        async for deltas in steps:
+            trace.record_step(deltas)
+            scores = (each.score for delta in deltas for each in delta.logprobs or ())
+            num_logprobs += sum(1 + len(score.top) for score in scores if score)
+            num_characters += sum(delta.characters for delta in deltas)
+            check_logprob_count(num_logprobs, limits)
+            if num_characters > limits.max_reply_bytes:
+                message = f"The reply has over {limits.max_reply_bytes:,} bytes of text."
+                raise RequestError(message, hint="Stream it, ask for less, or raise --max-reply-bytes.")
+            collected += deltas
+            num_unmerged += len(deltas)
+            if num_unmerged > _MAX_UNMERGED_DELTAS:
                 collected = merge(collected)
-                unmerged = 0
+                num_unmerged = 0
     return merge(collected)
-
-
-def check_logprob_count(count: int, limits: AppSettings) -> None:
-    if count > limits.max_reply_logprobs:
-        fault = f"The reply has over {limits.max_reply_logprobs:,} log-probabilities."
-        raise RequestError(fault, "logprobs", hint="Stream it, ask for fewer, or raise --max-reply-logprobs.")

@@ -1,4 +1,4 @@
-"""What the routes share: the model, the names that it answers to, and the way to the engine."""
+"""The state that the routes share: the model, the names that it is served under, and the engine."""
 
 import logging
 import time
@@ -7,78 +7,93 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from octavo.server.api.thread_pools import Workers
+from octavo.server.api.thread_pools import ThreadPools
 from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import RequestError
-from octavo.server.protocol.refusals import ModelBody, PoolingBody
+from octavo.server.protocol.fields import ModelBody
+from octavo.server.protocol.pooling import PoolingBody
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
 log = logging.getLogger("octavo")
 
-_MOST_LOGGED = 200  # clients choose the names, so they must not fill the log or the memory
+# Clients choose the names of ignored fields, so those must not fill the log or the memory.
+_MAX_LOGGED_FIELDS = 200
+_MAX_FIELD_CHARACTERS = 80
 
 
 def served_names(runtime: Runtime, settings: HttpSettings) -> list[str]:
-    return [name for name in dict.fromkeys(settings.served_model_name) if name != "*"] or [runtime.model.name]
+    """Lists the names in --served-model-name, without "*". If there are none, it is the model's own."""
+    names = [name for name in dict.fromkeys(settings.served_model_name) if name != "*"]
+    return names or [runtime.model.name]
 
 
 @dataclass
 class Service:
     runtime: Runtime
     async_engine: AsyncEngine
-    workers: Workers
+    thread_pools: ThreadPools
     settings: HttpSettings
-    started: int = field(default_factory=lambda: int(time.time()))
+    start_time: int = field(default_factory=lambda: int(time.time()))
     open_requests: int = 0  # POSTs, from their first header to their reply's end
-    is_routed: bool = False  # a router has asked for a prompt's tokens
-    is_leaving: bool = False  # /health says so, but requests are still taken
-    _ignored: set[str] = field(default_factory=set)
+    is_behind_router: bool = False  # a router has asked for a prompt's tokens
+    is_stopping: bool = False  # /health says 503, but requests are still taken
+    _ignored_fields: set[str] = field(default_factory=set)
     _has_warned_of_name: bool = False
 
     def accept(self, body: ModelBody) -> str:
-        """Logs each ignored field the first time that it comes. Returns the model's name for the reply."""
+        """Checks the model that a body names, and returns the name for the reply.
+
+        It also logs each ignored field, the first time that it comes.
+        """
         for name in body.model_extra or ():
-            if name[:80] not in self._ignored and len(self._ignored) < _MOST_LOGGED:
-                self._ignored.add(name[:80])
-                log.info("Ignoring the request field %r, now and from here on", name[:80])
+            self._log_ignored_field(name[:_MAX_FIELD_CHARACTERS])
         if isinstance(body, PoolingBody):
-            return self._pooling_name(body.model)
+            return self._pooling_model_name(body.model)
         return self.model_name(body.model)
 
-    def model_name(self, asked: str | None) -> str:
+    def model_name(self, requested: str | None) -> str:
+        """Returns the name for a reply, or raises a 404 if the requested model is not served."""
         names = served_names(self.runtime, self.settings)
-        if not asked or asked in names or "*" in self.settings.served_model_name:
-            return asked or names[0]
+        if not requested or requested in names or "*" in self.settings.served_model_name:
+            return requested or names[0]
         any_name = "start the server with --served-model-name '*' to accept any name"
-        raise _not_served(asked, names, f", leave it out, or {any_name}")
+        raise _not_served(requested, names, f", leave it out, or {any_name}")
 
-    def _pooling_name(self, asked: str | None) -> str:
-        """One model's vectors and scores mean nothing beside another's, so a reply never takes its name."""
+    def _pooling_model_name(self, requested: str | None) -> str:
+        """Like `model_name`, but even with "*" the reply has a name that the model is served under.
+
+        One model's vectors and scores mean nothing beside another's, so they must not pass for them.
+        """
         names = served_names(self.runtime, self.settings)
-        if not asked or asked in names:
-            return asked or names[0]
+        if not requested or requested in names:
+            return requested or names[0]
         if "*" not in self.settings.served_model_name:
-            raise _not_served(asked, names, ", or leave it out")
+            raise _not_served(requested, names, ", or leave it out")
         if not self._has_warned_of_name:
             self._has_warned_of_name = True
             log.warning(
                 "A request asked %r for vectors or scores, and %r answered. The two models' cannot be mixed.",
-                asked[:200],
+                requested[:200],
                 names[0],
             )
         return names[0]
 
+    def _log_ignored_field(self, name: str) -> None:
+        if name not in self._ignored_fields and len(self._ignored_fields) < _MAX_LOGGED_FIELDS:
+            self._ignored_fields.add(name)
+            log.info("Ignoring the request field %r, now and from here on", name)
 
-def _not_served(asked: str, names: list[str], alternatives: str) -> RequestError:
+
+def _not_served(requested: str, names: list[str], alternatives: str) -> RequestError:
     served = " or ".join(map(repr, names))
-    message = f"The model {asked!r:.200} is not served here. Use {served}{alternatives}."
+    message = f"The model {requested!r:.200} is not served here. Use {served}{alternatives}."
     return RequestError(message, "model", "model_not_found", 404)
 
 
-async def _service(http: Request) -> Service:
-    service: Service = http.app.state.service
+async def _get_service(http_request: Request) -> Service:
+    service: Service = http_request.app.state.service
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_get_service)]  # FastAPI fills in a route's parameter of this type

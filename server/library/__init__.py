@@ -1,1 +1,1 @@
-"""The way in for Python programs. `octavo` exports what is public here."""
+"""The Python API. `octavo` exports what is public here."""

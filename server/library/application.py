@@ -10,7 +10,8 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from octavo.server.api.app import build_app
-from octavo.server.library.arguments import in_python_terms, refuse_unknown, settings_from
+from octavo.server.library.arguments import refuse_unknown_keywords, settings_from
+from octavo.server.library.errors import in_python_terms
 from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, AppSettings, EngineSettings, HttpSettings
 
@@ -18,28 +19,33 @@ Message: TypeAlias = MutableMapping[str, Any]
 
 
 @dataclass
-class _Engine:
-    """Apart from the application, so that it can be closed once that is garbage."""
+class _Resources:
+    """What an application must close. It is a separate object, so that a finalizer can still reach it."""
 
     runtime: Runtime | None
-    halt: Callable[[], None] = lambda: None
+    halt: Callable[[], None] = lambda: None  # stops the engine's thread, once there is one
 
     def close(self) -> None:
-        runtime, self.runtime = self.runtime, None
+        runtime = self.runtime
+        self.runtime = None
         self.halt()
         if runtime is not None:
             runtime.close()
 
 
 class Application:
-    """A mounted application gets no lifespan. So it starts its engine at the first request on an event loop,
-    and the loop's end stops it, as it cancels every task.
+    """The ASGI application that `create_app` returns.
+
+    A mounted application gets no lifespan events. So this one starts its engine at the first request on an
+    event loop, and stops it when the loop ends and cancels every task.
     """
 
     def __init__(self, runtime: Runtime, settings: HttpSettings) -> None:
-        self._engine, self._settings = _Engine(runtime), settings
+        self._resources = _Resources(runtime)
+        self._settings = settings
         self._loop: asyncio.AbstractEventLoop | None = None
-        weakref.finalize(self, self._engine.close)  # also at exit, when no thread may be in compiled code
+        # This also runs at exit, when no thread may be in compiled code.
+        weakref.finalize(self, self._resources.close)
 
     async def __call__(
         self,
@@ -55,30 +61,36 @@ class Application:
             await receive()
             await send({"type": "lifespan.startup.complete"})
             await receive()
-        self._keeper.cancel()
+        self._lifespan_task.cancel()
         self._loop = None
         return await send({"type": "lifespan.shutdown.complete"})
 
     def close(self) -> None:
         """Ends the engine's threads for good. Requests get a 503, or on a new event loop an error."""
-        self._engine.close()
+        self._resources.close()
 
     async def _start(self) -> None:
-        """It never suspends, so two first requests cannot both start an engine."""
-        if self._engine.runtime is None:
+        """Starts the engine on this event loop. It never suspends, so two requests cannot both do so."""
+        if self._resources.runtime is None:
             raise RuntimeError("This application has been closed.")
         if self._loop is not None and self._loop.is_running():
             raise RuntimeError("This application already runs on another event loop.")
-        self._engine.halt()
-        app = self._app = build_app(self._engine.runtime, self._settings)
-        self._loop, self._lifespan = asyncio.get_running_loop(), AsyncExitStack()
+        self._resources.halt()
+        app = build_app(self._resources.runtime, self._settings)
+        self._app = app
+        self._loop = asyncio.get_running_loop()
+        self._lifespan = AsyncExitStack()
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
-        self._engine.halt = app.state.service.async_engine.halt
-        self._keeper = asyncio.create_task(_close_when_cancelled(self._lifespan))
+        self._resources.halt = app.state.service.async_engine.halt
+        self._lifespan_task = asyncio.create_task(_close_when_cancelled(self._lifespan))
 
 
 async def _close_when_cancelled(lifespan: AsyncExitStack) -> None:
-    """FastAPI nests a generator for each router. The loop would close them all at once, and they clash."""
+    """Holds the lifespan open, and exits it in order when the event loop cancels this task.
+
+    FastAPI nests a generator for each router. Otherwise the loop would close them all at once, and they
+    would clash.
+    """
     async with lifespan:
         await asyncio.sleep(math.inf)
 
@@ -90,11 +102,10 @@ def create_app(
 
     The keyword arguments are the command's flags, but for those of the listener and the log.
     """
-    refuse_unknown(
-        settings, [setting.name for group in (EngineSettings, AppSettings) for setting in fields(group)]
-    )
+    known = [setting.name for setting in (*fields(EngineSettings), *fields(AppSettings))]
+    refuse_unknown_keywords(settings, known)
     with in_python_terms():
-        # Where it listens is the caller's business, so a Host is checked only if some are named.
-        http = settings_from(HttpSettings, {"host": "0.0.0.0", **settings})
+        # The caller chooses where to listen, so Host is checked only if `allowed_host` names some.
+        http_settings = settings_from(HttpSettings, {"host": "0.0.0.0", **settings})
         runtime = start_runtime(os.fspath(model), settings_from(EngineSettings, settings), progress=progress)
-    return Application(runtime, http)
+    return Application(runtime, http_settings)

@@ -1,9 +1,9 @@
-"""A model that runs in the caller's process."""
+"""`LLM`, which runs a model in the caller's process, with no HTTP server."""
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, Unpack
@@ -11,56 +11,50 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.server.decoding.sampling.params import Integer, SamplingParams
+from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.pooling import check_dimensions, embedding
-from octavo.server.engine.request import Delta, Request, merge, total_usage
+from octavo.server.engine.request import Delta, Request, merge
 from octavo.server.engine.sync_engine import SyncEngine
 from octavo.server.errors import RequestError
-from octavo.server.library.arguments import (
-    ChatOptions,
-    CheckedOptions,
-    Conversation,
-    Options,
-    checked,
-    checked_options,
-    in_python_terms,
-    refuse_unknown,
-    settings_from,
+from octavo.server.library.arguments import refuse_unknown_keywords, settings_from
+from octavo.server.library.errors import in_python_terms
+from octavo.server.library.options import ChatOptions, Options, validate_options
+from octavo.server.library.requests import (
+    BatchParams,
+    chat_request,
+    chat_requests,
+    completion_request,
+    completion_requests,
+    embedding_request,
+    validate_dimensions,
+    validate_prompts,
 )
-from octavo.server.library.results import Output, Result, output_of
+from octavo.server.library.results import Output, Result, to_output, to_results
 from octavo.server.progress import progress_bar
-from octavo.server.protocol.messages import for_template
-from octavo.server.protocol.refusals import Prompts
-from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
 
 P = ParamSpec("P")
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+# The limits on prompts guard a server against its clients, and here there are none.
+_UNLIMITED_PROMPTS = {"max_prompts": 10**6, "max_prompt_tokens": 10**12}
 
 
 @dataclass(frozen=True)
 class _Arguments(EngineSettings):
-    """Lends `LLM` its signature, so that a checker knows every setting though each is declared once."""
+    """The signature of `LLM()`, so that a type checker knows every setting though each is declared once."""
 
     model: str | os.PathLike[str] = DEFAULT_MODEL
     progress: bool = True
 
 
-def _signed_as(
+def _with_signature_of(
     _: Callable[P, object],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Makes a decorator that gives a method the parameters of another callable, for type checkers only."""
     return lambda method: method
-
-
-class _Prompts(RequestModel):
-    prompts: Prompts
-
-
-class _Dimensions(RequestModel):
-    dimensions: Integer | None = None
 
 
 class LLM:
@@ -70,51 +64,47 @@ class LLM:
     Several threads may share it, and their calls are batched together. `close` it, or use it in a `with`.
     """
 
-    @_signed_as(_Arguments)
+    @_with_signature_of(_Arguments)
     def __init__(
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, progress: bool = True, **settings: Any
     ) -> None:
-        refuse_unknown(settings, [setting.name for setting in fields(EngineSettings)])
+        refuse_unknown_keywords(settings, [setting.name for setting in fields(EngineSettings)])
         with in_python_terms():
-            # The limits on prompts guard a server against its clients, and here there are none.
-            unlimited = {"max_prompts": 10**6, "max_prompt_tokens": 10**12}
-            chosen = settings_from(EngineSettings, unlimited | settings)
-            runtime = start_runtime(os.fspath(model), chosen, progress=progress)
+            engine_settings = settings_from(EngineSettings, _UNLIMITED_PROMPTS | settings)
+            runtime = start_runtime(os.fspath(model), engine_settings, progress=progress)
         self.model: str = runtime.model.name
         self.max_model_len: int = runtime.request_builder.context
-        self._shows_progress, self._sync_engine = progress, SyncEngine(runtime)
-        weakref.finalize(
-            self, self._sync_engine.close
-        )  # also at exit, when no thread may be in compiled code
+        self._shows_progress = progress
+        self._sync_engine = SyncEngine(runtime)
+        # This also runs at exit, when no thread may be in compiled code.
+        weakref.finalize(self, self._sync_engine.close)
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, **options: Unpack[Options]
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: BatchParams = None,
+        **options: Unpack[Options],
     ) -> list[Result]:
         """Continues texts, or lists of token ids, as one batch. Returns a result for each, in order."""
         with in_python_terms():
             if isinstance(prompts, list) and any(isinstance(each, Mapping) for each in prompts):
                 raise RequestError("generate() takes texts. For messages, use chat().", "prompts")
-            given, items = checked_options(options, chat=False), _prompts(prompts)
-            return self._results(self._completions(items, sampling_params, given))
+            validated = validate_options(options, chat=False)
+            batch = validate_prompts(prompts)
+            builder = self._runtime.request_builder
+            return self._results(completion_requests(builder, batch, sampling_params, validated))
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
-        sampling_params: Params = None,
+        sampling_params: BatchParams = None,
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Answers a conversation, or a list of them as one batch. Returns a result for each, in order."""
         with in_python_terms():
-            given = checked_options(options, chat=True)
-            is_batch = isinstance(messages, list | tuple) and all(
-                isinstance(m, list | tuple) for m in messages
-            )
-            batch = list(messages) if is_batch else [messages]
-            requests = []
-            for number, params in enumerate(_one_each(sampling_params, len(batch))):
-                with _naming(f"Conversation {number}: " if is_batch else ""):
-                    requests.append(self._chat(batch[number], params, given))
-            return self._results(requests)
+            validated = validate_options(options, chat=True)
+            builder = self._runtime.request_builder
+            return self._results(chat_requests(builder, messages, sampling_params, validated))
 
     def stream(
         self,
@@ -124,28 +114,29 @@ class LLM:
     ) -> Generator[Output]:
         """Yields the reply to one text or one conversation piece by piece. Leaving the loop stops it."""
         with in_python_terms():
-            is_chat = isinstance(prompt, list | tuple) and not all(
-                isinstance(p, str | Integral) for p in prompt
-            )
-            given = checked_options(options, chat=is_chat)
+            is_chat = _is_conversation(prompt)
+            validated = validate_options(options, chat=is_chat)
+            builder = self._runtime.request_builder
             if is_chat:
-                return self._pieces(self._chat(prompt, sampling_params, given))
-            if len(items := _prompts(prompt)) != 1:
+                return self._stream(chat_request(builder, prompt, sampling_params, validated))
+            batch = validate_prompts(prompt)
+            if len(batch) != 1:
                 raise RequestError("stream() takes one prompt. For several, use generate().", "prompt")
-            return self._pieces(self._completion(items, sampling_params, given))
+            return self._stream(completion_request(builder, batch, sampling_params, validated))
 
     def embed(
         self, texts: Prompt | Iterable[Prompt], *, dimensions: int | None = None
     ) -> NDArray[np.float32]:
-        """A vector for each text: [texts, dimensions]. `dimensions` keeps only the first so many."""
+        """Returns an array with a row for each text. `dimensions` keeps only so many of a row's elements."""
         with in_python_terms():
-            model, items = self._runtime.model, _prompts(texts)
-            dimensions = checked(_Dimensions, dimensions=dimensions).dimensions
+            model = self._runtime.model
+            batch = validate_prompts(texts)
+            dimensions = validate_dimensions(dimensions)
             check_dimensions(model, dimensions)
-            requests = [self._embedding(items)] if items else []
-            choices = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]
-        vectors = np.array([embedding(model, delta, dimensions) for delta in choices], np.float32)
-        return vectors.reshape(len(items), dimensions or model.plan.hidden.width)
+            requests = [embedding_request(self._runtime.request_builder, batch)] if batch else []
+            pooled = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]
+        vectors = np.array([embedding(model, delta, dimensions) for delta in pooled], np.float32)
+        return vectors.reshape(len(batch), dimensions or model.plan.hidden.width)
 
     def close(self) -> None:
         """Ends every thread and lets go of the model. Calls that are still running get a RequestError."""
@@ -164,69 +155,24 @@ class LLM:
     def _runtime(self) -> Runtime:
         return self._sync_engine.runtime
 
-    def _completions(
-        self, prompts: list[str | list[int]], params: Params, given: CheckedOptions
-    ) -> list[Request]:
-        if prompts and not isinstance(params, Sequence):
-            try:
-                return [self._completion(prompts, params, given)]  # so that a grammar is compiled once
-            except RequestError as error:
-                if error.param == "prompt" and len(prompts) > 1:  # finds which
-                    self._completions(prompts, [_params(params)] * len(prompts), CheckedOptions())
-                raise
-        requests = []
-        for number, own in enumerate(_one_each(params, len(prompts))):
-            with _naming(f"Prompt {number}: " if len(prompts) > 1 else ""):
-                requests.append(self._completion([prompts[number]], own, given))
-        return requests
-
-    def _completion(self, prompts: list[str | list[int]], params: object, given: CheckedOptions) -> Request:
-        request_builder = self._runtime.request_builder
-        request = request_builder.completion(
-            prompts, _params(params), content=given.content(), logprobs=given.logprobs
-        )
-        return request.compiled()
-
-    def _embedding(self, texts: list[str | list[int]]) -> Request:
-        try:
-            return self._runtime.request_builder.pooled("embed", texts, "texts")
-        except RequestError:
-            for number, text in enumerate(texts if len(texts) > 1 else ()):  # finds which
-                with _naming(f"Text {number}: "):
-                    self._embedding([text])
-            raise
-
-    def _chat(self, messages: object, params: object, given: CheckedOptions) -> Request:
-        if isinstance(messages, str):
-            raise RequestError(
-                'messages must be a list, like [{"role": "user", "content": ...}].', "messages"
-            )
-        chat = given.chat(
-            for_template(checked(Conversation, messages=messages).messages), given.reasoning_effort
-        )
-        return self._runtime.request_builder.chat(
-            chat, _params(params), content=given.content(), logprobs=given.logprobs
-        ).compiled()
-
-    def _pieces(self, request: Request) -> Generator[Output]:
+    def _stream(self, request: Request) -> Generator[Output]:
         tokenizer = self._runtime.model.tokenizer
         with closing(self._sync_engine.generate([request])) as steps:
             for _, deltas in steps:
-                yield from (output_of(delta, request.params.n, tokenizer) for delta in deltas)
+                yield from (to_output(delta, request.params.n, tokenizer) for delta in deltas)
 
     def _results(self, requests: list[Request]) -> list[Result]:
-        results, tokenizer = [], self._runtime.model.tokenizer
+        tokenizer = self._runtime.model.tokenizer
+        results = []
         for request, choices in zip(requests, self._collect(requests, "Generating"), strict=True):
-            n = request.params.n
-            for number, prompt in enumerate(request.prompts):
-                own = choices[number * n : (number + 1) * n]
-                results.append(Result(prompt, [output_of(d, n, tokenizer) for d in own], total_usage(own)))
+            results += to_results(request, choices, tokenizer)
         return results
 
     def _collect(self, requests: list[Request], label: str) -> list[list[Delta]]:
-        """Each request's choices, whole."""
+        """Runs the requests under a progress bar. For each, it returns one merged delta for each choice."""
         collected: dict[Request, list[Delta]] = {request: [] for request in requests}
-        done, total = 0, sum(request.choices for request in requests)
+        total = sum(request.choices for request in requests)
+        done = 0
         with (
             progress_bar(label, shown=self._shows_progress and total > 1) as report,
             closing(self._sync_engine.generate(requests)) as steps,
@@ -238,31 +184,6 @@ class LLM:
         return list(map(merge, collected.values()))
 
 
-def _prompts(given: object) -> list[str | list[int]]:
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    listed = list(given) if is_many and isinstance(given, Iterable) else given
-    return [] if listed == [] else checked(_Prompts, prompts=listed).prompts
-
-
-def _params(given: object) -> SamplingParams:
-    if not isinstance(given, SamplingParams | None):
-        raise TypeError(f"sampling_params must be a SamplingParams, not a {type(given).__name__}")
-    return given or SamplingParams()
-
-
-def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, Sequence):
-        return [params] * count
-    if len(params) != count:
-        raise RequestError(f"There are {count} prompts but {len(params)} sampling_params.", "sampling_params")
-    return params
-
-
-@contextmanager
-def _naming(prefix: str) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(
-            prefix + error.fault, error.param, error.code, error.status, hint=error.hint
-        ) from None
+def _is_conversation(prompt: object) -> bool:
+    """Tells a list of messages from a text, a list of texts and a list of token ids."""
+    return isinstance(prompt, list | tuple) and not all(isinstance(item, str | Integral) for item in prompt)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.engine.request import Delta, FinishReason, TokenLogprob, Usage
-from octavo.server.protocol.logprobs import spelling
+from octavo.server.engine.request import Delta, FinishReason, Request, TokenLogprob, Usage, total_usage
+from octavo.server.protocol.logprobs import token_text
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class Logprob:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a stream, a call comes in parts with the same index, and only the first has an id and a name."""
+    """A function call that the model made.
+
+    In a stream, a call comes in parts with the same index, and only the first has an id and a name.
+    """
 
     index: int
     id: str | None
@@ -50,22 +53,41 @@ class Result:
 
     @property
     def text(self) -> str:
-        """Of the first choice."""
+        """The text of the first choice."""
         return self.outputs[0].text
 
 
-def output_of(delta: Delta, n: int, tokenizer: Tokenizer) -> Output:
-    def logprob(entry: TokenLogprob) -> Logprob:
-        assert entry.score is not None  # only an echoed prompt has a token with none
-        top = [Logprob(token, spelling(tokenizer.token_bytes[token]), p) for token, p in entry.score.top]
-        return Logprob(entry.token, spelling(entry.piece), entry.score.logprob, top)
+def to_results(request: Request, choices: list[Delta], tokenizer: Tokenizer) -> list[Result]:
+    """Groups a request's finished choices by prompt."""
+    n = request.params.n
+    results = []
+    for number, prompt in enumerate(request.prompts):
+        own_choices = choices[number * n : (number + 1) * n]
+        outputs = [to_output(choice, n, tokenizer) for choice in own_choices]
+        results.append(Result(prompt, outputs, total_usage(own_choices)))
+    return results
 
+
+def to_output(delta: Delta, n: int, tokenizer: Tokenizer) -> Output:
+    """Converts a delta, whose index counts the choices of all prompts, given `n` choices for each."""
+    logprobs = None
+    if delta.logprobs is not None:
+        logprobs = [_to_logprob(entry, tokenizer) for entry in delta.logprobs]
     return Output(
-        delta.index % n,
-        delta.text,
-        delta.reasoning,
-        [ToolCall(call.index, call.id, call.name, call.arguments) for call in delta.calls],
-        None if delta.logprobs is None else list(map(logprob, delta.logprobs)),
-        delta.finish_reason,
-        delta.usage,
+        index=delta.index % n,
+        text=delta.text,
+        reasoning=delta.reasoning,
+        tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in delta.calls],
+        logprobs=logprobs,
+        finish_reason=delta.finish_reason,
+        usage=delta.usage,
     )
+
+
+def _to_logprob(entry: TokenLogprob, tokenizer: Tokenizer) -> Logprob:
+    assert entry.score is not None  # only an echoed prompt has a token with none
+    top = [
+        Logprob(token, token_text(tokenizer.token_bytes[token]), logprob)
+        for token, logprob in entry.score.top
+    ]
+    return Logprob(entry.token, token_text(entry.piece), entry.score.logprob, top)

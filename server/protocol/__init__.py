@@ -1,1 +1,4 @@
-"""The schemas of requests. They need no web framework, so the Python API uses them too."""
+"""The wire protocols: each body's schema, its translation into an engine request, and the reply's JSON.
+
+Nothing here imports a web framework, so the Python API checks its arguments with the same schemas.
+"""

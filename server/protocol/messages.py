@@ -1,4 +1,4 @@
-"""Chat messages as clients send them, and as templates expect them."""
+"""Chat messages as clients send them, and their conversion to what chat templates expect."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -13,7 +13,8 @@ from octavo.server.text.template import Message
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
-def _text(content: Any) -> str:
+def _content_text(content: Any) -> str:
+    """Flattens a message's content, which is a string or a list of parts, into one string."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -32,9 +33,7 @@ def _part_text(part: Any) -> str:
     raise ValueError('each part must look like {"type": "text", "text": "..."}')
 
 
-Content = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[dict[str, str]])]
-
-
+Content = Annotated[str, PlainValidator(_content_text, json_schema_input_type=str | list[dict[str, str]])]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
@@ -49,6 +48,7 @@ class ToolCall(RequestModel):
     function: FunctionCall
 
     def for_template(self) -> dict[str, Any]:
+        """Converts the call for a chat template, which expects its arguments parsed."""
         arguments = self.function.arguments or {}
         if isinstance(arguments, str):
             with suppress(ValueError):  # a call that was cut off stays as its text
@@ -71,7 +71,10 @@ class ChatMessage(RequestModel):
     tool_call_id: str | None = None
 
     def for_template(self, param: str) -> Message:
-        """Templates ask whether a key is there, so an empty one is left out."""
+        """Converts the message for a chat template. `param` is its path in the body, for errors.
+
+        Templates ask whether a key is there, so an empty one is left out.
+        """
         refuse_extras(self, REFUSED_IN_MESSAGES, f"{param}.")
         message: Message = {"role": "system" if self.role == "developer" else self.role}
         if self.role == "assistant":
@@ -83,8 +86,10 @@ class ChatMessage(RequestModel):
             message["content"] = required(self.content, f"{param}.content")
         if self.role == "tool":
             message["tool_call_id"] = required(self.tool_call_id, f"{param}.tool_call_id")
-        return message | {"name": self.name} if self.name else message
+        if self.name:
+            message["name"] = self.name
+        return message
 
 
-def for_template(messages: list[ChatMessage]) -> list[Message]:
+def template_messages(messages: list[ChatMessage]) -> list[Message]:
     return [message.for_template(f"messages[{number}]") for number, message in enumerate(messages)]

@@ -1,20 +1,26 @@
-"""The fields that the generating routes share, and what becomes of a field that a route does not have."""
+"""Unsupported fields that are refused, because ignoring them would change the answer.
 
-from typing import Annotated, Any, Self, TypeAlias
+They come from OpenAI, vLLM, llama.cpp and other servers. A table applies only to the fields that a body's
+schema lacks. An unknown field that is in no table is ignored.
+"""
 
-from pydantic import PlainValidator, model_validator
+from typing import Any, NamedTuple, TypeAlias
 
-from octavo.server.decoding.sampling.params import Integer, Salt, SamplingParams
 from octavo.server.errors import RequestError
 from octavo.server.protocol.validation import RequestModel
 
-Refusals: TypeAlias = dict[str, tuple[tuple[Any, ...], str]]
+
+class Refusal(NamedTuple):
+    neutral_values: tuple[Any, ...]  # these ask for nothing, and so are accepted
+    hint: str  # what to do instead
+
+
+Refusals: TypeAlias = dict[str, Refusal]
 
 _LEAVE_OUT = "Leave it out."
 
-# Fields of OpenAI, vLLM, llama.cpp and others that would change the answer, so a route that lacks one never
-# ignores it: the names, the values that ask for nothing, and what to do instead.
-_REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
+# Each row has the fields' names, their neutral values and the hint.
+_GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
     ("guided_json json_schema format guided_decoding structural_tag", (), "Use response_format."),
     ("guided_regex regex", (), 'Use structured_outputs: {"regex": ...}.'),
     ("guided_choice", (), 'Use structured_outputs: {"choice": ...}.'),
@@ -62,86 +68,37 @@ _REFUSALS: list[tuple[str, tuple[Any, ...], str]] = [
     ),
     ("options sampling_params extra_body", ({},), "Put each setting at the top level of the body."),
 ]
-_REFUSED = {name: (neutral, hint) for names, neutral, hint in _REFUSALS for name in names.split()}
-_REFUSED_IN_POOLING: Refusals = {
-    **dict.fromkeys(
-        ("add_special_tokens", "normalize", "use_activation", "activation"), ((True,), _LEAVE_OUT)
-    ),
-    **dict.fromkeys(
-        ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"), _REFUSED["truncate_prompt_tokens"]
-    ),
-    "embed_dtype": (("float32",), _LEAVE_OUT),
+REFUSED_IN_GENERATION: Refusals = {
+    name: Refusal(neutral_values, hint)
+    for names, neutral_values, hint in _GENERATION_TABLE
+    for name in names.split()
 }
-REFUSED_IN_TOKENIZE = {
-    name: _REFUSED[name] for name in ("continue_final_message", "chat_template", "functions")
+REFUSED_IN_POOLING: Refusals = {
+    **dict.fromkeys(
+        ("add_special_tokens", "normalize", "use_activation", "activation"), Refusal((True,), _LEAVE_OUT)
+    ),
+    **dict.fromkeys(
+        ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"),
+        REFUSED_IN_GENERATION["truncate_prompt_tokens"],
+    ),
+    "embed_dtype": Refusal(("float32",), _LEAVE_OUT),
+}
+REFUSED_IN_TOKENIZE: Refusals = {
+    name: REFUSED_IN_GENERATION[name] for name in ("continue_final_message", "chat_template", "functions")
 }
 REFUSED_IN_MESSAGES: Refusals = {
-    **dict.fromkeys(("audio", "images"), (([],), "Send text only.")),
-    "function_call": ((), "Use tool_calls."),
-    "prefix": ((False,), "To continue a text, use /v1/completions."),
+    **dict.fromkeys(("audio", "images"), Refusal(([],), "Send text only.")),
+    "function_call": Refusal((), "Use tool_calls."),
+    "prefix": Refusal((False,), "To continue a text, use /v1/completions."),
 }
 
 
-def refuse_extras(shape: RequestModel, refusals: Refusals, place: str = "") -> None:
-    for name, value in (shape.model_extra or {}).items():
-        if name in refusals and value not in refusals[name][0]:
-            raise unsupported(place + name, refusals[name][1])
+def refuse_extras(body: RequestModel, refusals: Refusals, param_prefix: str = "") -> None:
+    """Raises a RequestError if a field that the schema lacks is in `refusals` and asks for something."""
+    for name, value in (body.model_extra or {}).items():
+        if name in refusals and value not in refusals[name].neutral_values:
+            raise unsupported(param_prefix + name, refusals[name].hint)
 
 
-def unsupported(param: str, hint: str = _LEAVE_OUT) -> RequestError:
+def unsupported(param: str, hint: str) -> RequestError:
     return RequestError(f"{param} is not supported.", param, "unsupported_parameter", hint=hint)
-
-
-def _prompts(value: Any) -> list[str | list[int]]:
-    def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
-
-    if is_prompt(value) and value != []:
-        return [value]
-    if isinstance(value, list) and value and all(map(is_prompt, value)):
-        return value
-    raise ValueError("must be a string, a list of token ids, or a list of one or more of those")
-
-
-Prompts = Annotated[
-    list[str | list[int]],
-    PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
-]
-
-
-class ModelBody(RequestModel):
-    model: str | None = None
-
-
-class PoolingBody(ModelBody):
-    cache_salt: Salt = ""
-
-    @model_validator(mode="after")
-    def _honour_or_refuse(self) -> Self:
-        refuse_extras(self, _REFUSED_IN_POOLING)
-        return self
-
-
-class StreamOptions(RequestModel):
-    include_usage: bool = False
-
-
-class GenerationBody(SamplingParams, ModelBody):
-    model_config = RequestModel.model_config
-
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    best_of: Integer = 1
-
-    @model_validator(mode="after")
-    def _honour_or_refuse(self) -> Self:
-        refuse_extras(self, _REFUSED)
-        if self.best_of > self.n:
-            raise unsupported(
-                "best_of", "It may be at most n. Ask for n choices with logprobs, and pick one."
-            )
-        return self
-
-    def params(self, **changes: Any) -> SamplingParams:
-        given = self.model_fields_set & SamplingParams.model_fields.keys()
-        return SamplingParams(**{name: getattr(self, name) for name in given} | changes)

@@ -1,4 +1,4 @@
-"""The fields that ask for structured output."""
+"""The fields that ask for structured output, and the grammar rule that they amount to."""
 
 from typing import Annotated, Any, Literal
 
@@ -13,44 +13,50 @@ from octavo.server.protocol.validation import RequestModel, required
 _ANY_OBJECT = {"type": "object"}
 
 
-def _parsed(value: Any) -> Any:
+def _parse_if_string(value: Any) -> Any:
     return from_json(value.encode()) if isinstance(value, str) else value
 
 
-Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]  # vLLM's clients may send it as a string
+# vLLM's clients may send a JSON schema as a string.
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parse_if_string)]
 
 
 class NamedSchema(RequestModel):
     name: str | None = None
-    definition: Schema | None = Field(None, alias="schema")
+    definition: JsonSchema | None = Field(None, alias="schema")
 
 
 class ResponseFormat(NamedSchema):
-    """Chat has the schema under `json_schema`. /v1/responses, like llama.cpp, has it beside the type."""
+    """Asks for plain text, any JSON object, or JSON that matches a schema.
+
+    Chat has the schema under `json_schema`. /v1/responses, like llama.cpp, has it beside the type.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def rule(self, param: str) -> Rule | None:
-        nested = self.json_schema is not None
-        schema, place = (self.json_schema or self).definition, f"{param}{'.json_schema' * nested}.schema"
+    def to_rule(self, param: str) -> Rule | None:
+        schema = (self.json_schema or self).definition
+        schema_param = f"{param}.schema" if self.json_schema is None else f"{param}.json_schema.schema"
         if self.type == "text" and schema is None:
             return None
         if self.type == "json_object" and schema is None:
             return rules.json_rule(param, _ANY_OBJECT)
-        return rules.json_rule(place, required(schema, place))
+        return rules.json_rule(schema_param, required(schema, schema_param))
 
 
 class StructuredOutputs(RequestModel):
+    """Constrains the reply in one of several ways, as in vLLM."""
+
     model_config = ConfigDict(extra="forbid")
 
-    json_schema: Schema | None = Field(None, alias="json")
+    json_schema: JsonSchema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1)
     grammar: str | None = Field(None, description="In Lark.")
 
-    def rules(self) -> list[Rule]:
+    def to_rules(self) -> list[Rule]:
         kinds: list[tuple[str, Any, Any]] = [
             ("json", self.json_schema, rules.json_rule),
             ("json_object", _ANY_OBJECT if self.json_object else None, rules.json_rule),
@@ -61,8 +67,12 @@ class StructuredOutputs(RequestModel):
         return [make(f"structured_outputs.{name}", value) for name, value, make in kinds if value is not None]
 
 
-def content_rule(param: str, asked: ResponseFormat | None, outputs: StructuredOutputs) -> Rule | None:
-    given = [rule for rule in (asked and asked.rule(param), *outputs.rules()) if rule]
+def content_rule(
+    param: str, response_format: ResponseFormat | None, outputs: StructuredOutputs
+) -> Rule | None:
+    """Returns the one rule that the reply's content must follow, if any. `param` names `response_format`."""
+    format_rule = response_format.to_rule(param) if response_format else None
+    given = [rule for rule in (format_rule, *outputs.to_rules()) if rule]
     if len(given) > 1:
         raise RequestError(f"Give {given[0].param} or {given[1].param}, not both.", given[1].param)
     return given[0] if given else None

@@ -11,7 +11,7 @@ from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.text.chat import Chat, Tool
 from octavo.server.text.template import Message
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
 class Function(RequestModel):
@@ -32,13 +32,15 @@ class ToolSpec(Function):
             raise ValueError(f"tools of type {kind!r:.40} are not supported; send function tools only")
         return kind
 
-    def tool(self, param: str) -> Tool:
+    def to_tool(self, param: str) -> Tool:
         function = self.function or self
-        name = required(function.name, f"{param}{'.function' * bool(self.function)}.name")
+        name = required(function.name, f"{param}.function.name" if self.function else f"{param}.name")
         return Tool(name, function.description, function.parameters, function.strict)
 
 
 class Allowed(RequestModel):
+    """Says whether the model may or must call a tool, and which tools it may choose from."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     tools: list[ToolSpec] | None = None
 
@@ -50,6 +52,7 @@ class ToolChoice(Allowed, Function):
 
 
 def _as_object(choice: Any) -> Any:
+    """Expands a `tool_choice` that is a string into the object that means the same."""
     if isinstance(choice, dict):
         return choice
     if choice not in ("none", "auto", "required"):
@@ -58,6 +61,8 @@ def _as_object(choice: Any) -> Any:
 
 
 class ChatFields(RequestModel):
+    """The tools and template variables of a chat, in every body that has a conversation."""
+
     tools: list[ToolSpec] = Field([], max_length=512)
     tool_choice: Annotated[
         ToolChoice,
@@ -68,28 +73,30 @@ class ChatFields(RequestModel):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _no_second_copies(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _refuse_reserved_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
         for name in ("messages", "tools"):
             if variables.get(name) is not None:
                 raise ValueError(f"{name} belongs at the top level of the body")
         return {name: value for name, value in variables.items() if value is not None}
 
-    def chat(self, messages: list[Message], effort: Effort | None = None, **variables: Any) -> Chat:
+    def build_chat(
+        self, messages: list[Message], effort: ReasoningEffort | None = None, **variables: Any
+    ) -> Chat:
+        """Joins these fields with the messages. `chat_template_kwargs` wins over the other variables."""
         if effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        tools, choice = _tools(self.tools, "tools"), self.tool_choice
         variables |= self.chat_template_kwargs
+        tools = _to_tools(self.tools, "tools")
+        choice = self.tool_choice
         if choice.type == "function":
             name = required((choice.function or choice).name, "tool_choice.function.name")
             return Chat(messages, tools, "required", [name], parallel=False, variables=variables)
         allowed = choice.allowed_tools or choice
-        names = (
-            None
-            if allowed.tools is None
-            else [tool.name for tool in _tools(allowed.tools, "tool_choice.tools")]
-        )
+        names = None
+        if allowed.tools is not None:
+            names = [tool.name for tool in _to_tools(allowed.tools, "tool_choice.tools")]
         return Chat(messages, tools, allowed.mode, names, self.parallel_tool_calls, variables)
 
 
-def _tools(specs: list[ToolSpec], param: str) -> list[Tool]:
-    return [spec.tool(f"{param}[{number}]") for number, spec in enumerate(specs)]
+def _to_tools(specs: list[ToolSpec], param: str) -> list[Tool]:
+    return [spec.to_tool(f"{param}[{number}]") for number, spec in enumerate(specs)]

@@ -33,8 +33,9 @@ __all__ = [
     "create_app",
 ]
 
-# Each is imported at its first use, because the command line comes through here too and must start quickly.
-_HOMES = {
+# Each name is imported at its first use. So the command line, which comes through here too, starts quickly,
+# and a program that uses only `LLM` loads no web framework.
+_EXPORTS_BY_MODULE = {
     "model.errors": ("ModelError",),
     "server.decoding.sampling.params": ("SamplingParams",),
     "server.engine.request": ("Usage",),
@@ -44,16 +45,16 @@ _HOMES = {
     "server.library.results": ("Logprob", "Output", "Result", "ToolCall"),
 }
 
-if not TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         if name == "__version__":
             return import_module("importlib.metadata").version("octavo")
-        for home, names in _HOMES.items():
+        for module, names in _EXPORTS_BY_MODULE.items():
             if name in names:
-                return getattr(import_module(f"octavo.{home}"), name)
+                return getattr(import_module(f"octavo.{module}"), name)
         raise AttributeError(f"module 'octavo' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

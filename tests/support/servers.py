@@ -33,14 +33,17 @@ needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6
 
 class Server:
     def __init__(self, url, runtime, app):
-        self.url, self.runtime, self.app, self.model = url, runtime, app, runtime.model.name
+        self.url = url
+        self.runtime = runtime
+        self.app = app
+        self.model = runtime.model.name
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http
         )
 
     def complete(self, prompt="Once upon a time", **fields):
-        """Greedy unless told otherwise. The reply is checked strictly against OpenAI's types."""
+        """Asks for a completion, greedy by default, and checks the reply strictly against OpenAI's types."""
         return self._create(self.client.completions, {"prompt": prompt, **fields})
 
     def chat(self, messages="Hello", **fields):
@@ -63,7 +66,7 @@ class Server:
         return connection
 
     def posting(self, body):
-        """A socket that has asked for a completion, and read nothing."""
+        """Returns a socket that has asked for a completion, and has read nothing."""
         text = json.dumps(body)
         return self.connect(HEAD + f"Content-Length: {len(text)}\r\n\r\n{text}".encode())
 
@@ -77,7 +80,9 @@ class Turnstile:
     """While it is entered, each step of the engine waits inside the back end until it is let through."""
 
     def __init__(self, runtime, monkeypatch):
-        self.arrived, self._allowed, forward = 0, 0, runtime.engine.backend.forward
+        self.arrived = 0
+        self._allowed = 0
+        forward = runtime.engine.backend.forward
 
         def held(chunks):
             self.arrived += 1
@@ -93,13 +98,13 @@ class Turnstile:
         self._allowed = math.inf
 
     def let_through(self, steps):
-        """Returns when the step after those is waiting."""
+        """Lets this many steps run, and returns when the next one is waiting."""
         self._allowed += steps
         eventually(lambda: self.arrived > self._allowed)
 
 
 def strict(reply):
-    """The client builds its objects without checking them."""
+    """Validates a reply against its OpenAI type, which the client builds without checking."""
     sent = reply.to_dict(warnings=False)
     if sent.get("object") == "text_completion":  # the client's type is wrong for a stream's unfinished choice
         sent["choices"] = [
@@ -130,15 +135,17 @@ def eventually(condition):
 def hosting(runtime, **settings):
     with listen("127.0.0.1", 0) as listener:
         http = HttpSettings(**settings)
-        app, tls = build_app(runtime, http), tls_context(http)
-        server, uvicorn = Server(local_url(listener, tls=bool(tls)), runtime, app), HttpServer(app, http, tls)
-        thread = threading.Thread(target=uvicorn.run, args=([listener],))
+        app = build_app(runtime, http)
+        tls = tls_context(http)
+        server = Server(local_url(listener, tls=bool(tls)), runtime, app)
+        http_server = HttpServer(app, http, tls)
+        thread = threading.Thread(target=http_server.run, args=([listener],))
         thread.start()
         try:
             with server.http:
                 yield server
         finally:
-            uvicorn.should_exit = True
+            http_server.should_exit = True
             thread.join()
 
 

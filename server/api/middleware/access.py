@@ -1,4 +1,4 @@
-"""Who may come in: the checks of Host, Origin and the API key."""
+"""Access control: the checks of Host, Origin and the API key."""
 
 import hmac
 from hashlib import sha256
@@ -8,46 +8,48 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.server.api.errors import error_response
-from octavo.server.api.routes.page import PAGE_PATHS
 from octavo.server.api.transport.sockets import is_loopback
 from octavo.server.errors import RequestError
 from octavo.server.settings import HttpSettings
 
-_OPEN_PATHS = PAGE_PATHS | {"/health"}
 
-
-class BrowserGuard:
+class HostOriginMiddleware:
     """Keeps out web pages, which can send requests to any address that their reader's machine reaches.
 
-    A page shows itself by its Origin. One that points its own name at this machine shows itself by its Host.
+    A cross-site request gives itself away by its Origin. A page that points its own name at this machine (DNS
+    rebinding) gives itself away by its Host.
     """
 
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
-        self._app, self._is_loopback = app, is_loopback(settings.host)
+        self._app = app
+        self._is_loopback = is_loopback(settings.host)
         self._origins = settings.origins
         self._hosts = {_host_name(name) for name in ("localhost", settings.host, *settings.allowed_host)}
         self._checks_host = "*" not in self._hosts and (self._is_loopback or bool(settings.allowed_host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        respond = error_response(refusal) if refusal else self._app
+        await respond(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> RequestError | None:
         host = headers.get("host", "").lower()
-        if self._checks_host and host and not self._is_own(_host_name(host)):
+        if self._checks_host and host and not self._is_allowed_host(_host_name(host)):
             message = (
                 f"The host {host!r:.100} is not allowed. Start the server with --allowed-host to add it."
             )
             return RequestError(message, None, "host_not_allowed", 403)
         allowed = {*self._origins, f"http://{host}", f"https://{host}"}
-        for origin in () if "*" in allowed else headers.getlist("origin"):
+        if "*" in allowed:
+            return None
+        for origin in headers.getlist("origin"):
             if origin.lower() not in allowed:
                 hint = "Start the server with --allowed-origin to add it."
                 message = f"Pages from {origin!r:.100} may not use this server."
                 return RequestError(message, None, "origin_not_allowed", 403, hint=hint)
         return None
 
-    def _is_own(self, name: str) -> bool:
+    def _is_allowed_host(self, name: str) -> bool:
         try:
             address = ip_address(name)
         except ValueError:
@@ -55,19 +57,24 @@ class BrowserGuard:
         return name in self._hosts or address.is_loopback or address.is_unspecified or not self._is_loopback
 
 
-class KeyGuard:
-    def __init__(self, app: ASGIApp, keys: tuple[str, ...]) -> None:
-        # Digests, so that the time of a comparison does not even tell a key's length.
-        self._app, self._digests = app, [sha256(key.encode()).digest() for key in keys]
+class ApiKeyMiddleware:
+    """Requires one of the keys as a bearer token, on every path but the public ones."""
+
+    def __init__(self, app: ASGIApp, keys: tuple[str, ...], public_paths: frozenset[str]) -> None:
+        self._app = app
+        self._public_paths = public_paths
+        # Digests are compared, so that the time of a comparison does not even tell a key's length.
+        self._digests = [sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None
-        if (
-            scope["type"] == "http"
-            and scope["path"].removeprefix(scope.get("root_path", "")) not in _OPEN_PATHS
-        ):
+        if scope["type"] == "http" and not self._is_public(scope):
             refusal = self._refusal(Headers(scope=scope).get("authorization", ""))
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        respond = error_response(refusal) if refusal else self._app
+        await respond(scope, receive, send)
+
+    def _is_public(self, scope: Scope) -> bool:
+        return scope["path"].removeprefix(scope.get("root_path", "")) in self._public_paths
 
     def _refusal(self, authorization: str) -> RequestError | None:
         scheme, _, key = authorization.partition(" ")
@@ -75,13 +82,16 @@ class KeyGuard:
             message = "This server needs an API key. Send it in a header, as Authorization: Bearer KEY."
             return RequestError(message, None, "invalid_api_key", 401)
         given = sha256(key.strip().encode()).digest()
+        # `any` would stop at the first match, and its time would tell which key that was.
         if sum(hmac.compare_digest(given, digest) for digest in self._digests):
             return None
         return RequestError("The API key is wrong.", None, "invalid_api_key", 401)
 
 
 def _host_name(host: str) -> str:
-    """Without any port, brackets or final dot."""
+    """Strips a host of any port, brackets or final dot."""
     if host.startswith("["):
         return host[1:].partition("]")[0].lower()
-    return (host.partition(":")[0] if host.count(":") == 1 else host).lower().removesuffix(".")
+    if host.count(":") == 1:  # more would be an IPv6 address
+        host = host.partition(":")[0]
+    return host.lower().removesuffix(".")

@@ -1,1 +1,1 @@
-"""The routes. Each translates its body to an engine request, and the deltas back."""
+"""The routes. Each reads a body, has `server/protocol` translate it, and sends the reply."""

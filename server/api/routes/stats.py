@@ -1,5 +1,6 @@
 """GET /stats. The engine's figures are read when somebody asks, so they cost a step nothing."""
 
+import math
 import time
 
 import numpy as np
@@ -8,28 +9,31 @@ from fastapi import APIRouter
 from octavo import __version__
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.model.plan.passes.quantize import weight_types
-from octavo.server.api.replies import Json
-from octavo.server.api.service import Served, Service
+from octavo.server.api.service import Service, ServiceDep
 from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.protocol.replies import Json
 from octavo.server.runtime.startup import Runtime
 from octavo.server.scheduling.caches.paged import KVCacheManager
 
 router = APIRouter()
 
-MOST_CELLS = 512
+MAX_MAP_CELLS = 512
 _FREE, _CACHED, _USED, _SHARED = range(4)  # a cell of several pages shows the highest of these
-_STATES, _LETTERS = ("free", "cached", "used", "shared"), ".cus"
+_STATE_NAMES = ("free", "cached", "used", "shared")
+_STATE_LETTERS = ".cus"
 
 
 @router.get("/stats")
-async def stats(service: Served) -> Json:
-    """The model, the load and a map of the KV pool, for the page at /."""
-    engine, load, fault = service.runtime.engine, service.async_engine.load, service.async_engine.fault
+async def stats(service: ServiceDep) -> Json:
+    """Returns the model, the load and a map of the KV pool, for the page at /."""
+    engine = service.runtime.engine
+    load = service.async_engine.load
+    fault = service.async_engine.fault
     return {
         "version": __version__,
         "clock": time.monotonic(),
         "fault": fault.message if fault else None,
-        "model": _model(service),
+        "model": _model_info(service),
         "requests": {"running": load.running, "waiting": max(0, service.open_requests - load.running)},
         "tokens": {
             "prompt": engine.scheduler.prompt_tokens,
@@ -43,40 +47,44 @@ async def stats(service: Served) -> Json:
 
 
 def page_map(pages: KVCacheManager) -> Json:
-    """Maps only the pages that have ever been used. They come first, and may be a sliver of the pool."""
-    touched, holders, blank = pages.snapshot()
-    per_cell = max(1, -(-touched // MOST_CELLS))
-    states = np.full(-(-touched // per_cell) * per_cell, _FREE, np.uint8)
-    states[:touched] = _CACHED  # by elimination, since these can be far too many to list
-    states[blank] = _FREE
-    is_shared = np.fromiter(holders.values(), np.intp) > 1
-    states[np.fromiter(holders, np.intp)] = np.where(is_shared, _SHARED, _USED)
-    counts = np.bincount(states[:touched], minlength=len(_STATES))
-    counts[_FREE] += pages.size - touched
+    """Counts the KV pages in each state, and draws them as a string with a letter for each cell.
+
+    The map has only the pages that have ever been used. They come first, and may be a sliver of the pool.
+    """
+    num_touched, ref_counts, free_pages = pages.snapshot()
+    per_cell = max(1, math.ceil(num_touched / MAX_MAP_CELLS))
+    num_cells = math.ceil(num_touched / per_cell)
+    states = np.full(num_cells * per_cell, _FREE, np.uint8)
+    states[:num_touched] = _CACHED  # by elimination, since these can be far too many to list
+    states[free_pages] = _FREE
+    is_shared = np.fromiter(ref_counts.values(), np.intp) > 1
+    states[np.fromiter(ref_counts, np.intp)] = np.where(is_shared, _SHARED, _USED)
+    counts = np.bincount(states[:num_touched], minlength=len(_STATE_NAMES))
+    counts[_FREE] += pages.size - num_touched
     return {
         "total": pages.size,
         "tokens_per_page": PAGE_SIZE,
-        **dict(zip(_STATES, counts.tolist(), strict=True)),
+        **dict(zip(_STATE_NAMES, counts.tolist(), strict=True)),
         "pages_per_cell": per_cell,
-        "map": "".join(_LETTERS[state] for state in states.reshape(-1, per_cell).max(axis=1)),
+        "map": "".join(_STATE_LETTERS[state] for state in states.reshape(-1, per_cell).max(axis=1)),
     }
 
 
-def _model(service: Service) -> Json:
+def _model_info(service: Service) -> Json:
     runtime = service.runtime
-    stated = runtime.model.checkpoint.sampling_defaults
+    defaults = runtime.model.checkpoint.sampling_defaults
     return {
         "id": service.model_name(None),
         "tasks": _tasks(runtime),
         "backend": runtime.engine.backend.description,
         "weight_type": weight_types(runtime.model.plan)[0],
         "context": runtime.request_builder.context,
-        "defaults": {name: stated.values[name] for name in SamplingParams.model_fields if name in stated},
+        "defaults": {name: defaults.values[name] for name in SamplingParams.model_fields if name in defaults},
     }
 
 
 def _tasks(runtime: Runtime) -> list[str]:
-    """What the model is made for, with the most fitting first."""
+    """Lists what the model is made for, with the most fitting first."""
     if runtime.model.plan.generates:
         return ["chat", "completion"] if runtime.request_builder.chat_format else ["completion"]
     if runtime.model.label_count:

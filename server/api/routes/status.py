@@ -4,50 +4,50 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from octavo.model.plan.passes.quantize import weight_types
-from octavo.server.api.replies import Json
-from octavo.server.api.service import Served, Service, served_names
+from octavo.server.api.service import Service, ServiceDep, served_names
 from octavo.server.errors import RequestError
+from octavo.server.protocol.replies import Json
 
 router = APIRouter()
 
 
 @router.get("/v1/models")
 @router.get("/v1/models/", include_in_schema=False)
-async def list_models(service: Served) -> Json:
-    """The model, under each name that it is served as."""
+async def list_models(service: ServiceDep) -> Json:
+    """Lists the model, under each name that it is served as."""
     names = served_names(service.runtime, service.settings)
-    return {"object": "list", "data": [_model(service, name) for name in names]}
+    return {"object": "list", "data": [_model_card(service, name) for name in names]}
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, service: Served) -> Json:
-    """The model, with its context length and weight type."""
-    return _model(service, service.model_name(name))
+async def retrieve_model(name: str, service: ServiceDep) -> Json:
+    """Returns the model, with its context length and weight type."""
+    return _model_card(service, service.model_name(name))
 
 
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
-async def health(service: Served) -> Json:
-    """200 while the engine can take requests, and 503 otherwise."""
+async def health(service: ServiceDep) -> Json:
+    """Answers 200 while the engine can take requests, and 503 otherwise."""
     if fault := service.async_engine.fault:
         raise fault
-    if service.is_leaving:
+    if service.is_stopping:
         raise RequestError("The server is about to stop.", status=503)
     return {"status": "ok"}
 
 
 @router.get("/metrics")
-async def metrics(http: Request) -> Response:
-    """For Prometheus."""
-    encode, media_type = choose_encoder(http.headers.get("accept", ""))
-    return Response(encode(http.app.state.metrics.registry), media_type=media_type)
+async def metrics(http_request: Request) -> Response:
+    """Returns the metrics, for Prometheus to scrape."""
+    encode, media_type = choose_encoder(http_request.headers.get("accept", ""))
+    return Response(encode(http_request.app.state.metrics.registry), media_type=media_type)
 
 
-def _model(service: Service, name: str) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     return {
         "id": name,
         "object": "model",
-        "created": service.started,
+        "created": service.start_time,
         "owned_by": "octavo",
         "max_model_len": service.runtime.request_builder.context,
         "weight_type": weight_types(service.runtime.model.plan)[0],

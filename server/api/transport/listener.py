@@ -1,4 +1,4 @@
-"""The HTTP server, and how it stops."""
+"""The uvicorn server, and its graceful shutdown."""
 
 import asyncio
 import errno
@@ -25,23 +25,26 @@ log = logging.getLogger("octavo")
 _NOTICE_SECONDS = 5  # for a router that checks /health every second, with a timeout of 3
 # A client's pool must be the one to drop an idle connection, or the close can race with its next request.
 # Go's keeps one for 90 s, and some proxies' for 120 s.
-_IDLE_SECONDS = 130
+_KEEP_ALIVE_SECONDS = 130
 _SECONDS_BETWEEN_WARNINGS = 60
 
 
 class HttpServer(uvicorn.Server):
-    """A signal stops admission and lets running requests finish. A second one exits at once.
+    """A server that drains at the first signal: it admits no more requests, and lets running ones finish.
 
-    One that comes within `echo_seconds` of the first is taken for a copy of it.
+    A second signal exits at once. One that comes within `echo_seconds` of the first is taken for a copy of
+    it, which an MPI launcher may have passed on.
     """
 
     def __init__(
         self, app: FastAPI, settings: HttpSettings, tls: ssl.SSLContext | None = None, echo_seconds: float = 0
     ) -> None:
-        self._echo_seconds, self._echoes_end = echo_seconds, 0.0
-        self._app, self._drain_seconds = app, settings.drain_seconds
+        self._app = app
+        self._echo_seconds = echo_seconds
+        self._echo_deadline = 0.0
+        self._drain_seconds = settings.drain_seconds
         self._notice_seconds = min(_NOTICE_SECONDS, settings.drain_seconds)
-        self._has_seen_router = False
+        self._has_logged_router = False
         self._warned_of_files_at = -math.inf
         AppStatus.enable_automatic_graceful_drain = False  # it would end each stream as if complete
         config = uvicorn.Config(
@@ -51,7 +54,7 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             log_config=None,
             access_log=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds + 3,  # for clients that do not read their error
         )
         config.load()
@@ -60,20 +63,20 @@ class HttpServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.should_exit:
-            self._echoes_end = time.monotonic() + self._echo_seconds
+            self._echo_deadline = time.monotonic() + self._echo_seconds
             self.should_exit = True
-        elif time.monotonic() >= self._echoes_end:
+        elif time.monotonic() >= self._echo_deadline:
             os._exit(128 + sig)
 
     async def on_tick(self, counter: int) -> bool:
-        """Uvicorn calls this ten times a second."""
-        self._tell_of_router()
+        """Runs the periodic checks. uvicorn calls this ten times a second."""
+        self._log_router_once()
         self._warn_if_out_of_files()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._app.state.service.is_routed:
-            await self._give_notice(self._notice_seconds)
+        if self._app.state.service.is_behind_router:
+            await self._notify_router(self._notice_seconds)
         if self.server_state.tasks:
             log.info(
                 "Stopping in at most %d s, when running requests end. Signal again to stop now.",
@@ -82,9 +85,9 @@ class HttpServer(uvicorn.Server):
         asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.async_engine.stop)
         await super().shutdown(sockets)
 
-    def _tell_of_router(self) -> None:
-        if self._app.state.service.is_routed and self._notice_seconds and not self._has_seen_router:
-            self._has_seen_router = True
+    def _log_router_once(self) -> None:
+        if self._app.state.service.is_behind_router and self._notice_seconds and not self._has_logged_router:
+            self._has_logged_router = True
             log.info(
                 "A /render route was called, as a router does. So when this server is told to stop, "
                 "it will first serve for %d s more, with /health at 503.",
@@ -92,7 +95,10 @@ class HttpServer(uvicorn.Server):
             )
 
     def _warn_if_out_of_files(self) -> None:
-        """Tries to open a file, since uvloop silently closes the connections that it cannot accept."""
+        """Warns if there is no file descriptor left.
+
+        It tries to open a file, since uvloop silently closes the connections that it cannot accept.
+        """
         if time.monotonic() < self._warned_of_files_at + _SECONDS_BETWEEN_WARNINGS:
             return
         try:
@@ -108,10 +114,13 @@ class HttpServer(uvicorn.Server):
                     resource.getrlimit(resource.RLIMIT_NOFILE)[0],
                 )
 
-    async def _give_notice(self, seconds: float) -> None:
-        """A router sends requests until a health check fails, and does not retry all that find no port."""
+    async def _notify_router(self, seconds: float) -> None:
+        """Goes on serving for a while, with /health at 503.
+
+        A router sends requests until a health check fails, and does not retry all that find the port closed.
+        """
         log.info(
             "Serving for %d s more, while the router learns of the stop. Signal again to stop now.", seconds
         )
-        self._app.state.service.is_leaving = True
+        self._app.state.service.is_stopping = True
         await asyncio.sleep(seconds)

@@ -15,15 +15,16 @@ from octavo.server.settings import HttpSettings
 
 Address: TypeAlias = IPv4Address | IPv6Address
 
-_WANTED_FILES = (65536, 10240)  # macOS refuses more than the second
-_ABSENT = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)  # a kernel without IPv6, and one that has it turned off
+_FILE_LIMITS = (65536, 10240)  # tried in order, since macOS refuses more than the second
+# These come from a kernel without IPv6, and from one that has it turned off.
+_FAMILY_UNAVAILABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 _PORT_RETRIES = 10
 
 
 @contextlib.contextmanager
 def listening(host: str, port: int) -> Iterator[list[socket.socket]]:
     """Listens on one port, in each address family that `host` stands for and this machine has."""
-    with _explained(host, port):
+    with _as_settings_error(host, port):
         listeners = _bind_all(_addresses(host), port)
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(listener) for listener in listeners]
@@ -31,7 +32,7 @@ def listening(host: str, port: int) -> Iterator[list[socket.socket]]:
 
 def listen(address: str, port: int) -> socket.socket:
     """Listens on one address."""
-    with _explained(address, port):
+    with _as_settings_error(address, port):
         return _bind(_addresses(address)[0], port)
 
 
@@ -40,10 +41,13 @@ def is_loopback(host: str) -> bool:
 
 
 def local_url(listener: socket.socket, *, tls: bool = False) -> str:
-    """An address at which this machine reaches the socket."""
+    """Returns a URL at which this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://{host}:{port}"
 
 
 def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
@@ -54,18 +58,17 @@ def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")  # never a prompt
     except OSError as error:
         files = " and ".join(filter(None, (settings.ssl_certfile, settings.ssl_keyfile)))
-        is_content = isinstance(error, ssl.SSLError)
-        reason = (
-            "it takes a PEM certificate and its own key, with no password" if is_content else error.strerror
-        )
+        reason = error.strerror
+        if isinstance(error, ssl.SSLError):
+            reason = "it takes a PEM certificate and its own key, with no password"
         raise SettingsError(f"cannot start TLS with {files}: {reason}") from None
     return context
 
 
 def allow_many_connections() -> None:
-    """The usual limit on open files, 1,024 or 256, is less than a full queue needs."""
+    """Raises the limit on open files. The usual one, 1,024 or 256, is less than a full queue needs."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _WANTED_FILES:
+    for wanted in _FILE_LIMITS:
         with contextlib.suppress(ValueError, OSError):
             allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
@@ -90,6 +93,7 @@ def _addresses(host: str) -> list[Address]:
 
 
 def _bind_all(addresses: list[Address], port: int) -> list[socket.socket]:
+    """Binds the addresses to one port. For port 0, it looks for one that is free in every family."""
     for _ in range(0 if port else _PORT_RETRIES):
         try:
             return _bind_on_one_port(addresses, port)
@@ -100,33 +104,34 @@ def _bind_all(addresses: list[Address], port: int) -> list[socket.socket]:
 
 
 def _bind_on_one_port(addresses: list[Address], port: int) -> list[socket.socket]:
+    """Binds the addresses whose family this machine has. The first of them settles a port of 0."""
     listeners: list[socket.socket] = []
-    absences: list[OSError] = []
+    unavailable: list[OSError] = []
     with contextlib.ExitStack() as on_failure:
         for address in addresses:
             try:
                 listeners.append(on_failure.enter_context(_bind(address, port)))
                 port = listeners[0].getsockname()[1]
             except OSError as error:
-                if error.errno not in _ABSENT:
+                if error.errno not in _FAMILY_UNAVAILABLE:
                     raise
-                absences.append(error)
+                unavailable.append(error)
         if not listeners:
-            raise absences[0]
+            raise unavailable[0]
         on_failure.pop_all()
     return listeners
 
 
 def _bind(address: Address, port: int) -> socket.socket:
-    family, _, _, _, where = socket.getaddrinfo(str(address), port, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server(where, family=family, backlog=2048)
+    family, _, _, _, socket_address = socket.getaddrinfo(str(address), port, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(socket_address, family=family, backlog=2048)
     # Connections inherit this. Without it, a token can wait 40 ms for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 @contextlib.contextmanager
-def _explained(host: str, port: int) -> Iterator[None]:
+def _as_settings_error(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:

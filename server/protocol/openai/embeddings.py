@@ -1,20 +1,18 @@
-"""POST /v1/embeddings"""
+"""The body and the reply of /v1/embeddings."""
 
 import base64
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from octavo.server.api.replies import Json, whole_reply
-from octavo.server.api.service import Served
+from octavo.model.loader import Model
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.pooling import check_dimensions, embedding
-from octavo.server.engine.request import Delta, total_usage
-from octavo.server.protocol.refusals import PoolingBody, Prompts
-from octavo.server.protocol.validation import documented, read_body
-
-router = APIRouter()
+from octavo.server.engine.request import Delta, Request
+from octavo.server.protocol.fields import Prompts
+from octavo.server.protocol.pooling import PoolingBody, input_usage
+from octavo.server.protocol.replies import Json
+from octavo.server.runtime.request_builder import RequestBuilder
 
 
 class EmbeddingsBody(PoolingBody):
@@ -22,36 +20,22 @@ class EmbeddingsBody(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1, description="Keep this many of the first elements.")
 
+    def check_model(self, model: Model) -> None:
+        check_dimensions(model, self.dimensions)
 
-@router.post("/v1/embeddings", openapi_extra=documented(EmbeddingsBody))
-async def create_embeddings(http: Request, service: Served) -> Response:
-    """A vector for each input."""
-    body = await read_body(http, EmbeddingsBody)
-    name, model = service.accept(body), service.runtime.model
-    check_dimensions(model, body.dimensions)
-    request = await service.workers.run(
-        http, service.runtime.request_builder.pooled, "embed", body.input, "input", body.cache_salt
-    )
+    def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
+        return request_builder.pooled("embed", self.input, "input", self.cache_salt)
 
-    def entry(delta: Delta) -> Json:
-        vector = embedding(model, delta, body.dimensions)
-        worded = (
-            base64.b64encode(vector.tobytes()).decode()
-            if body.encoding_format == "base64"
-            else vector.tolist()
-        )
-        return {"object": "embedding", "index": delta.index, "embedding": worded}
-
-    def word(deltas: list[Delta]) -> Json:
+    def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         return {
             "object": "list",
-            "model": name,
-            "data": (entry(delta) for delta in deltas),
+            "model": model_name,
+            "data": (self._entry(model, delta) for delta in deltas),
             "usage": input_usage(deltas),
         }
 
-    return await whole_reply(http, service, request, word)
-
-
-def input_usage(deltas: list[Delta]) -> Json:
-    return dict.fromkeys(("prompt_tokens", "total_tokens"), total_usage(deltas).prompt_tokens)
+    def _entry(self, model: Model, delta: Delta) -> Json:
+        vector = embedding(model, delta, self.dimensions)
+        is_base64 = self.encoding_format == "base64"
+        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+        return {"object": "embedding", "index": delta.index, "embedding": encoded}

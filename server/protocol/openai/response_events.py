@@ -1,22 +1,27 @@
-"""Words the deltas as a response's output items, and as the typed events that build them."""
+"""The reply of /v1/responses: its output items, and the typed events that build them in a stream."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Iterator
 
 from octavo.model.tokenizer import Tokenizer
-from octavo.server.api.errors import error_object
-from octavo.server.api.replies import Json, event
 from octavo.server.engine.request import Delta, Usage
 from octavo.server.errors import RequestError
 from octavo.server.protocol.logprobs import chat_logprobs
+from octavo.server.protocol.replies import Json, error_object, sse_event
 
 
-class ResponsesDialect:
-    """An item is open until the next one begins. Each event is encoded at once, so it shows that moment."""
+class ResponsesEncoder:
+    """The `ReplyEncoder` of /v1/responses. It builds up the response object as the deltas come.
 
-    def __init__(self, settings: Json, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._sent = tokenizer, 0
+    An item is open until the next one begins. Each event is encoded at once, so it shows the response as it
+    was at that moment.
+    """
+
+    def __init__(self, model_name: str, echoed_fields: Json, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
         self._response: Json = {
             "id": _new_id("resp"),
@@ -27,69 +32,70 @@ class ResponsesDialect:
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
             "store": False,
             "truncation": "disabled",
-            **settings,
+            "model": model_name,
+            **echoed_fields,
         }
 
-    def whole(self, choices: list[Delta]) -> Json:
-        list(self.events(choices[0]))
+    def full_reply(self, choices: list[Delta]) -> Json:
+        list(self.delta_events(choices[0]))  # making the events is what fills in the response
         return self._response
 
-    def opening(self) -> Iterator[bytes]:
+    def start_events(self) -> Iterator[bytes]:
         yield self._event("response.created", response=self._response)
         yield self._event("response.in_progress", response=self._response)
 
-    def events(self, delta: Delta) -> Iterator[bytes]:
+    def delta_events(self, delta: Delta) -> Iterator[bytes]:
         if delta.reasoning:
             yield from self._add_reasoning(delta.reasoning)
         if delta.text or delta.logprobs:
             yield from self._add_text(delta.text, chat_logprobs(delta.logprobs or [], self._tokenizer))
         for call in delta.calls:
             if call.id:
-                yield from self._open(
+                yield from self._open_item(
                     "fc", type="function_call", call_id=call.id, name=call.name, arguments=""
                 )
             if call.arguments:
                 self._items[-1]["arguments"] += call.arguments
                 yield self._item_event("function_call_arguments.delta", delta=call.arguments)
-        if delta.usage:
+        if delta.usage:  # only the last delta has it
             if not self._items:
                 yield from self._add_text("", [])
             status = "incomplete" if delta.finish_reason == "length" else "completed"
-            yield from self._close(status)
+            yield from self._close_item(status)
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
             self._response |= {"status": status, "incomplete_details": details, "usage": _usage(delta.usage)}
 
-    def closing(self) -> Iterator[bytes]:
+    def end_events(self) -> Iterator[bytes]:
         yield self._event(f"response.{self._response['status']}", response=self._response)
 
-    def failure(self, error: RequestError) -> Iterator[bytes]:
+    def error_events(self, error: RequestError) -> Iterator[bytes]:
         # The documented event has its fields at the top, but the official clients raise only on `error`.
         yield self._event(
             "error", code=error.code, message=error.message, param=error.param, **error_object(error)
         )
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-        yield from self.closing()
+        yield from self.end_events()
 
     def _add_reasoning(self, text: str) -> Iterator[bytes]:
         if not self._items:
-            yield from self._open("rs", type="reasoning", summary=[], content=[])
+            yield from self._open_item("rs", type="reasoning", summary=[], content=[])
             yield self._open_part(type="reasoning_text", text="")
         self._items[-1]["content"][0]["text"] += text
         yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
 
     def _add_text(self, text: str, logprobs: list[Json]) -> Iterator[bytes]:
         if not self._items or self._items[-1]["type"] != "message":
-            yield from self._open("msg", type="message", role="assistant", content=[])
+            yield from self._open_item("msg", type="message", role="assistant", content=[])
             yield self._open_part(type="output_text", text="", annotations=[], logprobs=[])
         part = self._items[-1]["content"][0]
         part["text"] += text
         part["logprobs"] += logprobs
         yield self._item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _open(self, prefix: str, **fields: object) -> Iterator[bytes]:
+    def _open_item(self, id_prefix: str, **fields: object) -> Iterator[bytes]:
         if self._items:
-            yield from self._close("completed")
-        self._items.append({"id": _new_id(prefix), "status": "in_progress", **fields})
+            yield from self._close_item("completed")
+        self._items.append({"id": _new_id(id_prefix), "status": "in_progress", **fields})
         yield self._event(
             "response.output_item.added", output_index=len(self._items) - 1, item=self._items[-1]
         )
@@ -98,7 +104,7 @@ class ResponsesDialect:
         self._items[-1]["content"].append(part)
         return self._item_event("content_part.added", content_index=0, part=part)
 
-    def _close(self, status: str) -> Iterator[bytes]:
+    def _close_item(self, status: str) -> Iterator[bytes]:
         item = self._items[-1]
         item["status"] = status
         if item["type"] == "function_call":
@@ -107,22 +113,21 @@ class ResponsesDialect:
             )
         else:
             (part,) = item["content"]
-            whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-            yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
+            final = {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield self._item_event(f"{part['type']}.done", content_index=0, **final)
             yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._event("response.output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _item_event(self, kind: str, /, **fields: object) -> bytes:
-        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
-        return self._event(f"response.{kind}", **place, **fields)
+        position = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+        return self._event(f"response.{kind}", **position, **fields)
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
-        self._sent += 1
-        return event({"type": kind, "sequence_number": self._sent - 1, **fields}, kind)
+        return sse_event({"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind)
 
 
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
+def _new_id(id_prefix: str) -> str:
+    return f"{id_prefix}_{secrets.token_hex(16)}"
 
 
 def _usage(usage: Usage) -> Json:

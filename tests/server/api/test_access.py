@@ -82,7 +82,9 @@ def test_hosts(tiny_runtime, settings, allowed, refused):
 
 
 def test_tls(tiny_runtime, tmp_path):
-    authority, trusting, files = trustme.CA(), ssl.create_default_context(), {}
+    authority = trustme.CA()
+    trusting = ssl.create_default_context()
+    files = {}
     certificate = authority.issue_cert("127.0.0.1")
     for name, pem in {
         "ssl_certfile": certificate.cert_chain_pems[0],

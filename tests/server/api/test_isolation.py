@@ -30,7 +30,8 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monke
         Turnstile(server.runtime, monkeypatch) as turnstile,
         server.posting(endless),  # so that steps go on
     ):
-        scheduler, commands = server.runtime.engine.scheduler, server.service.async_engine._commands
+        scheduler = server.runtime.engine.scheduler
+        commands = server.service.async_engine._commands
         turnstile.let_through(0)
         with server.posting(endless | {"prompt": tiny.tokens(100), "stream": stream}):
             eventually(lambda: commands.qsize() == 1)
@@ -49,7 +50,8 @@ class Panic(BaseException):
 
 @pytest.mark.parametrize("fault", [MemoryError, Panic])
 def test_a_step_that_fails_does_not_stop_the_engine(server, monkeypatch, fault):
-    before, prompt = server.complete().choices, tiny.tokens(40, fault.__name__)
+    before = server.complete().choices
+    prompt = tiny.tokens(40, fault.__name__)
     with monkeypatch.context() as patched:
         patched.setattr(server.runtime.engine.backend, "forward", Mock(side_effect=fault))
         assert server.refusal("/v1/completions", 500, prompt=prompt).type == "server_error"

@@ -68,7 +68,8 @@ def test_nesting(server, depth, status):
     [("/v1/completions", "prompt"), ("/v1/responses", "input"), ("/v1/embeddings", "input")],
 )
 def test_a_hopeless_prompt_is_not_tokenized_whole(server, monkeypatch, route, field):
-    seen, ids = [], Tokenizer._ids
+    seen = []
+    ids = Tokenizer._ids
     monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: seen.append(len(text)) or ids(self, text))
     monkeypatch.setattr(Tokenizer, "encode_whole", None)
     assert server.refusal(route, **{field: "word " * 400_000}).code == "context_length_exceeded"
@@ -104,7 +105,9 @@ def test_a_collected_reply_has_a_limit_that_a_stream_has_not(tiny_runtime):
 
 
 def test_large_requests_wait_apart_and_not_for_clients_that_left(tiny_runtime, monkeypatch):
-    over, begun, parse = threading.Event(), [], json_limits.parse
+    over = threading.Event()
+    begun = []
+    parse = json_limits.parse_body
 
     def slow(raw, *limits):
         if len(raw) > 1000:
@@ -112,7 +115,7 @@ def test_large_requests_wait_apart_and_not_for_clients_that_left(tiny_runtime, m
             over.wait(60)
         return parse(raw, *limits)
 
-    monkeypatch.setattr("octavo.server.protocol.validation.parse", slow)
+    monkeypatch.setattr("octavo.server.api.body.parse_body", slow)
     with hosting(tiny_runtime) as server:
         with ExitStack() as stack:
             for _ in range(5):
@@ -170,7 +173,8 @@ def test_a_client_that_waits_for_its_answer_is_not_dropped(tiny_runtime, monkeyp
 
 
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
-    texts, pages = [""] * FLOOD["n"], tiny_runtime.engine.scheduler.pages
+    texts = [""] * FLOOD["n"]
+    pages = tiny_runtime.engine.scheduler.pages
     body = FLOOD | {"stream": True}
     with hosting(tiny_runtime) as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
         eventually(lambda: server.service.async_engine.load.paused and pages.available == pages.size)
@@ -197,7 +201,8 @@ def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):
 
 
 def test_a_long_text_is_counted_in_slices(server, monkeypatch):
-    sizes, ids = [], Tokenizer._ids
+    sizes = []
+    ids = Tokenizer._ids
     monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text))
     assert "over 262,144 tokens" in server.refusal("/tokenize", prompt="1" * 2_000_000).message
     assert max(sizes) <= 65_536

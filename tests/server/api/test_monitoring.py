@@ -42,7 +42,8 @@ def test_metrics_agree_with_usage(tiny_llama, monkeypatch):
 
 def test_each_request_has_an_id_and_one_line_with_no_secret(tiny_runtime, caplog):
     caplog.set_level(logging.INFO, "octavo")
-    key, body = {"Authorization": "Bearer secret-key"}, {"prompt": "secret prompt", "max_tokens": 3}
+    key = {"Authorization": "Bearer secret-key"}
+    body = {"prompt": "secret prompt", "max_tokens": 3}
     with hosting(tiny_runtime, api_key=("secret-key",)) as server:
         replies = [
             server.http.post(

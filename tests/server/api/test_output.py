@@ -17,7 +17,8 @@ def token(piece):
 
 def both_ways(server, **fields):
     """The plain reply, once the stream has been seen to agree with it."""
-    whole, chunks = server.complete(**fields), server.complete(**fields, stream=True)
+    whole = server.complete(**fields)
+    chunks = server.complete(**fields, stream=True)
     for choice in whole.choices:
         pieces = [piece for chunk in chunks for piece in chunk.choices if piece.index == choice.index]
         assert "".join(piece.text for piece in pieces) == choice.text

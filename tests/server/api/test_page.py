@@ -12,7 +12,7 @@ import pytest
 
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.server.api.routes.page import PAGE_PATHS
-from octavo.server.api.routes.stats import MOST_CELLS, page_map
+from octavo.server.api.routes.stats import MAX_MAP_CELLS, page_map
 from octavo.server.scheduling.caches.paged import KVCacheManager
 from tests.support import tiny
 from tests.support.servers import Turnstile, error_of, eventually, hosting, serving
@@ -109,7 +109,7 @@ def test_the_map_is_bounded_and_hides_no_page_that_is_held():
     pages.extend(small, 21 * PAGE_SIZE)
     pages.release(large)
     mapped = page_map(pages)
-    assert Counter(mapped["map"]) == {"u": 2, ".": MOST_CELLS - 2}
+    assert Counter(mapped["map"]) == {"u": 2, ".": MAX_MAP_CELLS - 2}
     assert [mapped[state] for state in ("used", "shared", "cached", "free")] == [21, 0, 0, 300_000 - 21]
 
 
@@ -120,7 +120,8 @@ def test_the_map_is_bounded_and_hides_no_page_that_is_held():
 def test_stats_describe_the_model(tmp_path, case, tasks):
     tiny.write_json(tiny.write_model(tmp_path, case) / "generation_config.json", {"top_p": 0.5})
     with serving(tmp_path, backend="numpy") as server:
-        model, (listed,) = server.http.get("/stats").json()["model"], server.client.models.list().data
+        model = server.http.get("/stats").json()["model"]
+        (listed,) = server.client.models.list().data
         assert model == {
             "id": listed.id,
             "tasks": tasks,

@@ -7,7 +7,8 @@ from tests.support import tiny
 from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
 from tests.support.servers import hosting, serving, strict
 
-REAL, RANDOM = np.load(tiny.GOLDEN / "encoders.npz"), np.load(tiny.GOLDEN / "families.npz")
+REAL = np.load(tiny.GOLDEN / "encoders.npz")
+RANDOM = np.load(tiny.GOLDEN / "families.npz")
 
 
 def embed(server, inputs, **fields):

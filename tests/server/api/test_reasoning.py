@@ -50,7 +50,8 @@ def test_a_call_after_reasoning(model, tool_choice):
 
 
 def test_a_reply_that_is_paused_after_every_delta_keeps_its_parts(model, monkeypatch):
-    engine, step = model.runtime.engine, model.runtime.engine.step
+    engine = model.runtime.engine
+    step = model.runtime.engine.step
 
     def interrupted():
         events = step()

@@ -12,7 +12,8 @@ from tests.support.engines import running
 from tests.support.real import SMOLLM
 from tests.support.servers import error_of, hosting, serving, strict
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

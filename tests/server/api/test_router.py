@@ -33,7 +33,8 @@ def routing(*replicas):
     if not ROUTER.exists():
         pytest.skip("vllm-router is not installed")
     entrypoint = json.loads(IMAGE.read_text().partition("ENTRYPOINT")[2].replace("\\\n", ""))
-    flags, port = [flag for flag in entrypoint[1:] if not re.match("--(host|port)=", flag)], free_port()
+    flags = [flag for flag in entrypoint[1:] if not re.match("--(host|port)=", flag)]
+    port = free_port()
     flags += ["--host=127.0.0.1", f"--port={port}"]
     flags += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
     router = Server(f"http://127.0.0.1:{port}", replicas[0].runtime, None)
@@ -98,7 +99,8 @@ def test_past_reasoning_may_have_the_name_that_the_router_gives_it():
 )
 def test_a_conversation_returns_to_its_replica(router, route, field, fields):
     for letter in "abcd":
-        messages, computed = [], 0
+        messages = []
+        computed = 0
         for _ in range(3):
             messages.append({"role": "user", "content": f"{letter}{len(route) + len(fields)}" * 14})
             reply = router.http.post(route, json={field: messages, "max_tokens": 1, **fields})
@@ -131,7 +133,7 @@ def test_a_replica_that_stops_loses_no_request(tiny_runtime, replicas):
 
             ask()
             stopping = pool.submit(stack.close)
-            eventually(lambda: leaving.service.is_leaving)
+            eventually(lambda: leaving.service.is_stopping)
             assert httpx.get(f"{leaving.url}/health", trust_env=False).status_code == 503
             body = {"prompt": "a", "max_tokens": 1}
             assert httpx.post(f"{leaving.url}/v1/completions", json=body, trust_env=False).is_success

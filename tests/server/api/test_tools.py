@@ -124,7 +124,8 @@ def test_stop_strings_do_not_cut_a_call(model):
 
 
 def test_whatever_came_out_is_accepted_back(model):
-    script, question = written(model.syntax, CALLS), {"role": "user", "content": "Hello"}
+    script = written(model.syntax, CALLS)
+    question = {"role": "user", "content": "Hello"}
     seen = set()
     for max_tokens in (*range(2, 60, 7), 300):
         _, content, calls, reason = said(

@@ -19,7 +19,8 @@ BODY = {"prompt": "Once", "temperature": 0}
 
 def test_mounted_under_a_prefix(tiny_llama, server):
     expected = server.complete("Once").choices[0].text  # first, since that may start a thread of its own
-    before, program = set(threading.enumerate()), FastAPI()
+    before = set(threading.enumerate())
+    program = FastAPI()
     program.get("/mine")(lambda: "mine")
     with (
         closing(create_app(tiny_llama, api_key="secret")) as app,

@@ -18,7 +18,8 @@ from octavo import LLM, RequestError, SamplingParams, SettingsError
 from tests.support import tiny
 from tests.support.servers import eventually
 
-GREEDY, ENDLESS = SamplingParams(temperature=0, max_tokens=12), SamplingParams(ignore_eos=True, n=64)
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+ENDLESS = SamplingParams(ignore_eos=True, n=64)
 HELLO = [{"role": "user", "content": "Hello"}]
 LIKE_OURS = "start with --max-n /v1/embeddings"  # a user's text, which an error must quote unchanged
 
@@ -135,7 +136,8 @@ def test_bad_input_names_its_cause(llm, call, error, cause):
 
 
 def test_threads_share_it_and_a_stream_that_is_left_stops(llm):
-    engine, prompts = llm._runtime.engine, [f"Thread {n}" for n in range(8)]
+    engine = llm._runtime.engine
+    prompts = [f"Thread {n}" for n in range(8)]
     before = engine.generated
     for _ in llm.stream("a", SamplingParams(ignore_eos=True, n=128)):
         break
@@ -168,6 +170,25 @@ def test_a_program_may_end_in_mid_reply(tiny_llama):
     program = "from octavo import *; import sys; next(s:= LLM(sys.argv[1]).stream('a', SamplingParams(n=99)))"
     done = subprocess.run([sys.executable, "-c", program, tiny_llama], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_it_loads_no_web_framework(tiny_llama):
+    program = """
+import sys
+from octavo import LLM, SamplingParams
+
+brief = SamplingParams(max_tokens=2)
+with LLM(sys.argv[1], backend="numpy") as llm:
+    llm.generate("a", brief, logprobs=1, json_schema={"type": "boolean"})
+    llm.chat([{"role": "user", "content": "a"}], brief)
+    list(llm.stream("a", brief))
+    llm.embed("a")
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", program, tiny_llama], text=True, timeout=120)
+    packages = {module.partition(".")[0] for module in modules.split()}
+    assert "octavo" in packages
+    assert not packages & {"fastapi", "starlette", "sse_starlette", "uvicorn"}
 
 
 def test_every_public_name_exists():

@@ -1,0 +1,67 @@
+"""Reads a request's body as JSON, whatever its Content-Type, and describes it in the OpenAPI document."""
+
+import re
+from typing import Any, TypeVar
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from octavo.server.api.cancellation import while_serving
+from octavo.server.api.service import Service
+from octavo.server.api.thread_pools import LARGE_BODY_BYTES
+from octavo.server.errors import CLIENT_LEFT, RequestError
+from octavo.server.protocol.json_limits import parse_body
+from octavo.server.protocol.validation import RequestModel, validate
+
+M = TypeVar("M", bound=RequestModel)
+
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*{")
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+async def read_body(http_request: Request, schema: type[M]) -> M:
+    """Reads, parses and validates the body. A large one is parsed off the event loop."""
+    service: Service = http_request.app.state.service
+    try:
+        raw = await while_serving(service.async_engine, http_request.body())
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the whole body came.", status=CLIENT_LEFT) from None
+    _refuse_compressed(raw, http_request.headers.get("content-encoding", "").lower())
+
+    def parse() -> M:
+        limits = service.settings
+        return validate(schema, parse_body(raw, limits.max_json_depth, limits.max_json_values))
+
+    if len(raw) < LARGE_BODY_BYTES:
+        return parse()
+    return await service.thread_pools.run(http_request, parse)
+
+
+def _refuse_compressed(raw: bytes, encoding: str) -> None:
+    """Answers a compressed body with a 415.
+
+    The header alone proves nothing, since a proxy that unpacked the body may have left it.
+    """
+    is_declared = encoding in _COMPRESSIONS
+    if raw.startswith(_GZIP_MAGIC) or (is_declared and not _JSON_START.match(raw)):
+        message = f"The body is compressed with {encoding if is_declared else 'gzip'}. Send it uncompressed."
+        raise RequestError(message, None, "unsupported_content_encoding", 415)
+
+
+def openapi_body(schema: type[RequestModel]) -> dict[str, Any]:
+    """Describes a body for a route's `openapi_extra`. FastAPI never sees the body, so it cannot do that."""
+    json_schema = schema.model_json_schema()
+    definitions = json_schema.pop("$defs", {})
+
+    def inline_refs(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline_refs(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            node = definitions[node["$ref"].rpartition("/")[2]] | node
+        return {key: inline_refs(item) for key, item in node.items() if key not in ("$ref", "discriminator")}
+
+    content = {"application/json": {"schema": inline_refs(json_schema)}}
+    return {"requestBody": {"required": True, "content": content}}
