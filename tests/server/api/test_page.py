@@ -101,7 +101,7 @@ def test_stats_follow_pages_from_use_to_the_cache(tiny_llama, monkeypatch):
 
 def test_the_map_is_bounded_and_hides_no_page_that_is_held():
     pages = KVCacheManager(300_000)
-    large, small = (SimpleNamespace(pages=[], computed=0) for _ in range(2))
+    large, small = (SimpleNamespace(pages=[], num_computed=0) for _ in range(2))
     pages.extend(small, 20 * PAGE_SIZE)
     assert page_map(pages)["map"] == "u" * 20
 
