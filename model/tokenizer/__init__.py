@@ -5,7 +5,7 @@ from typing import Any
 import tokenizers
 
 from octavo.model.errors import ModelError
-from octavo.model.tokenizer import escaping, piece_tables, token_bytes
+from octavo.model.tokenizer import escaping, token_bytes, tokenizer_json
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary
 
 _UNSETTLED = 256  # more than the tokens that cutting a text in two can add
@@ -20,8 +20,8 @@ class Tokenizer:
         self.roles, self.chat_templates = vocabulary.roles, vocabulary.chat_templates
         definition, usual_bos = vocabulary.definition, None
         if isinstance(definition, PieceTable):
-            usual_bos = piece_tables.adds_bos(definition)
-            definition = piece_tables.to_definition(
+            usual_bos = tokenizer_json.adds_bos(definition)
+            definition = tokenizer_json.to_definition(
                 vocabulary.with_ends_marked(definition), vocabulary.source
             )
         self._encoder = _encoder(definition, vocabulary)

@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 
 from octavo.model.errors import ModelError
-from octavo.model.tokenizer import piece_tables
-from octavo.model.tokenizer.splitting import SPLITTINGS
+from octavo.model.tokenizer import tokenizer_json
+from octavo.model.tokenizer.pre_tokenizers import SPLITTINGS
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
 
 # It tells apart every splitting: by contractions, case, digits, marks, punctuation and runs of spaces.
@@ -36,7 +36,7 @@ def _equivalent(definition: dict[str, Any], vocabulary: Vocabulary, size: int) -
     original.no_padding()
     for table in _candidates(original, definition["model"], size):
         candidate = tokenizers.Tokenizer.from_str(
-            json.dumps(piece_tables.to_definition(table, vocabulary.source))
+            json.dumps(tokenizer_json.to_definition(table, vocabulary.source))
         )
         if candidate.encode(_TRIAL).ids == original.encode(_TRIAL, add_special_tokens=False).ids:
             return table
@@ -77,7 +77,7 @@ def _candidates(original: Any, model: dict[str, Any], size: int) -> Iterator[Pie
         words = [word for word, _ in original.pre_tokenizer.pre_tokenize_str(_TRIAL)]
         for name, splitting in SPLITTINGS.items():
             parts = {
-                "pre_tokenizer": piece_tables.pre_tokenizer(splitting),
+                "pre_tokenizer": tokenizer_json.pre_tokenizer(splitting),
                 "model": {"vocab": {}, "merges": []},
             }
             splitter = tokenizers.Tokenizer.from_str(json.dumps(parts)).pre_tokenizer

@@ -60,6 +60,6 @@ def chat(
         if message is not None:
             conversation.say(message.removesuffix("\n"))
             return
-        from octavo.server.cli.chat.prompt import converse
+        from octavo.server.cli.chat.repl import converse
 
         converse(conversation, keeps_history=not no_history)

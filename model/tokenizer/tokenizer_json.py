@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
-from octavo.model.tokenizer.splitting import SPLITTINGS, Splitting
+from octavo.model.tokenizer.pre_tokenizers import SPLITTINGS, Splitting
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 
 _CUT_OUT_FIRST = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
