@@ -1,1 +1,6 @@
-"""From messages to a prompt, and from tokens to text."""
+"""Text on both sides of the model.
+
+On the way in, `chat` and `template` apply the chat template, and `infill` builds fill-in-the-middle prompts.
+On the way out, each token goes through the `detokenizer`, the reasoning and tool-call parser in
+`reply_formats`, and the search for stop strings in `stops`.
+"""

@@ -1,9 +1,10 @@
-"""Prompts that ask a code model for the text between a prefix and a suffix."""
+"""Fill-in-the-middle (FIM) prompts, which ask a code model for the text between a prefix and a suffix."""
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.errors import RequestError
 
-_SPELLINGS = (
+# The tokens that come before the prefix, before the suffix, and before the middle that the model writes.
+_FIM_TOKENS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
@@ -11,8 +12,10 @@ _SPELLINGS = (
 
 
 def infill_prompt(tokenizer: Tokenizer, prefix: str | list[int], suffix: str) -> str:
-    for before, between, after in _SPELLINGS:
-        if all(tokenizer.find(marker) is not None for marker in (before, between, after)):
-            text = prefix if isinstance(prefix, str) else tokenizer.decode(prefix)
-            return before + text + between + suffix + after
+    """Builds the prompt in prefix-suffix-middle order, with whichever FIM tokens the vocabulary has."""
+    for markers in _FIM_TOKENS:
+        if all(tokenizer.find(marker) is not None for marker in markers):
+            fim_prefix, fim_suffix, fim_middle = markers
+            prefix_text = prefix if isinstance(prefix, str) else tokenizer.decode(prefix)
+            return fim_prefix + prefix_text + fim_suffix + suffix + fim_middle
     raise RequestError("suffix needs a model with fill-in-the-middle tokens. Leave it out.", "suffix")

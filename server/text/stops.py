@@ -1,6 +1,6 @@
 """Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces end.
 
-The text is UTF-8, in which one string can occur in another only on the boundaries of characters.
+The search is over UTF-8 bytes, in which one string can occur in another only on character boundaries.
 """
 
 from bisect import bisect_right
@@ -8,68 +8,69 @@ from collections.abc import Iterable, Mapping
 
 
 class StopFinder:
-    """Its time for a byte hardly depends on how many stops there are, or on how long they are."""
+    """Passes a reply's text through, holds back what may begin a stop string, and ends at the first stop.
+
+    Its time for each byte hardly depends on how many stop strings there are, or on how long they are.
+    """
 
     def __init__(self, stops: Iterable[str], control_tokens: Mapping[int, str] | None = None) -> None:
-        """A stop that spells some of the `control_tokens` matches those tokens, as well as the plain text."""
-        spellings = control_tokens or {}
-        self._marks = {token: _mark(token) for token in spellings}
+        """`control_tokens` gives the text of the control tokens that occur in the stop strings.
+
+        Such a stop string matches those tokens, which the detokenizer skips, as well as the plain text.
+        """
+        token_texts = control_tokens or {}
+        self._placeholders = {token: _placeholder(token) for token in token_texts}
+        longest_first = sorted(token_texts, key=lambda token: -len(token_texts[token]))
         variants = set()
         for stop in filter(None, stops):
-            marked = stop.encode()
-            for token in sorted(spellings, key=lambda token: -len(spellings[token])):
-                marked = marked.replace(spellings[token].encode(), self._marks[token])
-            variants |= {stop.encode(), marked}
-        # Sorted, and without any that begins with another, which would always match first.
+            with_placeholders = stop.encode()
+            for token in longest_first:
+                token_text = token_texts[token].encode()
+                with_placeholders = with_placeholders.replace(token_text, self._placeholders[token])
+            variants |= {stop.encode(), with_placeholders}
+        # The stops are sorted. One that begins with another is left out, since the other would match first.
         self._stops: list[bytes] = []
         for variant in sorted(variants):
             if not self._stops or not variant.startswith(self._stops[-1]):
                 self._stops.append(variant)
-        self._longest = max(map(len, self._stops), default=0)
-        self._held = b""
+        self._max_length = max(map(len, self._stops), default=0)
+        self._held_back = b""
         self.found = False
 
-    def push(self, piece: bytes, unspelt_token: int | None = None, *, final: bool = False) -> bytes:
+    def push(self, piece: bytes, skipped_token: int | None = None, *, final: bool = False) -> bytes:
         """Returns the text that is now known to come before any stop. The stop that starts first wins.
 
-        `unspelt_token` follows the piece, and is no part of the text.
+        `skipped_token` is a token that follows the piece and has no text, such as a control token.
         """
-        if not self._stops or self.found:
-            return b"" if self.found else piece
-        text = self._held + piece + (b"" if unspelt_token is None else self._marks.get(unspelt_token, b""))
-        at = 0
-        while at < len(text):
-            # Only its neighbours in sorted order can be a start of the rest, or can start with the rest.
-            rest = text[at : at + self._longest]
-            place = bisect_right(self._stops, rest)
-            self.found = place > 0 and rest.startswith(self._stops[place - 1])
-            may_grow = not final and place < len(self._stops) and self._stops[place].startswith(rest)
-            if self.found or may_grow:
+        if self.found:
+            return b""
+        if not self._stops:
+            return piece
+        text = self._held_back + piece
+        if skipped_token is not None:
+            text += self._placeholders.get(skipped_token, b"")
+        start = 0
+        while start < len(text):
+            # In sorted order, only the stop just before `rest` can be a prefix of it, and if any stop
+            # begins with `rest`, the one just after it does.
+            rest = text[start : start + self._max_length]
+            after = bisect_right(self._stops, rest)
+            self.found = after > 0 and rest.startswith(self._stops[after - 1])
+            is_partial_match = not final and after < len(self._stops) and self._stops[after].startswith(rest)
+            if self.found or is_partial_match:
                 break
-            at += 1
-        self._held = text[at:]
-        released = text[:at]
-        for mark in self._marks.values() if b"\xff" in released else ():
-            released = released.replace(mark, b"")
+            start += 1
+        self._held_back = text[start:]
+        released = text[:start]
+        if b"\xff" in released:
+            for placeholder in self._placeholders.values():
+                released = released.replace(placeholder, b"")
         return released
 
 
-def _mark(token: int) -> bytes:
-    """Stands for a token in the text. UTF-8 has no byte from 0xF8 on, and only a mark's first is 0xFF."""
+def _placeholder(token: int) -> bytes:
+    """Makes the bytes that stand for a control token in the text being searched.
+
+    They cannot be mistaken for text, since UTF-8 has no byte from 0xF8 on. Only the first of them is 0xFF.
+    """
     return b"\xff" + bytes(0xF8 + (token >> shift & 3) for shift in range(0, 24, 2))
-
-
-def first_of(markers: Iterable[bytes], text: bytes) -> int | None:
-    return min((at for marker in markers if (at := text.find(marker)) >= 0), default=None)
-
-
-def start_of_partial(markers: Iterable[bytes], text: bytes) -> int:
-    """Where the longest end of `text` that could grow into a marker starts; `len(text)` if there is none."""
-    earliest = len(text)
-    for marker in markers:
-        at = max(0, len(text) - len(marker) + 1)
-        while (at := text.find(marker[0], at, earliest)) >= 0:
-            if marker.startswith(text[at:]):
-                earliest = at
-            at += 1
-    return earliest

@@ -1,4 +1,7 @@
-"""Renders a chat template as transformers does. A template is a stranger's code, so it runs in a sandbox."""
+"""Renders a Jinja chat template, with the variables, filters and tags that transformers gives it.
+
+A template comes with the model and is untrusted code, so it runs in a sandbox.
+"""
 
 import json
 import math
@@ -10,49 +13,52 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 from octavo.server.errors import RequestError
-from octavo.server.text.sandbox import LARGEST_VALUE, BoundedSandbox, TooLarge, TooSlow
+from octavo.server.text.sandbox import MAX_LENGTH, BoundedSandbox, SizeLimitExceeded, TimeLimitExceeded
 
-Message: TypeAlias = dict[
-    str, Any
-]  # as transformers takes it: the content is a string, and arguments are parsed
+# A message as transformers takes it: the content is a string, and a tool call's arguments are parsed JSON.
+Message: TypeAlias = dict[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, source: str, roles: dict[str, str], seconds: float = math.inf) -> None:
-        """Raises jinja2's TemplateSyntaxError. `roles` holds `bos_token` and its kin."""
+    """One compiled chat template."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str], seconds: float = math.inf) -> None:
+        """Compiles the template, or raises jinja2's TemplateSyntaxError.
+
+        `special_tokens` holds variables such as `bos_token` and `eos_token`. `seconds` limits each rendering.
+        """
         environment = BoundedSandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {
-            "raise_exception": _raise,
-            "strftime_now": lambda f: datetime.now().strftime(f),
-        }
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = _strftime_now
         self.source = source
         self._environment = environment
         self._template = environment.bounded_template(source)
-        self._roles = roles
+        self._special_tokens = special_tokens
         self._seconds = seconds
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        """Returns the prompt for these messages. Any failure of the template becomes a RequestError."""
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        context = {**self._special_tokens, **defaults, **variables, "messages": messages}
         try:
             with self._environment.time_limit(self._seconds):
-                return self._template.render({**self._roles, **usual, **variables, "messages": messages})
-        except TooSlow:
+                return self._template.render(context)
+        except TimeLimitExceeded:
             fault = f"The chat template took over {self._seconds} s on the messages."
-            raise RequestError(
-                fault, "messages", hint="Send fewer, or raise --max-template-seconds."
-            ) from None
-        except TooLarge:
-            fault = f"The chat template made over {LARGEST_VALUE:,} characters of the messages."
+            hint = "Send fewer, or raise --max-template-seconds."
+            raise RequestError(fault, "messages", hint=hint) from None
+        except SizeLimitExceeded:
+            fault = f"The chat template made over {MAX_LENGTH:,} characters of the messages."
             raise RequestError(fault, "messages") from None
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(f"The chat template refused the messages: {error}", "messages") from None
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+class _GenerationTag(Extension):
+    """Accepts `{% generation %}`, which marks the assistant's text for training and changes nothing here."""
 
     tags = {"generation"}
 
@@ -62,9 +68,13 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML."""
+    """Replaces Jinja's own `tojson` filter, which sorts keys and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -14,7 +14,7 @@ STRADDLERS = ['"}}', ".\n<tool", ">\n\nThe", '{"']  # tokens that cross from one
 
 
 def template(call, before="", between="", after="", check="", prompt=""):
-    """In ChatML. `call` is Jinja that writes the call `c`, whose function is `f`."""
+    """Builds a ChatML chat template. `call` is Jinja that writes the call `c`, whose function is `f`."""
     calls = "{% for c in m.tool_calls %}{% set f = c.function %}" + call
     calls += "{% if not loop.last %}" + between + "{% endif %}{% endfor %}"
     message = "<|im_start|>{{ m.role }} {{ m.reasoning_content }}{{ m.content }}"
@@ -50,10 +50,12 @@ class ScriptedBackend:
     again from its start at any step, as it does when a reader has fallen behind.
     """
 
-    description, softmax = "scripted", Softmax()
+    description = "scripted"
+    softmax = Softmax()
 
     def __init__(self, runtime):
-        self.capacity, self._scheduler = runtime.engine.backend.capacity, runtime.engine.scheduler
+        self.capacity = runtime.engine.backend.capacity
+        self._scheduler = runtime.engine.scheduler
         self._pieces = runtime.model.tokenizer.token_bytes
         self.say("")
 
@@ -66,8 +68,8 @@ class ScriptedBackend:
     def _logits(self, chunk):
         (sequence,) = (each for each in self._scheduler.running if each.pages is chunk.pages)
         (prompt,) = sequence.group.prompts
-        self.prompt = self._spelt(prompt).decode(errors="replace")
-        reply = self._spelt(sequence.tokens[len(prompt) :])
+        self.prompt = self._to_bytes(prompt).decode(errors="replace")
+        reply = self._to_bytes(sequence.tokens[len(prompt) :])
         rest = self._script[len(reply) :] if self._script.startswith(reply) else b""
         logits = np.array(
             [10.0 + len(piece) if piece and rest.startswith(piece) else 0.0 for piece in self._pieces]
@@ -77,7 +79,7 @@ class ScriptedBackend:
             logits[self._pieces.index(piece)] += 0.9 - 0.1 * rank
         return logits.astype(np.float32)
 
-    def _spelt(self, tokens):
+    def _to_bytes(self, tokens):
         return b"".join(self._pieces[token] for token in tokens)
 
     def close(self):
@@ -105,13 +107,17 @@ def scripted(folder, name="plain", control_markers=True, **settings):
 
 
 def said(server, script, messages="Hello", **fields):
-    """(reasoning, content, calls, finish reason), once the stream has agreed with the plain reply."""
+    """Has the model say a script, and returns the reply's reasoning, content, calls and finish reason.
+
+    It also checks that the streamed reply agrees with the plain one.
+    """
     server.backend.say(script)
     fields = {"max_tokens": 300, "logprobs": True, **fields}
     (choice,) = server.chat(messages, **fields).choices
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-    reasoning, content = getattr(message, "reasoning_content", ""), message.content or ""
+    reasoning = getattr(message, "reasoning_content", "")
+    content = message.content or ""
     assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode(errors="replace") == content
 
     chunks = [chunk.choices[0] for chunk in server.chat(messages, stream=True, **fields)]
@@ -121,7 +127,8 @@ def said(server, script, messages="Hello", **fields):
         each for chunk in chunks if chunk.logprobs for each in chunk.logprobs.content
     ] == choice.logprobs.content
     assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [choice.finish_reason]
-    streamed, ids = [], set()
+    streamed = []
+    ids = set()
     for call in (call for chunk in chunks for call in chunk.delta.tool_calls or ()):
         is_first = call.index == len(streamed)
         assert (bool(call.id), call.type == "function", bool(call.function.name)) == (is_first,) * 3

@@ -1,4 +1,4 @@
-"""What a reply may consist of: reasoning, then content, tool calls or both. And the grammar for that."""
+"""What one reply may consist of, and the grammar that enforces it: reasoning, then content or tool calls."""
 
 import json
 import re
@@ -9,105 +9,129 @@ from typing import Literal
 
 from octavo.server.text.reply_formats.tool_syntax import HERMES, ToolSyntax
 
-THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
-# The grammar of structured content with no reasoning before it. A regex may well match the tag that starts
-# reasoning, so this one must be ruled out once the parser has seen that tag.
+THINK = "<think>"
+END_THINK = "</think>"
+AFTER_THINK = "\n\n"  # between the reasoning and the answer
+# The name of the grammar for structured content with no reasoning before it. A user's regex may well match
+# `<think>`, so the engine must rule this grammar out once the parser has seen that tag.
 AT_ONCE = "content at once"
-_SPACE = r"/[ \t\r\n]/"
+_WHITESPACE = r"/[ \t\r\n]/"
 
 
 class Reasoning(Enum):
+    """Whether a reply has a reasoning block."""
+
     NEVER = auto()
-    POSSIBLE = auto()  # if the reply starts with the tag
-    BEGUN = auto()  # the prompt ends with the tag
+    POSSIBLE = auto()  # it has one if it starts with `<think>`
+    BEGUN = auto()  # the prompt ends with `<think>`, so the reply starts inside the block
 
 
 @dataclass(frozen=True)
 class ReplyForm:
-    """The default is plain text, all of which is content."""
+    """The parts that one request's reply may have. The grammar and `ReplyParser` both follow from it.
+
+    The default is plain text, all of which is content.
+    """
 
     reasoning: Reasoning = Reasoning.NEVER
-    structured: bool = False  # the content must match the rule named "content"
-    tools: tuple[str, ...] = ()  # the arguments of tool n must match the rule named "tool_n"
+    structured: bool = False  # for structured output, the content must match the rule named "content"
+    tools: tuple[str, ...] = ()  # their names; the arguments of tool n must match the rule named "tool_n"
     tool_choice: Literal["none", "auto", "required"] = "auto"
-    parallel: bool = True
+    parallel: bool = True  # whether there may be several tool calls
     syntax: ToolSyntax = HERMES
 
     @property
     def constrained(self) -> bool:
+        """Whether the reply needs a grammar."""
         return self.structured or bool(self.tools)
 
     @property
-    def calls_after_text(self) -> bool:
-        return self.syntax.after_text and not self.structured
+    def calls_may_follow_text(self) -> bool:
+        return self.syntax.may_follow_text and not self.structured
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """Text that is never content."""
+        """The strings that start a tool call, and so are never content."""
         syntax = self.syntax
         if not self.tools or (self.structured and self.tool_choice == "none"):
             return ()
-        if self.calls_after_text:
+        if self.calls_may_follow_text:
             return syntax.triggers
         # An answer in JSON may begin as a call does, so it takes a tool's name to tell them apart.
-        after = syntax.middle if self.structured else syntax.middle[:1]
-        heads = (start + name + after for start in syntax.openings for name in self.tools)
-        return (*heads, *syntax.triggers)
+        after_name = syntax.before_arguments if self.structured else syntax.before_arguments[:1]
+        headers = (opening + name + after_name for opening in syntax.openings for name in self.tools)
+        return (*headers, *syntax.triggers)
 
     @cached_property
     def trigger_bytes(self) -> tuple[bytes, ...]:
         return tuple(trigger.encode() for trigger in self.triggers)
 
     @cached_property
-    def call_head(self) -> re.Pattern[bytes]:
-        """Matches a call up to its arguments, and captures the tool's name."""
+    def call_header(self) -> re.Pattern[bytes]:
+        """A regex that matches a tool call up to its arguments, and captures the tool's name."""
         syntax = self.syntax
-        starts = "|".join(map(re.escape, (*syntax.openings, syntax.between)))
+        starts = "|".join(map(re.escape, (*syntax.openings, syntax.separator)))
         names = "|".join(map(re.escape, self.tools))
-        return re.compile(f"(?:{starts})({names}){re.escape(syntax.middle)}".encode())
+        return re.compile(f"(?:{starts})({names}){re.escape(syntax.before_arguments)}".encode())
 
     def grammars(self) -> dict[str, str]:
-        """In Lark. A reply must match one of them."""
-        answers, direct = {}, {}
-        if self.structured and self.tool_choice != "required":
-            answers["content"] = "answer: @content"
-            direct = {AT_ONCE: "start: @content"} if self.reasoning is Reasoning.POSSIBLE else {}
-        elif self.tool_choice != "required":
-            answers["text"] = f"answer: TEXT\nTEXT: FREE & ~({_SPACE}* ({_any_of(self.triggers)}) ANY)"
-        if self.tools and self.tool_choice != "none":
-            answers["calls"] = self._calls()
-        shared = f"FREE: {self._free()}\nANY: /(?s:.*)/"
-        return direct | {name: f"{self._start(name)}\n{rules}\n{shared}" for name, rules in answers.items()}
+        """Writes the reply's grammars in llguidance's Lark, by name. A reply must match one of them.
 
-    def _start(self, answer: str) -> str:
-        rest = f"ANY {_quoted(END_THINK)}\nthought: thinking {_quoted(AFTER_THINKING)}"
+        There is one for each kind of answer that may follow the reasoning: structured "content", free "text"
+        or tool "calls". In this Lark, `@name` is another grammar, `&` is intersection and `~` is negation.
+        """
+        grammars = {}
+        answers = {}
+        if self.tool_choice != "required":
+            if self.structured:
+                answers["content"] = "answer: @content"
+                if self.reasoning is Reasoning.POSSIBLE:
+                    grammars[AT_ONCE] = "start: @content"
+            else:
+                starts_a_call = f"{_WHITESPACE}* ({_any_of(self.triggers)}) ANY"
+                answers["text"] = f"answer: TEXT\nTEXT: FREE & ~({starts_a_call})"
+        if self.tools and self.tool_choice != "none":
+            answers["calls"] = self._tool_call_rules()
+        terminals = f"FREE: {self._free_text()}\nANY: /(?s:.*)/"
+        for name, rules in answers.items():
+            grammars[name] = f"{self._start_rules(name)}\n{rules}\n{terminals}"
+        return grammars
+
+    def _start_rules(self, answer_name: str) -> str:
+        """Writes the rules for any reasoning, and then an answer."""
+        rest = f"ANY {_quoted(END_THINK)}\nthought: thinking {_quoted(AFTER_THINK)}"
         match self.reasoning:
             case Reasoning.BEGUN:
                 return f"start: thought answer\nthinking[lazy]: {rest}"
             case Reasoning.POSSIBLE:
-                optional = "?" * (answer != "content")
-                return f"start: thought{optional} answer\nthinking[lazy]: {_quoted(THINK)} {rest}"
+                # Structured content with no reasoning has a grammar of its own.
+                thought = "thought" if answer_name == "content" else "thought?"
+                return f"start: {thought} answer\nthinking[lazy]: {_quoted(THINK)} {rest}"
         return "start: answer"
 
-    def _free(self) -> str:
-        """Text that is not the start of reasoning, and has no stray part of a call."""
-        free = f"ANY & ~(ANY ({_any_of(self.syntax.markers)}) ANY)"
+    def _free_text(self) -> str:
+        """Writes the terminal for text that does not open a reasoning block, and has no tool-call marker."""
+        without_markers = f"ANY & ~(ANY ({_any_of(self.syntax.markers)}) ANY)"
         if self.reasoning is Reasoning.POSSIBLE:
-            return f"{free} & ~({_SPACE}* {_quoted(THINK)} ANY)"
-        return free
+            return f"{without_markers} & ~({_WHITESPACE}* {_quoted(THINK)} ANY)"
+        return without_markers
 
-    def _calls(self) -> str:
+    def _tool_call_rules(self) -> str:
+        """Writes the rules for an answer of tool calls, with any text that may come before them."""
         syntax = self.syntax
-        more = f"({_quoted(syntax.between)} call)*" if self.parallel else ""
-        calls = (f"{_quoted(name + syntax.middle)} @tool_{n}" for n, name in enumerate(self.tools))
-        if self.tool_choice == "auto" and self.calls_after_text:
+        more_calls = f"({_quoted(syntax.separator)} call)*" if self.parallel else ""
+        any_call = " | ".join(
+            f"{_quoted(name + syntax.before_arguments)} @tool_{number}"
+            for number, name in enumerate(self.tools)
+        )
+        if self.tool_choice == "auto" and self.calls_may_follow_text:
             (trigger,) = syntax.triggers
-            rests = tuple(opening.removeprefix(trigger) for opening in syntax.openings)
-            opening = f"opening: text ({_any_of(rests)})\ntext[lazy]: FREE {_quoted(trigger)}"
+            after_trigger = tuple(opening.removeprefix(trigger) for opening in syntax.openings)
+            opening = f"opening: text ({_any_of(after_trigger)})\ntext[lazy]: FREE {_quoted(trigger)}"
         else:
-            space = f"{_SPACE}*" if self.tool_choice == "auto" and not self.structured else ""
-            opening = f"opening: OPENING\nOPENING: {space} ({_any_of(syntax.openings)})"
-        return f"answer: opening call {more} {_quoted(syntax.closing)}\ncall: {' | '.join(calls)}\n{opening}"
+            padding = f"{_WHITESPACE}*" if self.tool_choice == "auto" and not self.structured else ""
+            opening = f"opening: OPENING\nOPENING: {padding} ({_any_of(syntax.openings)})"
+        return f"answer: opening call {more_calls} {_quoted(syntax.closing)}\ncall: {any_call}\n{opening}"
 
 
 def _quoted(text: str) -> str:

@@ -1,27 +1,30 @@
-"""How each family of models writes tool calls. The grammar and the parser both follow from this table."""
+"""The tool-call formats: Hermes, Llama 3 and Mistral. The grammar and the parser both follow this table."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ToolSyntax:
-    """Calls are: an opening, name, middle, arguments, then (between, name, middle, arguments)*, closing."""
+    """The fixed text around a model's tool calls, whose arguments are a JSON object. Calls are written as:
 
-    openings: tuple[str, ...]  # the first is the template's own
-    middle: str
-    between: str
+    opening NAME before_arguments ARGUMENTS (separator NAME before_arguments ARGUMENTS)* closing
+    """
+
+    openings: tuple[str, ...]  # the accepted spellings, of which the first is the chat template's own
+    before_arguments: str
+    separator: str
     closing: str
-    triggers: tuple[str, ...]  # starts of the openings: a model that has written one is making a call
-    after_text: bool = True  # whether calls may follow some text, or must be the whole reply
+    triggers: tuple[str, ...]  # prefixes of the openings: a model that has written one is making a call
+    may_follow_text: bool = True  # whether calls may follow some text, or must be the whole reply
     markers: tuple[str, ...] = ()  # the parts that a vocabulary may have as control tokens
-    one_call_a_message: bool = False  # a limit of the templates
-    short_ids: bool = False  # another: a call's id must be nine letters or digits
+    one_call_per_message: bool = False  # the chat templates refuse a message with several calls
+    short_call_ids: bool = False  # the chat templates refuse a call's id unless it is nine letters or digits
 
 
 HERMES = ToolSyntax(
     openings=('<tool_call>\n{"name": "', '<tool_call>{"name": "'),
-    middle='", "arguments": ',
-    between='}\n</tool_call>\n<tool_call>\n{"name": "',
+    before_arguments='", "arguments": ',
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
     closing="}\n</tool_call>",
     triggers=("<tool_call>",),
     markers=("<tool_call>", "</tool_call>"),
@@ -38,40 +41,40 @@ LLAMA_3 = ToolSyntax(
             '{"type": "function", "name": "',
         )
     ),
-    middle='", "parameters": ',
-    between='}; {"name": "',
+    before_arguments='", "parameters": ',
+    separator='}; {"name": "',
     closing="}",
     triggers=("<|python_tag|>",),
-    after_text=False,
+    may_follow_text=False,
     markers=("<|python_tag|>",),
-    one_call_a_message=True,
+    one_call_per_message=True,
 )
 MISTRAL_LIST = ToolSyntax(
     openings=('[TOOL_CALLS][{"name": "', '[TOOL_CALLS] [{"name": "'),
-    middle='", "arguments": ',
-    between='}, {"name": "',
+    before_arguments='", "arguments": ',
+    separator='}, {"name": "',
     closing="}]",
     triggers=("[TOOL_CALLS]",),
     markers=("[TOOL_CALLS]",),
-    short_ids=True,
+    short_call_ids=True,
 )
 MISTRAL_ARGS = ToolSyntax(
     openings=("[TOOL_CALLS]",),
-    middle="[ARGS]",
-    between="[TOOL_CALLS]",
+    before_arguments="[ARGS]",
+    separator="[TOOL_CALLS]",
     closing="",
     triggers=("[TOOL_CALLS]",),
     markers=("[TOOL_CALLS]", "[ARGS]"),
-    short_ids=True,
+    short_call_ids=True,
 )
 
 
-def syntax_of(rendered: str, name: str) -> ToolSyntax | None:
-    """The syntax in which a template wrote a call to the tool of this name."""
+def find_tool_syntax(prompt: str, tool_name: str) -> ToolSyntax | None:
+    """Finds the syntax in which a rendered prompt calls the named tool, if it is one of those above."""
     for syntax in (HERMES, MISTRAL_LIST, MISTRAL_ARGS, LLAMA_3):
         for opening in syntax.openings:
+            _, found, rest = prompt.rpartition(opening + tool_name)
             # Some of Mistral's templates put the call's id between its name and its arguments.
-            _, found, rest = rendered.rpartition(opening + name)
-            if found and rest.startswith((syntax.middle, "[CALL_ID]")):
+            if found and rest.startswith((syntax.before_arguments, "[CALL_ID]")):
                 return syntax
     return None
