@@ -1,54 +1,77 @@
-"""Guesses a reply's next tokens from text that it may be copying: the prompt, itself, or a prediction.
+"""Speculative decoding by n-gram prompt lookup: proposes draft tokens with no draft model.
 
-A guess changes only how many tokens a step yields, never which. On a CPU a drafted token costs about half a
-step, so the drafter keeps score of its guesses, also of those it did not offer, and offers only likely ones.
+A reply often copies from the prompt, from itself, or from the request's `prediction`. So when its last few
+tokens have occurred before, the tokens that followed them there are the draft. The engine verifies drafts,
+so they change only how many tokens a step yields, and never which.
+
+On a CPU a draft token costs about half a step. The drafter therefore tracks its acceptance rate, also over
+guesses that it did not propose, and proposes only drafts that are likely to be accepted.
 """
 
 from bisect import bisect_right
 
-# How far a match reaches back, and how often such a match goes on before this reply has shown otherwise.
-_MATCH_LENGTHS, _PRIORS = (2, 4, 8, 16), (0.3, 0.56, 0.83, 0.95)
-_CHARACTERS = 0x110000
+_NGRAM_SIZES = (2, 4, 8, 16)
+# For each size, how often such a match predicts the next token, until this reply has shown otherwise.
+_PRIOR_ACCEPTANCE_RATES = (0.3, 0.56, 0.83, 0.95)
 _LEARNING_RATE = 0.1
-_WORTHWHILE = 0.55  # the chance that the last token of a draft must have
-_SIZES = (7, 3, 1)  # with the token before them, these fill the matmul's tiles
+_MIN_ACCEPTANCE = 0.55  # the chance of being accepted that the last token of a draft must have
+_DRAFT_LENGTHS = (7, 3, 1)  # with the token before them, these fill the matmul's tiles
+_CODE_POINTS = 0x110000
 
 
 class Drafter:
+    """The n-gram proposer for one sequence."""
+
     def __init__(self, prompt: list[int], prediction: list[int]) -> None:
-        # A token is one character, so that the string's own search finds n-grams. No vocabulary comes near
-        # the last character, and a token beyond it would only be guessed wrongly.
-        self._text = "".join([chr(token % _CHARACTERS) for token in prediction + prompt])
-        self._chances = list(_PRIORS)
-        self._next = 0  # where the guess for the next token is, or was when the last match broke
-        self._matched = _MATCH_LENGTHS[-1] if prediction else 0
+        # Each token is stored as one character, so that `str.find` can search for n-grams. No vocabulary
+        # comes near the last code point, and a token beyond it would only be guessed wrongly.
+        self._history = "".join([chr(token % _CODE_POINTS) for token in prediction + prompt])
+        self._acceptance_rates = list(_PRIOR_ACCEPTANCE_RATES)
+        # Where in the history the guess for the next token is, or was when the last match broke.
+        self._draft_start = 0
+        # How many of the latest tokens match those before `_draft_start`. A prediction is trusted at first.
+        self._match_length = _NGRAM_SIZES[-1] if prediction else 0
 
     def record(self, token: int) -> None:
-        self._text += chr(token % _CHARACTERS)
-        if self._matched:
-            is_right, level = self._text[self._next] == self._text[-1], self._level()
-            self._chances[level] += _LEARNING_RATE * (is_right - self._chances[level])
-            if is_right:
-                self._next, self._matched = self._next + 1, self._matched + 1
+        """Appends a generated token, learns from whether it was the guess, and finds a new match if not."""
+        self._history += chr(token % _CODE_POINTS)
+        if self._match_length:
+            is_hit = self._history[self._draft_start] == self._history[-1]
+            bucket = self._bucket()
+            self._acceptance_rates[bucket] += _LEARNING_RATE * (is_hit - self._acceptance_rates[bucket])
+            if is_hit:
+                self._draft_start += 1
+                self._match_length += 1
                 return
-        self._search()
+        self._find_match()
 
     def propose(self) -> list[int]:
-        if not self._matched:
+        """Returns the longest draft that is likely to be accepted in full, which may be empty."""
+        if not self._match_length:
             return []
-        chance = self._chances[self._level()]
-        size = next((size for size in _SIZES if chance**size >= _WORTHWHILE), 0)
-        return list(map(ord, self._text[self._next : self._next + size]))
+        rate = self._acceptance_rates[self._bucket()]
+        length = next((length for length in _DRAFT_LENGTHS if rate**length >= _MIN_ACCEPTANCE), 0)
+        return list(map(ord, self._history[self._draft_start : self._draft_start + length]))
 
-    def _level(self) -> int:
-        return bisect_right(_MATCH_LENGTHS, self._matched) - 1
+    def _bucket(self) -> int:
+        """Returns the index of the largest n-gram size that the current match reaches."""
+        return bisect_right(_NGRAM_SIZES, self._match_length) - 1
 
-    def _search(self) -> None:
-        """For the longest end of the text that has occurred before. After an edit, a copy goes on nearby."""
-        text, near, self._matched = self._text, self._next, 0
-        for length in _MATCH_LENGTHS:
-            end = text[-length:]
-            at = text.find(end, max(0, near - length), -1)
-            if at < 0 and (at := text.rfind(end, 0, -1)) < 0:
+    def _find_match(self) -> None:
+        """Looks up the longest n-gram that ends the history and has occurred before.
+
+        After an edit, a copy usually goes on nearby. So the first match from where the last one broke is
+        preferred, and otherwise the latest.
+        """
+        history = self._history
+        broke_at = self._draft_start
+        self._match_length = 0
+        for size in _NGRAM_SIZES:
+            ngram = history[-size:]
+            start = history.find(ngram, max(0, broke_at - size), -1)
+            if start < 0:
+                start = history.rfind(ngram, 0, -1)
+            if start < 0:
                 return
-            self._next, self._matched = at + length, length
+            self._draft_start = start + size
+            self._match_length = size

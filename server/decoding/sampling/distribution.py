@@ -1,6 +1,8 @@
-"""Cuts and draws from a distribution without sorting the vocabulary, which would take longer than a step.
+"""Random sampling with temperature, top_k, top_p (nucleus sampling), min_p and typical_p.
 
-`weights` are probabilities times a constant, such that the largest is 1.
+It avoids sorting the vocabulary, which would take longer than a step of the model.
+
+Throughout, `probs` are not normalized: they are probabilities times a constant, such that the largest is 1.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,101 +15,127 @@ from octavo.model.backends.softmax import BLOCK, Softmax, block_sums
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.sampling.params import SamplingParams
 
-Tokens: TypeAlias = NDArray[np.intp]
-Totals: TypeAlias = NDArray[np.float64]  # running sums
+Indices: TypeAlias = NDArray[np.intp]
+CumulativeSums: TypeAlias = NDArray[np.float64]
 
-_FLOORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)
-_LEAST_P_BY_REJECTION = 0.5
+_CANDIDATE_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)
+_MIN_TOP_P_FOR_REJECTION = 0.5
 
 
-def pick(
-    logits: Floats, peak: float, params: SamplingParams, uniform: Callable[[], float], softmax: Softmax
+def sample_token(
+    logits: Floats, max_logit: float, params: SamplingParams, uniform: Callable[[], float], softmax: Softmax
 ) -> int:
-    """Overwrites `logits`, whose largest is `peak`. `uniform` gives random numbers from 0 to 1."""
-    sums, weights = softmax.weigh(logits, peak, 1 / min(params.temperature, 1e30)), logits
-    only_top_p = not 0 < params.top_k < len(weights) and params.min_p == 0 and params.typical_p == 1
-    if only_top_p and params.top_p >= _LEAST_P_BY_REJECTION:
-        # Drawing again until a token is in the nucleus takes 1 / p tries, and needs no sorting.
-        totals = sums.cumsum(dtype=np.float64)
-        total = totals.item(-1)
-        mass = params.top_p * total
+    """Samples a token at the request's temperature, and within its top_k, top_p, min_p and typical_p.
+
+    It overwrites `logits`. `uniform` gives random numbers from 0 to 1.
+    """
+    sums = softmax.weigh(logits, max_logit, 1 / min(params.temperature, 1e30))
+    probs = logits  # the softmax was in place
+    only_top_p = not 0 < params.top_k < len(probs) and params.min_p == 0 and params.typical_p == 1
+    if only_top_p and params.top_p >= _MIN_TOP_P_FOR_REJECTION:
+        # Rejection sampling: drawing until a token is in the nucleus takes 1 / top_p tries, and no sorting.
+        block_cumsums = sums.cumsum(dtype=np.float64)
+        total = block_cumsums.item(-1)
+        nucleus_mass = params.top_p * total
         while True:
-            token = draw(weights, totals, uniform())
-            is_surely_in = params.top_p == 1 or total - weights.item(token) < mass
-            if is_surely_in or softmax.mass_before(weights, token) < mass:
+            token = draw(probs, block_cumsums, uniform())
+            is_surely_in_nucleus = params.top_p == 1 or total - probs.item(token) < nucleus_mass
+            if is_surely_in_nucleus or softmax.mass_before(probs, token) < nucleus_mass:
                 return token
-    kept = truncate(weights, params)
-    weights = weights[kept]
-    return int(kept[draw(weights, block_sums(weights).cumsum(dtype=np.float64), uniform())])
+    kept = _apply_filters(probs, params)
+    probs = probs[kept]
+    return int(kept[draw(probs, block_sums(probs).cumsum(dtype=np.float64), uniform())])
 
 
-def truncate(weights: Floats, params: SamplingParams) -> Tokens:
-    """The tokens that may be drawn, when some cut is asked for. The cuts come in transformers' order."""
-    cuts: tuple[tuple[bool, Callable[[Floats], Tokens]], ...] = (
-        (0 < params.top_k < len(weights), lambda w: _top_k(w, params.top_k)),
-        (params.top_p < 1, lambda w: _top_p(w, params.top_p)),
-        (params.min_p > 0, lambda w: np.flatnonzero(w >= params.min_p)),
-        (params.typical_p < 1, lambda w: _typical(w, params.typical_p)),
+def draw(probs: Floats, block_cumsums: CumulativeSums, uniform: float) -> int:
+    """Draws an index by inverse transform: where the cumulative sum passes the fraction `uniform` of all.
+
+    It finds the block first, from the cumulative sums of whole blocks, and then sums only within that one.
+    """
+    block, fraction = _search_cumsums(block_cumsums, uniform)
+    cumsums = probs[block * BLOCK : (block + 1) * BLOCK].cumsum(dtype=np.float64)
+    offset, _ = _search_cumsums(cumsums, fraction)
+    return block * BLOCK + offset
+
+
+def _apply_filters(probs: Floats, params: SamplingParams) -> Indices:
+    """Returns the tokens that pass the request's filters, of which at least one must be on.
+
+    The filters run in transformers' order, each on what the one before has kept.
+    """
+    filters: tuple[tuple[bool, Callable[[Floats], Indices]], ...] = (
+        (0 < params.top_k < len(probs), lambda remaining: _top_k(remaining, params.top_k)),
+        (params.top_p < 1, lambda remaining: _top_p(remaining, params.top_p)),
+        (params.min_p > 0, lambda remaining: _min_p(remaining, params.min_p)),
+        (params.typical_p < 1, lambda remaining: _typical_p(remaining, params.typical_p)),
     )
     kept = None
-    for wanted, cut in cuts:
-        if wanted:
-            kept = cut(weights) if kept is None else kept[cut(weights[kept])]
+    for is_on, select in filters:
+        if is_on:
+            kept = select(probs) if kept is None else kept[select(probs[kept])]
     assert kept is not None
     return kept
 
 
-def draw(weights: Floats, block_totals: Totals, uniform: float) -> int:
-    """The index at which the running total passes `uniform` of the whole. It finds the block first."""
-    block, rest = _locate(block_totals, uniform)
-    within = weights[block * BLOCK : (block + 1) * BLOCK].cumsum(dtype=np.float64)
-    return block * BLOCK + _locate(within, rest)[0]
-
-
-def _top_k(weights: Floats, k: int) -> Tokens:
-    """Likeliest first. There are fewer than `k` if the rest have no weight."""
-    for head in _heads(weights):
-        if len(head) >= k:
+def _top_k(probs: Floats, k: int) -> Indices:
+    """Keeps the `k` likeliest tokens, likeliest first. There are fewer if the rest have no probability."""
+    for candidates in _candidate_sets(probs):
+        if len(candidates) >= k:
             break
-    return _ranked(head, weights[head])[:k]
+    return _sort_descending(candidates, probs[candidates])[:k]
 
 
-def _top_p(weights: Floats, p: float) -> Tokens:
-    mass = p * float(weights.sum())
-    for head in _heads(weights):
-        if weights[head].sum() >= mass:
+def _top_p(probs: Floats, p: float) -> Indices:
+    """Keeps the nucleus: the fewest of the likeliest tokens whose probabilities add up to `p`."""
+    mass = p * float(probs.sum())
+    for candidates in _candidate_sets(probs):
+        if probs[candidates].sum() >= mass:
             break
-    return _up_to(mass, _ranked(head, weights[head]), weights)
+    return _prefix_with_mass(_sort_descending(candidates, probs[candidates]), probs, mass)
 
 
-def _typical(weights: Floats, p: float) -> Tokens:
-    """The tokens whose surprise is nearest to the expected surprise."""
-    tokens = np.flatnonzero(weights)
-    logs, total = np.log(weights[tokens]), float(weights.sum())
-    distances = np.abs(logs - (logs * weights[tokens]).sum() / total)
-    return _up_to(p * total, _ranked(tokens, distances)[::-1], weights)
+def _min_p(probs: Floats, p: float) -> Indices:
+    """Keeps the tokens that are at least `p` times as likely as the likeliest."""
+    return np.flatnonzero(probs >= p)
 
 
-def _up_to(mass: float, tokens: Tokens, weights: Floats) -> Tokens:
-    return tokens[: weights[tokens].cumsum(dtype=np.float64).searchsorted(mass) + 1]
+def _typical_p(probs: Floats, p: float) -> Indices:
+    """Keeps the tokens whose surprisal is nearest to the entropy, until their probabilities add up to `p`."""
+    tokens = np.flatnonzero(probs)
+    log_probs = np.log(probs[tokens])
+    total = float(probs.sum())
+    distances = np.abs(log_probs - (log_probs * probs[tokens]).sum() / total)
+    nearest_first = _sort_descending(tokens, distances)[::-1]
+    return _prefix_with_mass(nearest_first, probs, p * total)
 
 
-def _heads(weights: Floats) -> Iterator[Tokens]:
-    """Ever larger sets of the likeliest tokens."""
-    return (np.flatnonzero(weights > floor) for floor in _FLOORS)
+def _prefix_with_mass(tokens: Indices, probs: Floats, mass: float) -> Indices:
+    """Returns the shortest prefix of `tokens` whose probabilities add up to `mass`."""
+    return tokens[: probs[tokens].cumsum(dtype=np.float64).searchsorted(mass) + 1]
 
 
-def _ranked(tokens: Tokens, values: Floats) -> Tokens:
-    """Largest first, and the lower id on a tie. One sort of packed keys is far quicker than an argsort."""
+def _candidate_sets(probs: Floats) -> Iterator[Indices]:
+    """Yields ever larger sets of the likeliest tokens, so that a filter sorts only the first that will do."""
+    return (np.flatnonzero(probs > threshold) for threshold in _CANDIDATE_THRESHOLDS)
+
+
+def _sort_descending(tokens: Indices, values: Floats) -> Indices:
+    """Sorts tokens by their values, which must not be negative: largest first, and the lower id on a tie.
+
+    It packs each value and its token into one integer, since sorting those is far quicker than an argsort.
+    """
     bits = values.view(np.int32).astype(np.intp)  # positive floats sort as their bits do
     keys = tokens - (bits << 32)
     keys.sort()
     return keys & 0xFFFFFFFF
 
 
-def _locate(totals: Totals, share: float) -> tuple[int, float]:
-    """The index, never of a zero weight, and how far into its weight the share falls."""
-    point = min(share, 1 - 1e-12) * totals.item(-1)
-    index = int(totals.searchsorted(point, "right"))
-    before = totals.item(index - 1) if index else 0
-    return index, (point - before) / (totals.item(index) - before)
+def _search_cumsums(cumsums: CumulativeSums, fraction: float) -> tuple[int, float]:
+    """Finds the entry in which a fraction of the total falls, and how far into that entry, from 0 to 1.
+
+    It never picks an entry whose probability is zero.
+    """
+    target = min(fraction, 1 - 1e-12) * cumsums.item(-1)
+    index = int(cumsums.searchsorted(target, "right"))
+    before = cumsums.item(index - 1) if index else 0
+    return index, (target - before) / (cumsums.item(index) - before)

@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own distribution, before any temperature, penalty or mask."""
+"""Computes logprobs and top_logprobs from the raw logits, before any temperature, penalty or grammar mask."""
 
 import math
 from typing import NamedTuple
@@ -8,30 +8,36 @@ import numpy as np
 from octavo.model.weights.types import Floats
 from octavo.server.errors import RequestError
 
-_LOWEST = -9999.0  # OpenAI's stand-in for a probability of zero, which JSON cannot spell as a logarithm
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for a probability of zero, since JSON has no -inf
 
 
 class Score(NamedTuple):
+    """One token's log-probability, and the top log-probabilities at its position."""
+
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens in that place, likeliest first
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
-def score(logits: Floats, token: int, alternatives: int) -> Score:
+def score(logits: Floats, token: int, num_top: int) -> Score:
+    """Takes the log-softmax of one row of logits at `token`, and at the `num_top` likeliest tokens."""
     best = int(logits.argmax())
-    if not math.isfinite(peak := float(logits[best])):
+    max_logit = float(logits[best])
+    if not math.isfinite(max_logit):
         raise faulty_logits()
-    normalizer = peak + math.log(np.exp(logits - peak).sum())
+    logsumexp = max_logit + math.log(np.exp(logits - max_logit).sum())
 
-    def logprob(each: int) -> float:
-        return max(float(logits[each]) - normalizer, _LOWEST)
+    def logprob(token_id: int) -> float:
+        return max(float(logits[token_id]) - logsumexp, _MIN_LOGPROB)
 
-    top = [best][:alternatives]
-    if alternatives > 1:
-        count = min(alternatives, len(logits))
+    if num_top > 1:
+        count = min(num_top, len(logits))
         candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         top = candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist()
-    return Score(logprob(token), [(each, logprob(each)) for each in top])
+    else:
+        top = [best] if num_top == 1 else []
+    return Score(logprob(token), [(token_id, logprob(token_id)) for token_id in top])
 
 
 def faulty_logits() -> RequestError:
+    """Makes the error for logits that are NaN or infinite."""
     return RequestError("The model's logits are not finite. Its weights may be damaged.", status=500)

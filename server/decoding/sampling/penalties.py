@@ -1,4 +1,4 @@
-"""Lowers the logits of tokens that have occurred."""
+"""The repetition, presence and frequency penalties, which lower the logits of tokens that have occurred."""
 
 import numpy as np
 
@@ -6,38 +6,49 @@ from octavo.model.weights.types import Floats
 from octavo.server.decoding.sampling.params import SamplingParams
 
 
-class _Tally:
-    """Counts tokens in arrays that only grow, so a step costs no Python for each token seen."""
+class _TokenCounts:
+    """Counts tokens in two parallel arrays, so that a step runs no Python loop over the tokens seen."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens, counts = np.unique(np.array(tokens, np.intp), return_counts=True)
         self.counts = counts.astype(np.float32)
 
     def add(self, token: int) -> None:
-        if len(places := np.flatnonzero(self.tokens == token)):
-            self.counts[places] += 1
+        indices = np.flatnonzero(self.tokens == token)
+        if len(indices):
+            self.counts[indices] += 1
         else:
-            self.tokens, self.counts = np.append(self.tokens, token), np.append(self.counts, np.float32(1))
+            self.tokens = np.append(self.tokens, token)
+            self.counts = np.append(self.counts, np.float32(1))
 
 
 class Penalties:
-    """Repetition counts the prompt too, as in transformers. Presence and frequency count only the reply."""
+    """Applies one sequence's penalties.
+
+    `repetition_penalty` counts the prompt and the output, as in transformers. `presence_penalty` and
+    `frequency_penalty` count only the output.
+    """
 
     def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
         self._params = params
-        self._anywhere = _Tally(prompt) if params.repetition_penalty != 1 else None
-        self._in_reply = _Tally([]) if params.presence_penalty or params.frequency_penalty else None
+        # Each is None if its penalties are off.
+        self._prompt_and_output = _TokenCounts(prompt) if params.repetition_penalty != 1 else None
+        self._output = _TokenCounts([]) if params.presence_penalty or params.frequency_penalty else None
 
     def apply(self, logits: Floats) -> None:
+        """Penalizes one row of logits, in place."""
         params = self._params
-        if self._anywhere:
-            seen, factor = logits[self._anywhere.tokens], params.repetition_penalty
-            logits[self._anywhere.tokens] = np.where(seen > 0, seen / factor, seen * factor)
-        if self._in_reply:
-            penalty = params.presence_penalty + params.frequency_penalty * self._in_reply.counts
-            logits[self._in_reply.tokens] -= penalty
+        if self._prompt_and_output:
+            tokens = self._prompt_and_output.tokens
+            seen_logits = logits[tokens]
+            factor = params.repetition_penalty
+            logits[tokens] = np.where(seen_logits > 0, seen_logits / factor, seen_logits * factor)
+        if self._output:
+            penalty = params.presence_penalty + params.frequency_penalty * self._output.counts
+            logits[self._output.tokens] -= penalty
 
     def record(self, token: int) -> None:
-        for tally in (self._anywhere, self._in_reply):
-            if tally:
-                tally.add(token)
+        """Counts a token of the output."""
+        for counts in (self._prompt_and_output, self._output):
+            if counts:
+                counts.add(token)

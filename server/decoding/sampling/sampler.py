@@ -1,4 +1,4 @@
-"""Picks one sequence's tokens. It sees nothing of other sequences, so they cannot change what it picks."""
+"""The sampler: runs the logits processors for one sequence, and then picks its next token."""
 
 import math
 import random
@@ -7,50 +7,63 @@ from collections.abc import Collection
 from octavo.model.backends.softmax import Softmax
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Matcher
-from octavo.server.decoding.sampling import distribution
+from octavo.server.decoding.sampling.distribution import sample_token
 from octavo.server.decoding.sampling.logprobs import faulty_logits
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.penalties import Penalties
 
-_GREEDY_BELOW = 1e-5  # of the temperature, whose inverse would soon overflow
+_MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy, since the inverse would soon overflow
 
 
 class Sampler:
+    """Samples one sequence's tokens. It sees nothing of other sequences, so they cannot change its picks.
+
+    The order is logit_bias, the penalties, min_tokens and the grammar's mask. Then comes either the greedy
+    token, or temperature, top_k, top_p, min_p, typical_p and a random draw.
+    """
+
     def __init__(
         self,
         params: SamplingParams,
-        sample: int,
+        sample_index: int,
         prompt: list[int],
         softmax: Softmax,
         end_tokens: Collection[int] = (),
         matcher: Matcher | None = None,
     ) -> None:
-        """`sample` tells apart the choices of one prompt, which share a seed."""
-        self._params, self._penalties = params, Penalties(params, prompt)
+        """`sample_index` tells apart the `n` choices of one prompt, which share a seed."""
+        self._params = params
+        self._penalties = Penalties(params, prompt)
         # Python promises that this generator's numbers stay the same in later versions. NumPy does not.
-        self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample}")
-        self._softmax, self._end_tokens, self._count = softmax, end_tokens, 0
+        self._random = random.Random(None if params.seed is None else f"{params.seed}:{sample_index}")
+        self._softmax = softmax
+        self._end_tokens = end_tokens
         self._matcher = matcher
+        self._num_output_tokens = 0
 
     def sample(self, logits: Floats) -> int:
-        """Overwrites `logits`. The token counts as emitted, but the caller advances the matcher."""
+        """Picks the next token from one row of logits, which it overwrites.
+
+        The token counts as output from now on, but it is the caller that advances the grammar's matcher.
+        """
         if self._params.logit_bias:
             tokens, biases = self._params.bias_arrays
             logits[tokens] += biases
         self._penalties.apply(logits)
-        if self._count < self._params.min_tokens:
+        if self._num_output_tokens < self._params.min_tokens:
             logits[list(self._end_tokens)] = -math.inf
         if self._matcher:
             self._matcher.mask(logits)
-        token = self._draw(logits)
-        self._count += 1
+        token = self._pick_token(logits)
+        self._num_output_tokens += 1
         self._penalties.record(token)
         return token
 
-    def _draw(self, logits: Floats) -> int:
-        best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(peak := logits.item(best)):
+    def _pick_token(self, logits: Floats) -> int:
+        greedy_token = int(logits.argmax())  # or the first NaN
+        max_logit = logits.item(greedy_token)
+        if not math.isfinite(max_logit):
             raise faulty_logits()
-        if self._params.temperature < _GREEDY_BELOW:
-            return best
-        return distribution.pick(logits, peak, self._params, self._random.random, self._softmax)
+        if self._params.temperature < _MIN_TEMPERATURE:
+            return greedy_token
+        return sample_token(logits, max_logit, self._params, self._random.random, self._softmax)

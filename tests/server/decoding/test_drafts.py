@@ -8,8 +8,11 @@ from tests.support.real import PASSAGE
 
 
 def tally(prompt, reply):
-    """Steps taken and drafts wasted, as the engine would run them."""
-    drafter, at, steps, wasted = Drafter(prompt, []), 0, 0, 0
+    """Runs a drafter as the engine would, and counts the steps taken and the draft tokens rejected."""
+    drafter = Drafter(prompt, [])
+    at = 0
+    steps = 0
+    wasted = 0
     while at < len(reply):
         drafts = drafter.propose()
         right = next(
@@ -17,7 +20,9 @@ def tally(prompt, reply):
         )
         for token in reply[at : at + right + 1]:
             drafter.record(token)
-        at, steps, wasted = at + right + 1, steps + 1, wasted + len(drafts) - right
+        at += right + 1
+        steps += 1
+        wasted += len(drafts) - right
     return steps, wasted
 
 
@@ -59,7 +64,8 @@ def test_drafts_are_accepted_and_change_nothing(smollm, monkeypatch, fields):
         ask = partial(smollm.complete, max_tokens=40, **fields)
     else:
         ask = partial(smollm.chat, "What is the capital of France?", max_tokens=40, logprobs=True, **fields)
-    before, drafted = engine.accepted, ask().choices
+    before = engine.accepted
+    drafted = ask().choices
     assert engine.accepted > before + 3
     monkeypatch.setattr(engine, "speculates", False)
     before = engine.drafted

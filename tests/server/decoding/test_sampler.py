@@ -11,7 +11,7 @@ from tests.support.tiny import GOLDEN
 
 
 def sample(scores, count=1, **fields):
-    """Each is the first token of its own reply."""
+    """Samples `count` tokens, each as the first token of its own reply."""
     params = SamplingParams(seed=1, **fields)
     return [
         Sampler(params, number, PROMPT, Softmax()).sample(np.array(scores, np.float32))
@@ -21,13 +21,15 @@ def sample(scores, count=1, **fields):
 
 @pytest.mark.parametrize("case", SETTINGS)
 def test_the_distribution_is_that_of_transformers(case, monkeypatch):
-    expected, drawn_from = np.load(GOLDEN / "sampling.npz")[case], []
+    expected = np.load(GOLDEN / "sampling.npz")[case]
+    drawn_from = []
     draws = sample(logits(), 3000, **SETTINGS[case])
     shares = np.bincount(draws, minlength=len(expected)) / len(draws)
     assert not shares[expected == 0].any()
     assert (np.abs(shares - expected) <= 4 * np.sqrt(expected / len(draws)) + 1 / len(draws)).all()
 
-    monkeypatch.setattr(distribution, "_LEAST_P_BY_REJECTION", 1)  # so that the last draw shows the kept set
+    # Without rejection sampling, the last draw shows the kept set.
+    monkeypatch.setattr(distribution, "_MIN_TOP_P_FOR_REJECTION", 1)
     monkeypatch.setattr(
         distribution, "draw", lambda weights, *_: drawn_from.extend(weights / weights.sum()) or 0
     )
