@@ -1,4 +1,8 @@
-"""Text to token ids, and each token's bytes."""
+"""The tokenizer: encodes text as token ids, and gives each token's bytes.
+
+Every format's vocabulary becomes a tokenizer.json, which Hugging Face's `tokenizers` library runs. A "control
+token", as in llama.cpp, is what transformers calls a special token.
+"""
 
 from typing import Any
 
@@ -8,139 +12,172 @@ from octavo.model.errors import ModelError
 from octavo.model.tokenizer import escaping, token_bytes, tokenizer_json
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary
 
-_UNSETTLED = 256  # more than the tokens that cutting a text in two can add
-_LONGEST_SLICE = 1 << 16  # characters. Tokenizing takes some hundreds of bytes of memory for each token.
+_BOUNDARY_TOKENS = 256  # more than the tokens that cutting a text in two can add
+_MAX_SLICE_CHARS = 1 << 16  # tokenizing takes some hundreds of bytes of memory for each token
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """One model's tokenizer, with its BOS and end tokens. It is safe to use from several threads."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        """`size` is the model's vocabulary, which is often padded beyond the tokenizer's."""
-        self.roles, self.chat_templates = vocabulary.roles, vocabulary.chat_templates
-        definition, usual_bos = vocabulary.definition, None
+        """`size` is the model's vocabulary size, which is often padded beyond the tokenizer's."""
+        self.roles = vocabulary.roles
+        self.chat_templates = vocabulary.chat_templates
+        self._vocab_size = size
+        definition = vocabulary.definition
         if isinstance(definition, PieceTable):
-            usual_bos = tokenizer_json.adds_bos(definition)
-            definition = tokenizer_json.to_definition(
-                vocabulary.with_ends_marked(definition), vocabulary.source
+            definition = tokenizer_json.from_piece_table(
+                vocabulary.with_end_tokens_marked(definition), vocabulary.source
             )
-        self._encoder = _encoder(definition, vocabulary)
+        self._encoder = _build_encoder(definition, vocabulary)
         added = self._encoder.get_added_tokens_decoder()
         if (count := self._encoder.get_vocab_size(with_added_tokens=False)) > size + len(added):
             raise ModelError(
                 vocabulary.source, f"not this model's tokenizer: it has {count:,} tokens, not {size:,}"
             )
 
-        self._added: dict[str, int] = {added[token].content: token for token in added if token < size}
+        self._added_ids: dict[str, int] = {added[token].content: token for token in added if token < size}
         self.control_tokens = frozenset(token for token in added if added[token].special)
-        # What each token spells. Output leaves out control tokens.
-        self.token_bytes = token_bytes.table(self._encoder, definition, size, vocabulary.source)
-        # If so, a space at the start of a text is an artefact of the tokenizer.
+        # Control tokens have bytes here too. It is the detokenizer that leaves them out of a reply.
+        self.token_bytes = token_bytes.build_table(self._encoder, definition, size, vocabulary.source)
+        # Whether encoding puts a space before a text, as SentencePiece's dummy prefix does.
         self.adds_space_prefix = self.spell(self._ids("a")).startswith(b" ")
         self.escape = escaping.Escaper([added[token].content for token in self.control_tokens])
 
-        self.bos = self._role("bos_token", vocabulary.bos, size)
-        if usual_bos is None:
-            usual_bos = self._encoder.encode("").ids[:1] == [self.bos]
-        self.adds_bos = usual_bos if vocabulary.add_bos is None else vocabulary.add_bos
-        if isinstance(vocabulary.definition, PieceTable):
-            self._encoder.post_processor = self._framing(vocabulary, vocabulary.definition.algorithm, size)
-        elif vocabulary.add_eos and self._encoder.encode("").ids[-1:] != [
-            self._role("eos_token", None, size)
-        ]:
-            self._encoder.post_processor = self._framing(vocabulary, "", size)
-        kinds = {True: PieceType.CONTROL, False: PieceType.USER_DEFINED}
-        ends = {
-            token
-            for token, entry in added.items()
-            if vocabulary.ends_by_spelling(token, entry.content, kinds[entry.special])
-        }
-        if {"<|return|>", "<|call|>"} <= self._added.keys():  # there it ends only one channel of a turn
-            ends.discard(self._added.get("<|end|>"))
-        ends |= {*vocabulary.end_tokens, self._role("eos_token", None, size)}
-        self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < size)
+        self.bos = self._special_token_id("bos_token", vocabulary.bos)
+        eos = self._special_token_id("eos_token")
+        self.adds_bos = self._wants_bos(vocabulary)
+        lacks_eos = vocabulary.add_eos and self._encoder.encode("").ids[-1:] != [eos]
+        if isinstance(vocabulary.definition, PieceTable) or lacks_eos:
+            self._encoder.post_processor = self._post_processor(vocabulary, eos)
+        self.end_tokens = self._find_end_tokens(vocabulary, added, eos)
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
-        """The spelling of a control token becomes that token. A model that wants a BOS gets exactly one."""
+        """Tokenizes a prompt. A control token's text becomes that token. If a BOS is wanted, there is one."""
         return self.encode_escaped(escaping.escape_marker(text), bos=bos)
 
     def encode_escaped(self, text: str, *, bos: bool = True) -> list[int]:
-        """Like `encode`, but the parts of the text that went through `escape` hold no control token."""
+        """Tokenizes as `encode` does, but the parts that went through `escape` yield no control token."""
         ids = self._ids(text)
         if bos and self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids
 
     def encode_whole(self, first: str, second: str | None = None) -> tuple[list[int], int | None]:
-        """A text or a pair, framed as the model expects, and where the second text starts."""
-        texts = [self.escape(text) for text in (first, second) if text is not None]
-        (encoding,) = self._encoder.encode_batch_fast([texts[0] if second is None else tuple(texts)])
-        return encoding.ids, encoding.type_ids.index(1) if 1 in encoding.type_ids else None
+        """Tokenizes a text or a pair to be embedded or classified, with tokens such as [CLS] and [SEP] added.
+
+        It also returns where the second text starts, if the token types tell.
+        """
+        texts = self.escape(first) if second is None else (self.escape(first), self.escape(second))
+        (encoding,) = self._encoder.encode_batch_fast([texts])
+        second_start = encoding.type_ids.index(1) if 1 in encoding.type_ids else None
+        return encoding.ids, second_start
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Text from the middle of a reply: no BOS, no added space, and no control token."""
+        """Tokenizes text from the middle of a reply: with no BOS, no added space, and no control token."""
         if not self.adds_space_prefix:
             return self._ids(self.escape(text))
+        # A newline goes first to take the added space, and its tokens are then dropped.
         return self._ids("\n" + self.escape(text))[len(self._ids("\n")) :]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Counts a long text slice by slice, and stops once it has more than this many tokens.
+        """Says cheaply whether a long text has more than this many tokens. False proves nothing.
 
-        Length alone proves nothing, since a normalizer may drop text.
+        It counts slice by slice, and stops early. Length alone will not do, since a normalizer may drop text.
         """
-        size = min(8 * (tokens + _UNSETTLED), _LONGEST_SLICE)
+        slice_chars = min(8 * (tokens + _BOUNDARY_TOKENS), _MAX_SLICE_CHARS)
         counted = 0
-        for start in range(0, len(text) - 2 * size, size):
-            counted += max(0, len(self._ids(text[start : start + size])) - _UNSETTLED)
+        for start in range(0, len(text) - 2 * slice_chars, slice_chars):
+            counted += max(0, len(self._ids(text[start : start + slice_chars])) - _BOUNDARY_TOKENS)
             if counted > tokens:
                 return True
         return False
 
     def decode(self, tokens: list[int]) -> str:
-        """Control tokens are spelt out."""
+        """Turns tokens back into text, control tokens included."""
         return b"".join(self.pieces_of(tokens)).decode(errors="replace")
 
     def pieces_of(self, tokens: list[int], text: str | None = None) -> list[bytes]:
-        """The tokens' bytes, less the first space that encoding added, and less a BOS that `text` lacks."""
+        """Returns each token's bytes, without the first space if encoding added it.
+
+        If the `text` that was encoded is given, and does not itself start with the BOS, a BOS has no bytes.
+        """
         pieces = [self.token_bytes[token] for token in tokens]
-        first = int(tokens[:1] == [self.bos])
-        if first and text is not None and not text.encode().startswith(pieces[0]):
+        has_bos = tokens[:1] == [self.bos]
+        if has_bos and text is not None and not text.encode().startswith(pieces[0]):
             pieces[0] = b""
+        first = 1 if has_bos else 0
         if self.adds_space_prefix and first < len(pieces):
             pieces[first] = pieces[first].removeprefix(b" ")
         return pieces
 
-    def find(self, spelling: str) -> int | None:
-        """The added token, control or not, that is spelt so."""
-        return self._added.get(spelling)
+    def find(self, text: str) -> int | None:
+        """Returns the id of the added token that has this text, whether or not it is a control token."""
+        return self._added_ids.get(text)
 
     def spell(self, tokens: list[int]) -> bytes:
+        """Joins the tokens' bytes as they are. Ids beyond the model's vocabulary are skipped."""
         return b"".join(self.token_bytes[token] for token in tokens if token < len(self.token_bytes))
 
-    def _framing(self, vocabulary: Vocabulary, algorithm: str, size: int) -> Any:
-        """What a tokenizer.json states for itself: the tokens around a whole text, and around a pair."""
-        opener = self.bos if self.adds_bos else None
-        closer = self._role("eos_token", None, size) if vocabulary.add_eos else None
-        if algorithm == "bert":
-            opener, closer = self._role("cls_token", self.bos, size), self._role("sep_token", None, size)
-        frame = {name: token for name, token in (("open", opener), ("close", closer)) if token is not None}
-        single = [part for part in ("open", "$A", "close") if part in frame or part == "$A"]
-        pair = [*single, "$B:1", *["close:1"] * ("close" in frame)]
-        return tokenizers.processors.TemplateProcessing(
-            single=single, pair=pair, special_tokens=list(frame.items())
-        )
-
     def _ids(self, text: str) -> list[int]:
-        # Only the batch calls let go of the GIL, without which a long prompt would stall every stream.
+        # Only the batch calls release the GIL, without which a long prompt would stall every stream.
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def _role(self, role: str, fallback: int | None, size: int) -> int | None:
+    def _special_token_id(self, role: str, fallback: int | None = None) -> int | None:
+        """Returns the id of the token that has a role such as "bos_token", if the model has that token."""
         token = self._encoder.token_to_id(self.roles[role]) if role in self.roles else fallback
-        return token if token is not None and 0 <= token < size else None
+        return token if token is not None and 0 <= token < self._vocab_size else None
+
+    def _wants_bos(self, vocabulary: Vocabulary) -> bool:
+        """Says whether prompts start with a BOS: as the files state, or else by the tokenizer's default."""
+        if vocabulary.add_bos is not None:
+            return vocabulary.add_bos
+        if isinstance(vocabulary.definition, PieceTable):
+            return tokenizer_json.adds_bos_by_default(vocabulary.definition)
+        empty_text: list[int] = self._encoder.encode("").ids
+        return empty_text[:1] == [self.bos]
+
+    def _post_processor(self, vocabulary: Vocabulary, eos: int | None) -> Any:
+        """Builds the template of special tokens around a text or a pair, which a tokenizer.json has."""
+        if isinstance(vocabulary.definition, PieceTable) and vocabulary.definition.algorithm == "bert":
+            first = self._special_token_id("cls_token", self.bos)
+            last = self._special_token_id("sep_token")
+        else:
+            first = self.bos if self.adds_bos else None
+            last = eos if vocabulary.add_eos else None
+        single = ["$A"]
+        second = ["$B:1"]
+        special_tokens = []
+        if first is not None:
+            single.insert(0, "open")
+            special_tokens.append(("open", first))
+        if last is not None:
+            single.append("close")
+            second.append("close:1")
+            special_tokens.append(("close", last))
+        return tokenizers.processors.TemplateProcessing(
+            single=single, pair=single + second, special_tokens=special_tokens
+        )
+
+    def _find_end_tokens(
+        self, vocabulary: Vocabulary, added: dict[int, Any], eos: int | None
+    ) -> frozenset[int]:
+        """Collects the tokens that end a reply, which llama.cpp calls end-of-generation (EOG) tokens."""
+        ends: set[int | None] = set()
+        for token, entry in added.items():
+            piece_type = PieceType.CONTROL if entry.special else PieceType.USER_DEFINED
+            if vocabulary.is_known_end_token(token, entry.content, piece_type):
+                ends.add(token)
+        # In the Harmony format, `<|end|>` ends only one channel of a turn.
+        if {"<|return|>", "<|call|>"} <= self._added_ids.keys():
+            ends.discard(self._added_ids.get("<|end|>"))
+        ends |= {*vocabulary.end_tokens, eos}
+        return frozenset(token for token in ends if token is not None and 0 <= token < self._vocab_size)
 
 
-def _encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
+def _build_encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
+    """Loads the content of a tokenizer.json into the `tokenizers` library, or raises ModelError."""
     try:
         encoder = tokenizers.Tokenizer.from_str(escaping.with_unescaping(definition))
     except (KeyboardInterrupt, MemoryError):
@@ -151,6 +188,7 @@ def _encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
         raise ModelError(
             vocabulary.source, f"damaged: the tokenizer lacks its own {encoder.model.unk_token:.40}"
         )
-    encoder.no_truncation()  # a tokenizer.json may ask for both, left over from training
+    # A tokenizer.json may ask for truncation and padding, left over from training.
+    encoder.no_truncation()
     encoder.no_padding()
     return encoder

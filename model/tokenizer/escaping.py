@@ -1,8 +1,8 @@
-"""Keeps a user's text from spelling a control token, though a template joins it to real ones in one string.
+"""Keeps a user's text from becoming a control token, though a chat template joins it to real ones.
 
 The tokenizer finds control tokens in the raw text, and normalizes what lies between them afterwards. So an
-invisible break inside a spelling hides it, and a first step of normalization takes the break out again. The
-text is then split into exactly the tokens that it would have if that control token did not exist.
+invisible break inside a token's text hides it, and a first step of normalization takes the break out again.
+The text is then split into exactly the tokens that it would have if that control token did not exist.
 """
 
 import json
@@ -12,51 +12,62 @@ from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
-# Noncharacters, which Unicode sets aside for a program's own use.
+# These are noncharacters, which Unicode sets aside for a program's own use.
 _MARKER = "\ufdd0"
-_BREAK, _LITERAL_MARKER = _MARKER + "\ufdd1", _MARKER + "\ufdd2"
+_BREAK = _MARKER + "\ufdd1"
+_LITERAL_MARKER = _MARKER + "\ufdd2"
 
 
 def escape_marker(text: str) -> str:
+    """Protects any marker that is in the text itself, so that unescaping leaves the text as it was."""
     return text.replace(_MARKER, _LITERAL_MARKER)
 
 
 class Escaper:
-    def __init__(self, spellings: list[str]) -> None:
-        # The start of a spelling counts too at the end of a text, since what the template puts next may
-        # complete it. Templates often trim a text first.
-        self._starts = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
-        self._longest = max(map(len, spellings), default=0)
-        breakable = sorted(spelling for spelling in spellings if len(spelling) > 1)
-        self._first_characters = re.compile(f"(?={_any_of(breakable)})." if breakable else "(?!)", re.DOTALL)
+    """Puts a break after the first character of each control token that occurs in a text."""
+
+    def __init__(self, control_texts: list[str]) -> None:
+        self._prefixes = {text[:end] for text in control_texts for end in range(1, len(text))}
+        self._max_length = max(map(len, control_texts), default=0)
+        breakable = sorted(text for text in control_texts if len(text) > 1)
+        pattern = f"(?={_trie_regex(breakable)})." if breakable else "(?!)"  # the latter never matches
+        self._first_character = re.compile(pattern, re.DOTALL)
 
     def __call__(self, text: str) -> str:
         text = escape_marker(text)
+        cuts = {match.end() for match in self._first_character.finditer(text)}
+        # At the end of the text, a control token's prefix is broken too, since what the template puts next
+        # may complete it. Trailing whitespace is ignored, because templates often trim it.
         end = len(text.rstrip())
-        cuts = {at + 1 for at in range(max(0, end - self._longest), end) if text[at:end] in self._starts}
-        cuts.update(match.end() for match in self._first_characters.finditer(text))
+        for start in range(max(0, end - self._max_length), end):
+            if text[start:end] in self._prefixes:
+                cuts.add(start + 1)
         bounds = [0, *sorted(cuts), len(text)]
         return _BREAK.join(text[start:stop] for start, stop in pairwise(bounds))
 
 
-def _any_of(spellings: list[str]) -> str:
-    """Makes a regex of sorted spellings, as a trie, so that thousands take no longer to try than one."""
-    shared = commonprefix(spellings)  # noqa: RUF071 (these are not paths)
-    if shared == spellings[0]:  # it starts all the others
-        return re.escape(shared)
-    rests = [spelling[len(shared) :] for spelling in spellings]
-    branches = [_any_of(list(group)) for _, group in groupby(rests, key=itemgetter(0))]
-    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
+def _trie_regex(texts: list[str]) -> str:
+    """Makes a regex for any of some sorted texts, as a trie, so that thousands are as quick to try as one."""
+    prefix = commonprefix(texts)  # noqa: RUF071 (these are not paths)
+    if prefix == texts[0]:  # it starts all the others
+        return re.escape(prefix)
+    suffixes = [text[len(prefix) :] for text in texts]
+    branches = [_trie_regex(list(group)) for _, group in groupby(suffixes, key=itemgetter(0))]
+    return f"{re.escape(prefix)}(?:{'|'.join(branches)})"
 
 
 def with_unescaping(definition: dict[str, Any]) -> str:
-    """The text of a tokenizer.json that undoes the escaping."""
-    steps = [
+    """Returns the text of a tokenizer.json like this one, whose normalizer first undoes the escaping."""
+    normalizers = [
         {"type": "Replace", "pattern": {"String": old}, "content": new}
         for old, new in ((_BREAK, ""), (_LITERAL_MARKER, _MARKER))
     ]
-    steps += [definition["normalizer"]] if definition.get("normalizer") else []
-    added = [t | {"normalized": False} if t["special"] else t for t in definition.get("added_tokens", [])]
-    return json.dumps(
-        definition | {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": added}
-    )
+    if definition.get("normalizer"):
+        normalizers.append(definition["normalizer"])
+    # Control tokens must be matched in the raw text, where the breaks still are.
+    added_tokens = [
+        token | {"normalized": False} if token["special"] else token
+        for token in definition.get("added_tokens", [])
+    ]
+    normalizer = {"type": "Sequence", "normalizers": normalizers}
+    return json.dumps(definition | {"normalizer": normalizer, "added_tokens": added_tokens})

@@ -1,4 +1,4 @@
-"""What a model's files say about text, before a tokenizer is built from it."""
+"""A model's vocabulary, special tokens and chat templates as its files give them, for `Tokenizer` to use."""
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 # Many models end a turn with a token that their configuration forgets to list.
-END_SPELLINGS = {
+_KNOWN_END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|call|>"),
     *("<|return|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
 }
 
 
 class PieceType(IntEnum):
-    """SentencePiece's numbering, which GGUF keeps."""
+    """A token's type, in SentencePiece's numbering, which GGUF keeps in `tokenizer.ggml.token_type`."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -25,64 +25,78 @@ class PieceType(IntEnum):
 
 @dataclass(frozen=True)
 class PieceTable:
-    """A tokenizer as single-file formats store it: a list of pieces and the name of an algorithm."""
+    """A tokenizer as GGUF and other single-file formats store it: an algorithm's name and a list of pieces.
+
+    A piece is a token's text, and its index is the token's id.
+    """
 
     algorithm: str  # in GGUF's words: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "bert" WordPiece
     pieces: list[str]
-    types: list[int]
+    types: list[int]  # each is a PieceType
     scores: list[float] = field(default_factory=list)
     merges: list[str] = field(default_factory=list)
     pre_tokenizer: str | None = "default"  # None if the file names none
     add_space_prefix: bool = True
-    lowercase: bool = True  # of WordPiece alone
-    strip_accents: bool | None = None  # of WordPiece alone; None follows `lowercase`
-    nfc: bool = False  # of byte-level BPE alone: text is put in Unicode's composed form first
+    lowercase: bool = True  # for WordPiece only
+    strip_accents: bool | None = None  # for WordPiece only; None follows `lowercase`
+    nfc: bool = False  # for byte-level BPE only: text is put in Unicode's composed form first
     strips_after: frozenset[str] = frozenset()  # control tokens that swallow the whitespace after them
 
-    def regularized(self) -> "PieceTable":
-        """Spells each piece that is cut out of raw text as raw text is spelt."""
+    def with_raw_spaces(self) -> "PieceTable":
+        """Writes "▁" as a space in SentencePiece's user-defined pieces, which are matched in raw text."""
         if self.algorithm != "llama":
             return self
-        kinds = zip(self.pieces, self.types, strict=True)
-        pieces = [p.replace("▁", " ") if kind == PieceType.USER_DEFINED else p for p, kind in kinds]
+        pieces = [
+            piece.replace("▁", " ") if piece_type == PieceType.USER_DEFINED else piece
+            for piece, piece_type in zip(self.pieces, self.types, strict=True)
+        ]
         return replace(self, pieces=pieces)
 
 
 def word_piece(word: str) -> str:
-    """A table marks the pieces that start a word, where BERT's own files mark those that do not."""
+    """Converts a WordPiece token from BERT's notation to a table's.
+
+    A table marks the pieces that start a word with "▁", while BERT marks those that do not with "##".
+    """
     return word[2:] if word.startswith("##") else f"▁{word}"
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    source: Path
+    """All that a format's reader has found about the tokenizer."""
+
+    source: Path  # the file that error messages name
     definition: dict[str, Any] | PieceTable  # the former is the content of a tokenizer.json
-    roles: dict[str, str] = field(default_factory=dict)  # "bos_token" and its kin -> the token's text
+    roles: dict[str, str] = field(default_factory=dict)  # special tokens' texts, as in {"bos_token": "<s>"}
     bos: int | None = None  # counts only if `roles` has no "bos_token"
     add_bos: bool | None = None  # None leaves it to the definition
-    add_eos: bool = False  # to a text that is embedded
-    end_tokens: frozenset[int] = frozenset()
+    add_eos: bool = False  # whether a text that is embedded ends with an EOS
+    end_tokens: frozenset[int] = frozenset()  # the EOS and end-of-turn tokens that the files list
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
 
     def mentions(self, piece: str) -> bool:
-        """Whether the piece has a role, or a chat template writes it."""
+        """Says whether the piece is one of the named special tokens, or occurs in a chat template."""
         return piece in self.roles.values() or any(piece in text for text in self.chat_templates.values())
 
-    def ends_by_spelling(self, token: int, piece: str, kind: int) -> bool:
-        """Whether a piece is spelt as an end token, and is no mere text, as Gemma's HTML tag `</s>` is."""
-        if piece not in END_SPELLINGS:
+    def is_known_end_token(self, token: int, piece: str, piece_type: int) -> bool:
+        """Says whether a piece has the text of a well-known end token, and is meant as one.
+
+        It may be plain text instead, as Gemma's HTML tag `</s>` is.
+        """
+        if piece not in _KNOWN_END_TOKENS:
             return False
-        # Files often fail to mark a control token, and nobody adds a token in these brackets as text.
-        is_control = kind == PieceType.CONTROL or (kind == PieceType.USER_DEFINED and piece[1] in "|｜")
+        # Files often fail to mark a control token, and nobody adds a token like `<|this|>` as text.
+        looks_like_control = piece_type == PieceType.USER_DEFINED and piece[1] in "|｜"
+        is_control = piece_type == PieceType.CONTROL or looks_like_control
         return is_control or token in self.end_tokens or self.mentions(piece)
 
-    def with_ends_marked(self, table: PieceTable) -> PieceTable:
-        """Makes a control token of each piece that ends a reply by its spelling."""
+    def with_end_tokens_marked(self, table: PieceTable) -> PieceTable:
+        """Returns the table with each well-known end token marked as a control token."""
         types = [
             PieceType.CONTROL
-            if kind != PieceType.UNUSED and self.ends_by_spelling(token, piece, kind)
-            else kind
-            for token, (piece, kind) in enumerate(zip(table.pieces, table.types, strict=True))
+            if piece_type != PieceType.UNUSED and self.is_known_end_token(token, piece, piece_type)
+            else piece_type
+            for token, (piece, piece_type) in enumerate(zip(table.pieces, table.types, strict=True))
         ]
         return replace(table, types=types)

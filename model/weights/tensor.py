@@ -1,4 +1,4 @@
-"""A tensor that is read on demand, some rows at a time.
+"""A lazy weight tensor, which is read on demand, some rows at a time.
 
 A back end pulls rows through any conversions straight into its own layout, so weights exist once in memory.
 """
@@ -17,9 +17,12 @@ from octavo.model.weights.types import F32, Bytes, Floats, WeightType
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Matrices are [outputs, inputs], and a vector is one row. Ops that share a weight share the object."""
+    """A weight's type and shape, and a function that reads its rows. Slices and conversions are lazy too.
 
-    name: str  # as its file spells it
+    A matrix is [outputs, inputs], and a vector is one row. Ops that share a weight share the object.
+    """
+
+    name: str  # as it is in its file
     type: WeightType
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes] = field(repr=False)  # rows start..stop -> [rows, bytes]; thread-safe
@@ -29,16 +32,17 @@ class Tensor:
     def in_file(
         cls, name: str, kind: WeightType, shape: tuple[int, ...], path: Path, offset: int
     ) -> "Tensor":
-        """Checks that the file holds all of the tensor."""
+        """Makes a tensor whose data is at an offset in a file, and checks that the file holds all of it."""
         if not shape or min(shape) < 1 or shape[-1] % kind.block_size:
             raise ModelError(path, f"damaged: tensor {name} cannot be {kind.name} of shape {list(shape)}")
-        end, size = offset + kind.nbytes(math.prod(shape)), path.stat().st_size
+        end = offset + kind.nbytes(math.prod(shape))
+        size = path.stat().st_size
         if end > size:
             raise ModelError(path, f"truncated: it has {size:,} bytes, but tensor {name} ends at {end:,}")
         row_bytes = kind.nbytes(shape[-1])
 
         def read(start: int, stop: int) -> Bytes:
-            # Not a memory map, whose pages would count against the process beside the repacked weights.
+            # It avoids mmap, whose pages would count against the process beside the repacked weights.
             rows = np.empty((stop - start, row_bytes), np.uint8)
             with path.open("rb") as file:
                 file.seek(offset + start * row_bytes)
@@ -50,6 +54,7 @@ class Tensor:
 
     @classmethod
     def of(cls, name: str, values: Floats) -> "Tensor":
+        """Makes an F32 tensor from an array in memory."""
         raw = F32.encode(values.reshape(-1, values.shape[-1]))
         return cls(name, F32, values.shape, lambda start, stop: raw[start:stop])
 
@@ -66,17 +71,23 @@ class Tensor:
         return self.type.nbytes(self.rows * self.columns)
 
     def values(self) -> Floats:
+        """Reads the whole tensor, dequantized to float32."""
         return self.type.decode(self.read(0, self.rows)).reshape(self.shape)
 
     def converted(self, kind: WeightType) -> "Tensor":
+        """Returns the tensor in another weight type. Rows are dequantized and quantized as they are read."""
         if kind == self.type:
             return self
-        return replace(self, type=kind, read=lambda a, b: kind.encode(self.type.decode(self.read(a, b))))
+
+        def read(start: int, stop: int) -> Bytes:
+            return kind.encode(self.type.decode(self.read(start, stop)))
+
+        return replace(self, type=kind, read=read)
 
     def select(self, order: NDArray[np.intp]) -> "Tensor":
-        """The outputs listed in `order`: rows of a matrix, or elements of a bias."""
+        """Gathers the outputs that `order` lists: rows of a matrix, or elements of a bias."""
         if len(self.shape) == 1:
-            return replace(self, shape=(len(order),), read=lambda *_: _bytes(self._elements()[:, order]))
+            return replace(self, shape=(len(order),), read=lambda *_: _as_bytes(self._elements()[:, order]))
 
         def read(start: int, stop: int) -> Bytes:
             wanted = order[start:stop]
@@ -86,30 +97,38 @@ class Tensor:
         return replace(self, shape=(len(order), self.columns), read=read)
 
     def inputs(self, span: range) -> "Tensor":
-        """Some columns of a matrix, in whole blocks."""
+        """Slices the columns of a matrix. The span must cover whole blocks."""
         assert span.start % self.type.block_size == span.stop % self.type.block_size == 0
         kept = slice(self.type.nbytes(span.start), self.type.nbytes(span.stop))
-        return replace(self, shape=(self.rows, len(span)), read=lambda a, b: self.read(a, b)[:, kept].copy())
+
+        def read(start: int, stop: int) -> Bytes:
+            return self.read(start, stop)[:, kept].copy()
+
+        return replace(self, shape=(self.rows, len(span)), read=read)
 
     def part(self, number: int) -> "Tensor":
-        """One matrix of a stack of them."""
-        first = number * self.shape[1]
-        return replace(
-            self, shape=self.shape[1:], read=lambda start, stop: self.read(first + start, first + stop)
-        )
+        """Takes one matrix from a stack of them, whose shape is [matrices, outputs, inputs]."""
+        first_row = number * self.shape[1]
+
+        def read(start: int, stop: int) -> Bytes:
+            return self.read(first_row + start, first_row + stop)
+
+        return replace(self, shape=self.shape[1:], read=read)
 
     def transposed(self) -> "Tensor":
+        """Transposes a float matrix. Each read of the result reads all of the original."""
+
         def read(start: int, stop: int) -> Bytes:
-            return _bytes(self._elements()[:, start:stop].T)
+            return _as_bytes(self._elements()[:, start:stop].T)
 
         return replace(self, shape=self.shape[::-1], read=read, indivisible=True)
 
     def _elements(self) -> NDArray[np.unsignedinteger]:
-        """[rows, columns], undecoded."""
+        """Reads all of a float tensor as [rows, columns] of raw bits."""
         if not self.type.is_float:
             raise ModelError(self.name, f"unsupported: this tensor must be a float, not {self.type.name}")
         return self.read(0, self.rows).view(f"u{self.type.block.itemsize}")
 
 
-def _bytes(elements: NDArray[np.unsignedinteger]) -> Bytes:
+def _as_bytes(elements: NDArray[np.unsignedinteger]) -> Bytes:
     return np.ascontiguousarray(elements).view(np.uint8)

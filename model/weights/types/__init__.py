@@ -1,4 +1,7 @@
-"""The ways a weight can be stored, each with its NumPy decoder and, if Octavo writes it, its encoder."""
+"""The weight types: floats, and GGML's quantized block formats.
+
+Each has a NumPy decoder, which dequantizes it. Those that Octavo writes have an encoder, which quantizes.
+"""
 
 from octavo.model.weights.types.blocks import IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
 from octavo.model.weights.types.floats import BF16, F16, F32

@@ -1,4 +1,4 @@
-"""A block's fields as kernels read them: as in the file, but for those that are slow to pick out."""
+"""Repacks a quantized block's fields for the kernels. Only those that are slow to unpack differ from GGML."""
 
 from functools import reduce
 from typing import Any
@@ -16,7 +16,10 @@ _FIFTH_BITS = np.array(
 
 
 def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str, NDArray[Any]]:
-    """Unless `signed`, the bytes of Q8_0 are raised by 128."""
+    """Returns the blocks' fields by name, with sub-block scales unpacked and fifth bits reordered.
+
+    Unless `signed`, Q8_0's quants are made unsigned by adding 128.
+    """
     fields = {name: blocks[name] for name in kind.block.names or ()}
     if "packed_scales" in fields:
         del fields["packed_scales"]
@@ -29,5 +32,6 @@ def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str
 
 
 def kernel_block(kind: WeightType, *, signed: bool = False) -> np.dtype[Any]:
+    """Returns the layout of one block of `kernel_fields`."""
     fields = kernel_fields(kind, np.zeros(1, kind.block), signed=signed)
     return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])

@@ -1,4 +1,4 @@
-"""Plain floating-point types."""
+"""The floating-point types F32, F16 and BF16, whose block is one weight."""
 
 import numpy as np
 

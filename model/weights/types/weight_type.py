@@ -14,6 +14,8 @@ Blocks: TypeAlias = NDArray[Any]  # of a weight type's `block` dtype
 
 @dataclass(frozen=True)
 class WeightType:
+    """One storage type, such as F16 or Q4_K: the layout of its block, and its decoder and encoder."""
+
     name: str
     block_size: int  # weights in a block; 1 for a float type
     block: np.dtype[Any] = field(repr=False)  # a block's fields, as they lie in a file
@@ -29,14 +31,15 @@ class WeightType:
         return 8 * self.block.itemsize / self.block_size
 
     def nbytes(self, weights: int) -> int:
+        """Returns how many bytes this many weights take. They must fill whole blocks."""
         return weights // self.block_size * self.block.itemsize
 
     def decode(self, raw: Bytes) -> Floats:
-        """[rows, bytes] -> [rows, columns]"""
+        """Dequantizes rows to float32: [rows, bytes] -> [rows, columns]."""
         return self.decode_blocks(raw.reshape(-1).view(self.block)).reshape(len(raw), -1)
 
     def encode(self, values: Floats) -> Bytes:
-        """[rows, columns] -> [rows, bytes]"""
+        """Quantizes rows of float32: [rows, columns] -> [rows, bytes]."""
         if self.encode_blocks is None:
             raise ValueError(f"Octavo reads {self.name} but does not write it")
         blocks = np.empty(values.size // self.block_size, self.block)

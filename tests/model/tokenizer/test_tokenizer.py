@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, BertWordPieceTokenizer, normalizers
 
-from octavo.model.formats.gguf import container as gguf_file
-from octavo.model.formats.gguf import reader as gguf
+from octavo.model.formats.gguf.container import read_container
 from octavo.model.formats.gguf.export import export
+from octavo.model.formats.gguf.reader import read_vocabulary
 from octavo.model.loader import load_model
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.tokenizer.vocabulary import PieceType
@@ -42,18 +42,16 @@ def tokenizer(tiny_llama):
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder", "bert-bge"])
 def test_the_cases_of_llama_cpp(name):
     (path,) = VOCABULARIES.glob(f"*{name}.gguf")
-    metadata, _ = gguf_file.read_container(path)
+    metadata, _ = read_container(path)
     metadata.values["tokenizer.ggml.add_bos_token"] = False
-    vocabulary = gguf.read_vocabulary(metadata)
+    vocabulary = read_vocabulary(metadata)
     tokenizer = Tokenizer(vocabulary, len(vocabulary.definition.pieces))
     cases = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(cases, Path(f"{path}.out").read_text().splitlines(), strict=True):
         ids = [int(token) for token in line.split()]
         assert tokenizer.encode(text) == ids
-        assert (
-            name == "bert-bge"
-            or tokenizer.spell(ids).decode() == " " * bool(text and tokenizer.adds_space_prefix) + text
-        )
+        prefix = " " if text and tokenizer.adds_space_prefix else ""
+        assert name == "bert-bge" or tokenizer.spell(ids).decode() == prefix + text
 
 
 def test_a_gguf_has_the_tokenizer_of_its_source(tmp_path, tokenizer):
