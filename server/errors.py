@@ -1,18 +1,23 @@
 """Errors whose messages are written for the user, and say what to change.
 
-The Python API rewords the flags and routes that they name, so those are kept apart from the user's own text.
+A message is kept in two parts, because the Python API rewords the flags and routes that it names, and must
+not reword any text that it quotes from the user.
 """
 
-CLIENT_LEFT = 499  # nginx's status for it, which only the log and the metrics see
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected; only the log and the metrics see it
 
 
 class SettingsError(ValueError):
     """The server cannot start as it was asked to."""
 
     def __init__(self, fault: str, given: str = "") -> None:
-        """`given` ends the message. Where the Python API can raise this, only `given` may quote the user."""
+        """The message is `fault`, which says what is wrong, and then `given`.
+
+        Where the Python API can raise this, only `given` may quote the user.
+        """
         super().__init__(f"{fault} {given}" if given else fault)
-        self.fault, self.given = fault, given
+        self.fault = fault
+        self.given = given
 
 
 class RequestError(Exception):
@@ -27,8 +32,12 @@ class RequestError(Exception):
         *,
         hint: str = "",
     ) -> None:
-        """`hint` ends the message, and never quotes the user."""
-        self.fault, self.hint, self.param, self.code, self.status = fault, hint, param, code, status
+        """The message is `fault`, which says what is wrong, and then `hint`, which never quotes the user."""
+        self.fault = fault
+        self.hint = hint
+        self.param = param
+        self.code = code
+        self.status = status
         super().__init__(self.message)
 
     @property

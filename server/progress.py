@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-Report: TypeAlias = Callable[[int, int], None]  # how much is done, and of how much
+Report: TypeAlias = Callable[[int, int], None]  # a progress callback, which takes (done, total)
 
 
-def is_watched() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 @contextmanager
 def progress_bar(label: str, *, shown: bool = True) -> Iterator[Report]:
-    """The bar is gone when the work is. Any thread may report."""
-    if not (shown and is_watched()):
+    """Shows a bar until the block ends, and yields the callback that moves it, from any thread."""
+    if not (shown and _is_interactive()):
         yield lambda done, total: None
         return
     from rich import progress
@@ -29,6 +29,6 @@ def progress_bar(label: str, *, shown: bool = True) -> Iterator[Report]:
         try:
             yield lambda done, total: bar.update(task, completed=done, total=total)
         finally:
-            refresher = bar.live._refresh_thread
-    if refresher is not None:
-        refresher.join()  # rich only tells it to end
+            refresh_thread = bar.live._refresh_thread
+    if refresh_thread is not None:
+        refresh_thread.join()  # rich tells it to end, but does not wait for it

@@ -18,6 +18,7 @@ REVISION_HELP = "The branch, tag or commit of a Hugging Face model. Default: mai
 def _setting(
     default: T, description: str, *, within: tuple[float, float] | None = None, secret: bool = False
 ) -> T:
+    """Declares a dataclass field with its help text, and with its inclusive range if it is a number."""
     return field(default=default, repr=not secret, metadata={"help": description, "within": within})
 
 
@@ -25,21 +26,22 @@ def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def _check(settings: Any) -> None:
+def _validate(settings: Any) -> None:
+    """Raises SettingsError if a field is out of its range, or is not one of its choices."""
     for setting in fields(settings):
-        value, flag = getattr(settings, setting.name), flag_name(setting.name)
+        value = getattr(settings, setting.name)
+        flag = flag_name(setting.name)
         within = setting.metadata["within"]
         if within and value is not None and not within[0] <= value <= within[1]:
             raise SettingsError(f"{flag} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
         if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-            raise SettingsError(
-                f"{flag} must be one of {', '.join(get_args(setting.type))}, not", repr(value)
-            )
+            choices = ", ".join(get_args(setting.type))
+            raise SettingsError(f"{flag} must be one of {choices}, not", repr(value))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """How a model runs."""
+    """How a model is loaded and run: its back end, its weights' type and its KV cache."""
 
     backend: Literal["cpu", "numpy", "webgpu"] = _setting(
         "cpu",
@@ -50,7 +52,7 @@ class ModelSettings:
         "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
     )
     instruction_set: Literal["auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "neon", "portable"] = (
-        _setting("auto", "Of the cpu back end. auto takes the fastest that this CPU has.")
+        _setting("auto", "The cpu back end's instruction set. auto takes the fastest that this CPU has.")
     )
     threads: int | None = _setting(
         None,
@@ -73,7 +75,9 @@ class ModelSettings:
     kv_cache_dir: str | None = _setting(None, "A folder in which the prefix cache outlives the server.")
     kv_cache_dir_mb: int = _setting(10_000, "The most megabytes in that folder.", within=(1, 10**9))
     no_prefix_cache: bool = _setting(False, "Do not reuse the work of prompts that start alike.")
-    no_speculation: bool = _setting(False, "Do not draft tokens. The answers are the same either way.")
+    no_speculation: bool = _setting(
+        False, "Turn off speculative decoding. The answers are the same either way."
+    )
     revision: str | None = _setting(None, REVISION_HELP)
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
@@ -81,7 +85,7 @@ class ModelSettings:
     chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
 
     def __post_init__(self) -> None:
-        _check(self)
+        _validate(self)
         if self.backend != "cpu" and self.instruction_set != "auto":
             raise SettingsError("--instruction-set is only for --backend cpu")
         if self.kv_cache_dir and self.no_prefix_cache:
@@ -90,7 +94,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ModelSettings):
-    """And how it is shared among requests."""
+    """The model's settings, and the limits with which requests share it."""
 
     max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
     max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
@@ -114,7 +118,7 @@ class EngineSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings:
-    """How one model is spread over several processes."""
+    """How one model is spread over several processes, by tensor parallelism and pipeline parallelism."""
 
     tensor_parallel_size: int = _setting(
         1, "Ranks that share each layer, by heads and columns.", within=(1, 1024)
@@ -127,12 +131,12 @@ class ShardSettings:
     )
 
     def __post_init__(self) -> None:
-        _check(self)
+        _validate(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AppSettings:
-    """Of the routes, whoever listens for them."""
+    """The HTTP application's settings, whether `octavo serve` hosts it or another program does."""
 
     served_model_name: tuple[str, ...] = _setting(
         (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
@@ -170,7 +174,7 @@ class AppSettings:
     )
 
     def __post_init__(self) -> None:
-        _check(self)
+        _validate(self)
         if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
             raise SettingsError("--api-key must not be empty, and must be ASCII with no spaces")
         for origin in self.origins:
@@ -184,14 +188,14 @@ class AppSettings:
 
     @property
     def origins(self) -> list[str]:
-        """As browsers spell them."""
-        spelt = (origin.lower().removesuffix("/") for origin in self.allowed_origin)
-        return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in spelt]
+        """The allowed origins as browsers send them: in lower case, with no slash or default port."""
+        origins = (origin.lower().removesuffix("/") for origin in self.allowed_origin)
+        return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in origins]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListenerSettings:
-    """Of the socket and the log, which only `octavo serve` owns."""
+    """The settings of the listening socket and the log, which only `octavo serve` owns."""
 
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on. 0 picks a free one.", within=(0, 65535))
@@ -201,11 +205,13 @@ class ListenerSettings:
         within=(0, 86400),
     )
     ssl_certfile: str | None = _setting(None, "A PEM certificate chain, to serve HTTPS.")
-    ssl_keyfile: str | None = _setting(None, "Its private key, unless that is in the same file.")
+    ssl_keyfile: str | None = _setting(None, "The certificate's private key, unless it is in the same file.")
     client_timeout_seconds: int = _setting(
         60, "How long a client may stall, in sending or in reading, before it is dropped.", within=(1, 86400)
     )
-    log_format: Literal["text", "json"] = _setting("text", "Of the log, on standard error.")
+    log_format: Literal["text", "json"] = _setting(
+        "text", "The format of the log, which is on standard error."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _setting(
         "info", "info has a line for each request, and debug also for health checks and metrics."
     )
@@ -213,6 +219,8 @@ class ListenerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings(AppSettings, ListenerSettings):
+    """All the HTTP settings of `octavo serve`."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -221,7 +229,7 @@ class HttpSettings(AppSettings, ListenerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplySettings:
-    """Of `chat` and `complete`. What is not given takes the model's own default."""
+    """The sampling flags of `chat` and `complete`. What is not given takes the model's own default."""
 
     max_tokens: int | None = _setting(
         None,
@@ -237,9 +245,9 @@ class ReplySettings:
         None, "Keep tokens at least this share as likely as the best.", within=(0, 1)
     )
     repetition_penalty: float | None = _setting(None, "Above 1 discourages repeats.", within=(0.01, 100))
-    seed: int | None = _setting(None, "Makes the reply repeat.")
+    seed: int | None = _setting(None, "Makes sampling reproducible.")
     stop: tuple[str, ...] = _setting((), "A text that ends the reply. Repeatable.")
     json_schema: str | None = _setting(None, "A JSON schema that the reply must match, or a file of one.")
 
     def __post_init__(self) -> None:
-        _check(self)
+        _validate(self)

@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={
         "help_option_names": ["--help", "-h"],
         "max_content_width": 110,
-        # Or Typer imports pydantic to check the absent flag, and a command's --help takes twice as long.
+        # Otherwise Typer imports pydantic to check the absent flag, and --help takes twice as long.
         "default_map": {"help": False},
     },
 )
@@ -32,8 +32,8 @@ for command in (chat, serve, complete, pull, list_models, show, rm, quantize, be
     app.command("list" if command is list_models else None)(command)
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from octavo import __version__
 
         print(f"octavo {__version__}")
@@ -43,7 +43,8 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _octavo(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
     """An OpenAI-compatible LLM server that compiles the model for your CPU.
@@ -58,9 +59,11 @@ def _octavo(
 
 
 def main() -> None:
+    """Runs the command line. An error that the user can mend is printed as one line, with no traceback."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("octavo").setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe gets UTF-8 in any locale, as it must give
+    # Piped output is UTF-8 in any locale, just as piped input must be.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(prog_name="octavo")

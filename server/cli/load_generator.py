@@ -1,4 +1,7 @@
-"""Loads an OpenAI-compatible server, and measures what its users would see."""
+"""The load generator of `octavo bench`, for any OpenAI-compatible server.
+
+It measures time to first token (TTFT), inter-token latency (ITL) and throughput, as the client sees them.
+"""
 
 import logging
 import math
@@ -12,7 +15,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from octavo.server.cli.http_client import Client
+from octavo.server.cli.http_client import HttpClient
 from octavo.server.errors import RequestError
 from octavo.server.progress import Report
 
@@ -27,6 +30,8 @@ work night point home water room mother area money story fact month book eye job
 
 @dataclass(frozen=True)
 class Workload:
+    """One round of load: how many users send a request at once, and how long the requests are."""
+
     users: int = 1
     input_tokens: int = 128  # in each prompt, after the shared prefix
     output_tokens: int = 128
@@ -34,88 +39,99 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class _Timing:
-    sent: float
-    arrivals: list[float]  # of the chunks with text, or else of the reply's end
+class _RequestTiming:
+    start_time: float
+    chunk_times: list[float]  # when each chunk with text came; if none did, when the reply ended
     usage: dict[str, Any]
 
 
 class Target:
+    """The server under test."""
+
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
-        self._client = Client(url, model, api_key)
+        self._client = HttpClient(url, model, api_key)
 
     def measure(
         self, workload: Workload, rounds: int, report: Report = lambda done, total: None
     ) -> dict[str, float | None]:
-        """In each round all users send one request at once. Prompts are random, so no cache has seen them."""
-        timings: list[_Timing] = []
+        """Runs the workload for some rounds, and returns the metrics by name.
+
+        Prompts are random, so no prefix cache has seen them before their round.
+        """
+        timings: list[_RequestTiming] = []
         seconds = 0.0
-        with self._client.explained():
+        with self._client.translating_errors():
             for _ in range(rounds):
-                shared, started = _words(workload.shared_tokens), time.perf_counter()
-                prompts = [shared + _words(workload.input_tokens) for _ in range(workload.users)]
-                for timing in self._ask_together(prompts, workload.output_tokens):
+                prefix = _random_words(workload.shared_tokens)
+                started = time.perf_counter()
+                prompts = [prefix + _random_words(workload.input_tokens) for _ in range(workload.users)]
+                for timing in self._send_concurrently(prompts, workload.output_tokens):
                     timings.append(timing)
                     report(len(timings), rounds * workload.users)
                 seconds += time.perf_counter() - started
-            return _summary(timings, seconds)
+            return _summarize(timings, seconds)
 
-    def _ask_together(self, prompts: list[str], tokens: int) -> Iterator[_Timing]:
-        """On daemon threads, so that Ctrl-C or one user's error does not wait for the other replies."""
-        outcomes: queue.SimpleQueue[_Timing | Exception] = queue.SimpleQueue()
+    def _send_concurrently(self, prompts: list[str], tokens: int) -> Iterator[_RequestTiming]:
+        """Sends all the prompts at once, and yields their timings as they finish.
 
-        def ask(prompt: str) -> None:
+        The threads are daemons, so that Ctrl-C or one user's error does not wait for the other replies.
+        """
+        results: queue.SimpleQueue[_RequestTiming | Exception] = queue.SimpleQueue()
+
+        def send(prompt: str) -> None:
             try:
-                outcomes.put(self._ask(prompt, tokens))
+                results.put(self._send(prompt, tokens))
             except Exception as error:
-                outcomes.put(error)
+                results.put(error)
 
         for prompt in prompts:
-            threading.Thread(target=ask, args=(prompt,), daemon=True).start()
+            threading.Thread(target=send, args=(prompt,), daemon=True).start()
         for _ in prompts:
-            if isinstance(outcome := outcomes.get(), Exception):
-                raise outcome
-            yield outcome
+            if isinstance(result := results.get(), Exception):
+                raise result
+            yield result
 
-    def _ask(self, prompt: str, tokens: int) -> _Timing:
+    def _send(self, prompt: str, tokens: int) -> _RequestTiming:
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95}
         usage: dict[str, Any] = {}
-        sent, arrivals = time.perf_counter(), []
+        chunk_times = []
+        start_time = time.perf_counter()
         for chunk in self._client.stream("/completions", body):
-            arrivals += [time.perf_counter() for choice in chunk.get("choices", ()) if choice.get("text")]
+            chunk_times += [time.perf_counter() for choice in chunk.get("choices", ()) if choice.get("text")]
             usage = chunk.get("usage") or usage
         if not {"prompt_tokens", "completion_tokens"} <= usage.keys():
             raise RequestError(
-                f"{self._client.base} reports no usage in its streams, so tokens cannot be counted"
+                f"{self._client.base_url} reports no usage in its streams, so tokens cannot be counted"
             )
         if (count := usage["completion_tokens"]) < tokens:
             log.warning(
                 "A reply had %d tokens of %d. The context may be full, or ignore_eos unknown.", count, tokens
             )
-        return _Timing(sent, arrivals or [time.perf_counter()], usage)
+        return _RequestTiming(start_time, chunk_times or [time.perf_counter()], usage)
 
 
-def _words(count: int) -> str:
+def _random_words(count: int) -> str:
     return "".join(f" {word}" for word in random.choices(_WORDS.split(), k=count))
 
 
-def _summary(timings: list[_Timing], seconds: float) -> dict[str, float | None]:
-    """Token counts are the server's own, since a chunk may hold several tokens."""
-    waits = [timing.arrivals[0] - timing.sent for timing in timings]
-    gaps = [later - earlier for timing in timings for earlier, later in pairwise(timing.arrivals)]
-    inputs, outputs = (sum(t.usage[f"{kind}_tokens"] for t in timings) for kind in ("prompt", "completion"))
+def _summarize(timings: list[_RequestTiming], seconds: float) -> dict[str, float | None]:
+    """Computes the metrics. Token counts are the server's own, since a chunk may hold several tokens."""
+    ttfts = [timing.chunk_times[0] - timing.start_time for timing in timings]
+    itls = [later - earlier for timing in timings for earlier, later in pairwise(timing.chunk_times)]
+    inputs = sum(timing.usage["prompt_tokens"] for timing in timings)
+    outputs = sum(timing.usage["completion_tokens"] for timing in timings)
     return {
         "requests": len(timings),
         "input_tokens": inputs,
         "output_tokens": outputs,
         "seconds": seconds,
-        "first_token_ms_median": 1000 * median(waits),
-        "first_token_ms_p99": 1000 * _p99(waits),
-        "inter_token_ms_median": 1000 * median(gaps) if gaps else None,
-        "inter_token_ms_p99": 1000 * _p99(gaps) if gaps else None,
+        "first_token_ms_median": 1000 * median(ttfts),
+        "first_token_ms_p99": 1000 * _p99(ttfts),
+        "inter_token_ms_median": 1000 * median(itls) if itls else None,
+        "inter_token_ms_p99": 1000 * _p99(itls) if itls else None,
         "input_tokens_per_second": inputs / seconds,
         "output_tokens_per_second": outputs / seconds,
-        "decode_tokens_per_second_per_user": (outputs - len(timings)) / sum(gaps) if gaps else None,
+        "decode_tokens_per_second_per_user": (outputs - len(timings)) / sum(itls) if itls else None,
     }
 
 

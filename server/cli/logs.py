@@ -9,33 +9,39 @@ import threading
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-_MOST_UNWRITTEN_LINES, _CLOSING_SECONDS = 10_000, 2
+_MAX_QUEUED_LINES = 10_000
+_CLOSE_TIMEOUT_SECONDS = 2
 
 
 class _Formatter(logging.Formatter):
+    """Formats a record as one entry, with any structured `fields` that were given as its `extra`."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message, fields = super().format(record), getattr(record, "fields", {})
+        timestamp = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = super().format(record)
+        fields = getattr(record, "fields", {})
         if self._as_json:
-            return json.dumps({"time": when, "level": record.levelname.lower(), "message": message, **fields})
-        return " ".join([when, record.levelname, message, *(f"{k}={v}" for k, v in fields.items())])
+            entry = {"time": timestamp, "level": record.levelname.lower(), "message": message}
+            return json.dumps(entry | fields)
+        pairs = [f"{name}={value}" for name, value in fields.items()]
+        return " ".join([timestamp, record.levelname, message, *pairs])
 
 
-class _Handler(logging.Handler):
+class _BackgroundHandler(logging.Handler):
     """Writes on a thread of its own. If nobody reads the log, lines are lost and the server goes on."""
 
     def __init__(self) -> None:
         super().__init__()
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="octavo-log", daemon=True)
+        self._thread = threading.Thread(target=self._write_lines, name="octavo-log", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() < _MOST_UNWRITTEN_LINES:
+        if self._lines.qsize() < _MAX_QUEUED_LINES:
             try:
                 self._lines.put(self.format(record))
             except Exception:
@@ -43,26 +49,25 @@ class _Handler(logging.Handler):
 
     def close(self) -> None:
         self._lines.put(None)
-        self._thread.join(_CLOSING_SECONDS)
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS)
         super().close()
 
-    def _run(self) -> None:
+    def _write_lines(self) -> None:
         for line in iter(self._lines.get, None):
             data = f"{line}\n".encode(errors="backslashreplace")
-            with contextlib.suppress(OSError):  # not through sys.stderr, whose lock would hold up the exit
+            # It bypasses sys.stderr, whose lock would hold up the exit.
+            with contextlib.suppress(OSError):
                 while data:
                     data = data[os.write(2, data) :]
 
 
 @contextlib.contextmanager
-def logging_as(form: str, level: str) -> Iterator[None]:
-    with contextlib.closing(_Handler()) as handler:
-        handler.setFormatter(_Formatter(form == "json"))
-        logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
-        logging.getLogger("octavo").setLevel(_number(level))
+def logging_as(log_format: str, level: str) -> Iterator[None]:
+    """Sets up the server's logging for the block. Other libraries log only warnings and errors."""
+    with contextlib.closing(_BackgroundHandler()) as handler:
+        handler.setFormatter(_Formatter(log_format == "json"))
+        level_number = logging.getLevelNamesMapping()[level.upper()]
+        logging.basicConfig(handlers=[handler], level=max(logging.WARNING, level_number), force=True)
+        logging.getLogger("octavo").setLevel(level_number)
         logging.captureWarnings(True)
         yield
-
-
-def _number(level: str) -> int:
-    return logging.getLevelNamesMapping()[level.upper()]

@@ -1,4 +1,4 @@
-"""What `octavo show` says of a model."""
+"""Describes a model for `octavo show`."""
 
 from typing import Any
 
@@ -8,9 +8,12 @@ from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.runtime.sizing import in_units
 
 
-def facts(model: Model) -> dict[str, Any]:
-    plan, checkpoint = model.plan, model.checkpoint
-    attention, stated = plan.attentions()[0], checkpoint.sampling_defaults
+def model_info(model: Model) -> dict[str, Any]:
+    """Collects what `octavo show --json` prints."""
+    plan = model.plan
+    checkpoint = model.checkpoint
+    attention = plan.attentions()[0]
+    defaults = checkpoint.sampling_defaults
     uses = {
         "chat": plan.generates and "default" in model.tokenizer.chat_templates,
         "completion": plan.generates,
@@ -34,28 +37,26 @@ def facts(model: Model) -> dict[str, Any]:
         "vocabulary": plan.vocab_size,
         "kv_bytes_per_token": plan.kv_bytes_per_token,
         "sampling_defaults": {
-            name: stated.values[name] for name in SamplingParams.model_fields if name in stated
+            name: defaults.values[name] for name in SamplingParams.model_fields if name in defaults
         },
         "notes": checkpoint.notes,
     }
 
 
-def worded(facts: dict[str, Any]) -> str:
-    lines = [
-        ("Name", facts["name"]),
-        ("Path", facts["path"]),
-        ("Family", facts["family"]),
-        ("For", ", ".join(facts["uses"])),
-        ("Parameters", f"{facts['parameters']:,}"),
-        ("Weights", f"{' + '.join(facts['weight_types'])}, {in_units(facts['weight_bytes'])} as stored"),
-        (
-            "RequestModel",
-            "{layers} layers of width {width:,}; {heads} heads, {kv_heads} for KV".format(**facts),
-        ),
-        ("Context", f"{facts['context']:,} tokens"),
-        ("Vocabulary", f"{facts['vocabulary']:,} tokens"),
-        ("KV cache", f"{in_units(1000 * facts['kv_bytes_per_token'])} for 1,000 tokens in f16"),
-        ("Sampling", ", ".join(f"{name} {value}" for name, value in facts["sampling_defaults"].items())),
-        *(("Note", note) for note in facts["notes"]),
+def format_model_info(info: dict[str, Any]) -> str:
+    """Lays out `model_info` as a table for people. A row that has no value is left out."""
+    rows = [
+        ("Name", info["name"]),
+        ("Path", info["path"]),
+        ("Family", info["family"]),
+        ("For", ", ".join(info["uses"])),
+        ("Parameters", f"{info['parameters']:,}"),
+        ("Weights", f"{' + '.join(info['weight_types'])}, {in_units(info['weight_bytes'])} as stored"),
+        ("Shape", "{layers} layers of width {width:,}; {heads} heads, {kv_heads} for KV".format(**info)),
+        ("Context", f"{info['context']:,} tokens"),
+        ("Vocabulary", f"{info['vocabulary']:,} tokens"),
+        ("KV cache", f"{in_units(1000 * info['kv_bytes_per_token'])} for 1,000 tokens in f16"),
+        ("Sampling", ", ".join(f"{name} {value}" for name, value in info["sampling_defaults"].items())),
+        *(("Note", note) for note in info["notes"]),
     ]
-    return "\n".join(f"{label:<11} {fact}" for label, fact in lines if fact)
+    return "\n".join(f"{label:<11} {value}" for label, value in rows if value)

@@ -1,4 +1,4 @@
-"""Makes a flag and an OCTAVO_* variable of each field of the settings that a command takes."""
+"""The options that commands share, and `with_settings`, which makes flags from the settings' dataclasses."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from octavo.server.errors import SettingsError
-from octavo.server.settings import DEFAULT_MODEL, flag_name
+from octavo.server.settings import DEFAULT_MODEL, REVISION_HELP, flag_name
 
 MODEL_HELP = f"A Hugging Face name, a folder or a model file. Default: {DEFAULT_MODEL}."
 ModelArgument = Annotated[
@@ -25,10 +25,11 @@ UrlOption = Annotated[
         envvar="OCTAVO_URL", help="Use this OpenAI-compatible server, and by default its first model."
     ),
 ]
-# Not OCTAVO_API_KEY, which is the secret of one's own server and must not go to just any URL.
+# This does not read OCTAVO_API_KEY, which is the secret of one's own server and must not go to just any URL.
 ClientKeyOption = Annotated[
     str | None, typer.Option(envvar="OCTAVO_CLIENT_API_KEY", help="The key for that server.")
 ]
+RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", help=REVISION_HELP)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -43,42 +44,54 @@ def chosen_model(context: typer.Context, argument: str, flag: str | None) -> str
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads each dataclass parameter into options for Typer, and gathers them again for the command."""
+    """Gives a command a flag and an OCTAVO_* variable for each field of its dataclass parameters.
+
+    Typer sees one option for each field, and the command gets the dataclasses built from them.
+    """
     parameters = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {p.name: p.annotation for p in parameters if is_dataclass(p.annotation)}
 
     @wraps(command)
-    def gather(**values: Any) -> None:
+    def wrapper(**values: Any) -> None:
         for name, group in groups.items():
             given = {setting.name: values.pop(setting.name) for setting in fields(group)}
-            for setting in fields(group):
-                # As happens when a secret is missing. Taking it for "no key" would let everybody in.
-                if not setting.repr and not given[setting.name] and variable_name(setting) in os.environ:
-                    raise SettingsError(
-                        f"{variable_name(setting)} is set but empty; give it a value, or unset it"
-                    )
-            values[name] = group(
-                **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
-            )
+            values[name] = _build_settings(group, given)
         command(**values)
 
-    spread = [p for p in parameters if p.name not in groups]
-    spread += [_option(setting) for group in groups.values() for setting in fields(group)]
-    gather.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
-    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
-    return gather
+    flattened = [p for p in parameters if p.name not in groups]
+    flattened += [_to_parameter(setting) for group in groups.values() for setting in fields(group)]
+    wrapper.__signature__ = inspect.Signature(flattened)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flattened}
+    return wrapper
 
 
 def variable_name(setting: Field[Any]) -> str:
     return f"OCTAVO_{setting.name.upper()}"
 
 
-def _option(setting: Field[Any]) -> inspect.Parameter:
-    kind, default, metavar = setting.type, setting.default, None
-    if get_origin(kind) is tuple:
-        kind, default, metavar = list[str] | None, None, "<str>"
-    elif get_origin(kind) is Literal:  # the settings check the choice
-        kind, metavar = str, "|".join(get_args(kind))
+def _build_settings(group: Any, given: dict[str, Any]) -> Any:
+    """Builds one of the settings' dataclasses from the values that Typer has parsed for its fields."""
+    for setting in fields(group):
+        # A missing secret often leaves its variable empty. Taking that for "no key" would let everybody in.
+        is_secret = not setting.repr
+        if is_secret and not given[setting.name] and variable_name(setting) in os.environ:
+            raise SettingsError(f"{variable_name(setting)} is set but empty; give it a value, or unset it")
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    return group(**{name: value for name, value in values.items() if value is not None})
+
+
+def _to_parameter(setting: Field[Any]) -> inspect.Parameter:
+    """Declares a setting as the keyword parameter from which Typer makes its option."""
+    annotation = setting.type
+    default = setting.default
+    metavar = None
+    if get_origin(setting.type) is tuple:  # a repeatable flag
+        annotation = list[str] | None
+        default = None
+        metavar = "<str>"
+    elif get_origin(setting.type) is Literal:  # the settings check the choice
+        annotation = str
+        metavar = "|".join(get_args(setting.type))
     option = typer.Option(
         default,
         flag_name(setting.name),
@@ -86,4 +99,6 @@ def _option(setting: Field[Any]) -> inspect.Parameter:
         metavar=metavar,
         help=setting.metadata["help"],
     )
-    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
+    )

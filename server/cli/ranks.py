@@ -1,4 +1,4 @@
-"""The life of a sharded server's processes: how they are started, and how they all end together."""
+"""Starts the MPI ranks of a sharded server, and makes sure that they all exit together."""
 
 import logging
 import os
@@ -26,33 +26,35 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("octavo")
 
-_LAUNCHERS_SET = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")  # MPICH's, Slurm's and Open MPI's
-_INSTALL = "install Octavo with its mpi extra: pip install '.[mpi]'"
-_LAST_WORDS_SECONDS = 1  # for open requests to get their errors
+_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")  # MPICH's, Slurm's and Open MPI's
+_INSTALL_HINT = "install Octavo with its mpi extra: pip install '.[mpi]'"
+_GRACE_SECONDS = 1  # for open requests to get their errors
 # systemd signals every process, and the launcher passes its own on, so rank 0 gets one signal several times.
-ECHO_SECONDS = 1
+DUPLICATE_SIGNAL_SECONDS = 1
 
 
 def check_shardable(settings: EngineSettings) -> None:
     if settings.backend == "webgpu":
         raise SettingsError("--backend webgpu cannot be sharded")
     if find_spec("mpi4py") is None:
-        raise SettingsError(f"shards need mpi4py; {_INSTALL}")
+        raise SettingsError(f"shards need mpi4py; {_INSTALL_HINT}")
 
 
 def is_launched() -> bool:
-    return any(name in os.environ for name in _LAUNCHERS_SET)
+    """Says whether an MPI launcher has started this process as a rank."""
+    return any(name in os.environ for name in _RANK_VARIABLES)
 
 
 def launch(name: str, settings: EngineSettings, layout: Layout) -> NoReturn:
     """Becomes `mpiexec`, which runs this same command as each rank and passes signals on to them."""
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if mpiexec is None:
-        raise SettingsError(f"there is no mpiexec beside Python or on PATH; {_INSTALL}")
-    # Here a download happens once, with its progress bar, and a fault is one line.
+        raise SettingsError(f"there is no mpiexec beside Python or on PATH; {_INSTALL_HINT}")
+    # Loading the model here means that it is downloaded once, with a progress bar, and an error shows once.
     model = load_model(name, settings.quantization, settings.tokenizer, revision=settings.revision)
     check_layout(model.plan, layout)
-    options, shell = [], []
+    options = []
+    shell = []
     if b"HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, check=False).stdout:
         # Otherwise one rank's death kills the others before they can tell their clients. A death by
         # signal does so even then, unless a shell turns it into an exit status.
@@ -65,24 +67,26 @@ def launch(name: str, settings: EngineSettings, layout: Layout) -> NoReturn:
 
 
 @contextmanager
-def joined(silence_seconds: int) -> Iterator["Ranks"]:
+def join_world(timeout_seconds: int) -> Iterator["Ranks"]:
+    """Connects this process to the other ranks. If it fails, or one of them is lost, they all exit."""
     os.environ["MPI4PY_RC_FINALIZE"] = "0"  # at exit it would wait for ranks that may be gone
     try:
         from octavo.model.distributed.mpi import Ranks
     except (ImportError, RuntimeError) as error:
         raise SettingsError(
-            f"cannot load an MPI library ({str(error).splitlines()[0]}); {_INSTALL}"
+            f"cannot load an MPI library ({str(error).splitlines()[0]}); {_INSTALL_HINT}"
         ) from None
 
-    ranks = Ranks(silence_seconds, _give_up)
-    signal.signal(signal.SIGUSR1, lambda *_: ranks.lose("Another rank has died."))  # as MPICH's mpiexec tells
+    ranks = Ranks(timeout_seconds, _abort_on_lost_rank)
+    # MPICH's mpiexec sends SIGUSR1 when a rank dies.
+    signal.signal(signal.SIGUSR1, lambda *_: ranks.lose("Another rank has died."))
     try:
         yield ranks
     except BackendLost:
-        time.sleep(10 * _LAST_WORDS_SECONDS)  # `_give_up` is about to end the process
+        time.sleep(10 * _GRACE_SECONDS)  # `_abort_on_lost_rank` is about to end the process
         raise
     except KeyboardInterrupt:
-        end_all(128 + signal.SIGINT)
+        abort_all(128 + signal.SIGINT)
     except BaseException:
         # An exiting Python drops its handlers, and would die of this signal.
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -90,8 +94,11 @@ def joined(silence_seconds: int) -> Iterator["Ranks"]:
         raise
 
 
-def follow(name: str, settings: EngineSettings, layout: Layout, ranks: "Ranks") -> None:
-    """A signal reaches every rank, and only the first knows when its requests have drained."""
+def run_worker(name: str, settings: EngineSettings, layout: Layout, ranks: "Ranks") -> None:
+    """Runs a rank other than 0, until rank 0 tells it to stop.
+
+    It ignores SIGINT and SIGTERM, which reach every rank, since only rank 0 knows when requests have drained.
+    """
     from octavo.server.runtime import shards
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -100,17 +107,17 @@ def follow(name: str, settings: EngineSettings, layout: Layout, ranks: "Ranks") 
         pool.submit(shards.follow, name, settings, layout, ranks).result()
 
 
-def end_all(status: int) -> NoReturn:
+def abort_all(status: int) -> NoReturn:
     """Has the launcher end every rank at once, even one that hangs."""
     from mpi4py import MPI
 
-    threading.Timer(_LAST_WORDS_SECONDS, os._exit, [status]).start()  # in case the launcher is gone too
+    threading.Timer(_GRACE_SECONDS, os._exit, [status]).start()  # in case the launcher is gone too
     if not MPI.Is_finalized():
         MPI.COMM_WORLD.Abort(status)
     os._exit(status)
 
 
-def _give_up(cause: str) -> None:
+def _abort_on_lost_rank(cause: str) -> None:
     log.error("%s This process exits, so that all can be restarted.", cause)
-    time.sleep(_LAST_WORDS_SECONDS)
-    end_all(1)
+    time.sleep(_GRACE_SECONDS)
+    abort_all(1)

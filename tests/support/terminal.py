@@ -15,15 +15,18 @@ OCTAVO = [sys.executable, "-m", "octavo"]
 
 
 def run(*arguments, sent=b"", **variables):
-    """With pipes for all three streams."""
-    command, environment = [*OCTAVO, *map(str, arguments)], os.environ | variables
+    """Runs the command with pipes for all three streams, and returns its status, output and errors."""
+    command = [*OCTAVO, *map(str, arguments)]
+    environment = os.environ | variables
     done = subprocess.run(command, input=sent, capture_output=True, env=environment, timeout=120)
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
 class Terminal:
     def __init__(self, process):
-        self.process, self.raw, self._screen = process, "", pyte.Screen(150, 200)
+        self.process = process
+        self.raw = ""
+        self._screen = pyte.Screen(150, 200)
         self._screen.write_process_input = process.send  # answers when asked where the cursor is
         self._stream = pyte.Stream(self._screen)
 
@@ -41,7 +44,7 @@ class Terminal:
         eventually(lambda: self.text.count(wanted) >= times)
 
     def type(self, keys, until=None):
-        """At an empty prompt. Returns once `until` is on the screen one more time."""
+        """Waits for an empty prompt and types the keys. Returns once `until` is on the screen once more."""
         eventually(lambda: self.text.endswith("\n>"))
         before = until and self.text.count(until)
         self.process.send(keys)
@@ -53,8 +56,8 @@ class Terminal:
         return self.process.exitstatus
 
 
-def _heed_the_keyboard():
-    """A test run in the background ignores these signals, and its children would inherit that."""
+def _reset_signals():
+    """Resets the terminal's signals, which a test run in the background ignores and would pass on so."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 
@@ -67,7 +70,7 @@ def spawned(program, *arguments, **variables):
         env=os.environ | {"TERM": "xterm-256color", **variables},
         encoding="utf-8",
         dimensions=(200, 150),
-        preexec_fn=_heed_the_keyboard,
+        preexec_fn=_reset_signals,
     )
     process.delaybeforesend = None
     try:

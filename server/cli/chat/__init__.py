@@ -1,1 +1,1 @@
-"""What `octavo chat` and `octavo complete` are made of."""
+"""The client and the printer that `octavo chat` and `octavo complete` share, and the chat's REPL."""

@@ -1,11 +1,12 @@
-"""A chat's turns, and the commands that change them."""
+"""A chat's message history, and the slash commands that change it."""
 
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, get_args
 
 from octavo.server.cli.chat.client import ChatClient, Messages
-from octavo.server.cli.chat.printing import Printout, aside
+from octavo.server.cli.chat.printing import ReplyPrinter
+from octavo.server.cli.console import print_note
 from octavo.server.errors import SettingsError
 from octavo.server.settings import ReplySettings
 
@@ -18,70 +19,90 @@ COMMANDS = {
     "/help": "Show this.",
     "/exit": "Leave, as Ctrl-D does.",
 }
-_KEYS = "Alt-Enter starts a new line, Up and Ctrl-R recall earlier ones, and Ctrl-C stops a reply."
-_NUMBERS = {name: get_args(kind)[0] for name, kind in ReplySettings.__annotations__.items()}
-_NUMBERS = {name: kind for name, kind in _NUMBERS.items() if kind in (int, float)}
+_KEYS_HELP = "Alt-Enter starts a new line, Up and Ctrl-R recall earlier ones, and Ctrl-C stops a reply."
+# The settings that /set can change, each with its type. They are declared as `int | None` or `float | None`.
+_NUMERIC_SETTINGS = {
+    name: get_args(annotation)[0]
+    for name, annotation in ReplySettings.__annotations__.items()
+    if get_args(annotation)[0] in (int, float)
+}
 
 
 class Conversation:
-    def __init__(self, speaker: ChatClient, settings: ReplySettings, system: str | None) -> None:
-        self.speaker, self._settings, self._system = speaker, settings, system
-        self._turns: Messages = []  # the user's and the assistant's, by turns
+    """Keeps the messages, the system prompt and the settings of one `octavo chat`, and prints its replies."""
 
-    def say(self, text: str) -> None:
-        self._answer([*self._turns, {"role": "user", "content": text}])
+    def __init__(self, client: ChatClient, settings: ReplySettings, system: str | None) -> None:
+        self.client = client
+        self._settings = settings
+        self._system = system
+        self._history: Messages = []  # the user's and the assistant's messages, alternating
 
-    def obey(self, command: str, argument: str) -> None:
-        """Raises EOFError to leave."""
+    def send(self, text: str) -> None:
+        """Sends the user's next message, and prints the reply."""
+        self._answer([*self._history, {"role": "user", "content": text}])
+
+    def run_command(self, command: str, argument: str) -> None:
+        """Runs a slash command. /exit raises EOFError, as Ctrl-D does."""
         if argument and command not in ("/system", "/set"):
             raise SettingsError(f"{command} takes nothing after it")
         match command:
-            case "/retry" | "/undo" if not self._turns:
-                aside("There is no message yet.")
+            case "/retry" | "/undo" if not self._history:
+                print_note("There is no message yet.")
             case "/retry":
-                self._answer(self._turns[:-1])
+                self._answer(self._history[:-1])
             case "/undo":
-                del self._turns[-2:]
-                aside("The last message and its reply are forgotten.")
+                del self._history[-2:]
+                print_note("The last message and its reply are forgotten.")
             case "/clear":
-                self._turns = []
-                aside("This is a new conversation.")
+                self._history = []
+                print_note("This is a new conversation.")
             case "/system":
-                self._system = None if argument == "-" else argument or self._system
-                aside(f"System prompt: {self._system}" if self._system else "There is no system prompt.")
+                if argument:
+                    self._system = None if argument == "-" else argument
+                print_note(f"System prompt: {self._system}" if self._system else "There is no system prompt.")
             case "/set":
                 self._set(*argument.split(maxsplit=1))
             case "/help":
-                aside("\n".join([*(f"{name:<8} {meaning}" for name, meaning in COMMANDS.items()), _KEYS]))
+                lines = [f"{name:<8} {meaning}" for name, meaning in COMMANDS.items()]
+                print_note("\n".join([*lines, _KEYS_HELP]))
             case "/exit" | "/quit" | "/bye":
                 raise EOFError
             case _:
                 raise SettingsError(f"{command} is no command; try /help, or put a space first to send it")
 
-    def _answer(self, turns: Messages) -> None:
-        """A reply that was stopped counts as far as it went. Turns that got none are not kept."""
+    def _answer(self, messages: Messages) -> None:
+        """Prints the reply to these messages, and makes them and the reply the history.
+
+        A reply that was stopped is kept as far as it went. If none came, the history stays as it was.
+        """
         system = [{"role": "system", "content": self._system}] if self._system else []
-        printout, is_answered = Printout(), False
+        printer = ReplyPrinter()
+        is_complete = False
         try:
-            printout.follow(self.speaker.reply([*system, *turns], self._settings), sys.stdout)
-            is_answered = True
+            printer.print_stream(self.client.reply([*system, *messages], self._settings))
+            is_complete = True
         finally:
-            printout.end_line(sys.stdout)
-            if is_answered or printout.text:
-                self._turns = [*turns, {"role": "assistant", "content": printout.text}]
+            printer.end_line()
+            if is_complete or printer.text:
+                self._history = [*messages, {"role": "assistant", "content": printer.text}]
                 if sys.stdout.isatty():
-                    aside(printout.speed())
-        if printout.was_cut:
-            aside("The reply was cut short, by max_tokens or by the end of the context.")
+                    print_note(printer.timing_summary())
+        if printer.was_truncated:
+            print_note("The reply was cut short, by max_tokens or by the end of the context.")
 
     def _set(self, name: str = "", value: str = "") -> None:
+        """Runs /set, which lists the settings. It first changes any named one, or with no value resets it."""
         if name := name.lstrip("-").replace("-", "_"):
-            if name not in _NUMBERS:
-                raise SettingsError(f"/set takes one of {', '.join(_NUMBERS)}")
+            if name not in _NUMERIC_SETTINGS:
+                raise SettingsError(f"/set takes one of {', '.join(_NUMERIC_SETTINGS)}")
+            number_type = _NUMERIC_SETTINGS[name]
             try:
-                change: dict[str, Any] = {name: _NUMBERS[name](value) if value else None}
+                change: dict[str, Any] = {name: number_type(value) if value else None}
             except ValueError:
-                raise SettingsError(f"{name} takes a {'whole ' * (_NUMBERS[name] is int)}number") from None
+                expected = "a whole number" if number_type is int else "a number"
+                raise SettingsError(f"{name} takes {expected}") from None
             self._settings = replace(self._settings, **change)
-        values = asdict(self._settings)
-        aside(", ".join(f"{name} {'default' if values[name] is None else values[name]}" for name in _NUMBERS))
+        values = {name: getattr(self._settings, name) for name in _NUMERIC_SETTINGS}
+        print_note(
+            ", ".join(f"{name} {'default' if value is None else value}" for name, value in values.items())
+        )

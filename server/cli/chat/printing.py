@@ -1,91 +1,67 @@
-"""Prints a reply as it comes. Standard output gets its text and nothing else."""
+"""Prints a streamed reply. Standard output gets its text and nothing else."""
 
-import os
-import re
 import sys
 import time
 from collections.abc import Generator
 from contextlib import closing
-from typing import TextIO
 
-import typer
-
-from octavo.server.cli.chat.client import Counts, Piece
-from octavo.server.errors import SettingsError
-
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from octavo.server.cli.chat.client import ReplyDelta, TokenUsage
+from octavo.server.cli.console import escape_controls, print_note
 
 
-def harmless(text: str) -> str:
-    """A model's text must not move the cursor, or set the title or the clipboard."""
-    return _CONTROLS.sub(lambda control: "" if control[0] == "\r" else repr(control[0])[1:-1], text)
-
-
-def decoded(given: str | bytes, what: str) -> str:
-    """A string from the command line or the terminal may hide bytes that are not text."""
-    try:
-        return os.fsencode(given).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{what} is not UTF-8: byte {error.start:,} is invalid") from None
-
-
-def piped(what: str) -> str | None:
-    """All of standard input, unless that is a terminal."""
-    if sys.stdin is None:
-        return ""
-    return None if sys.stdin.isatty() else decoded(sys.stdin.buffer.read(), what)
-
-
-def aside(text: str, end: str = "\n") -> None:
-    """What is not the reply: dim, on standard error."""
-    typer.secho(harmless(text) + end, dim=True, nl=False, err=True)
-
-
-class Printout:
-    """Holds what has been printed so far, also after an error or Ctrl-C."""
+class ReplyPrinter:
+    """Prints one reply, and times it. `text` holds what has been printed, also after an error or Ctrl-C."""
 
     def __init__(self) -> None:
-        self.text, self.was_cut = "", False
-        self._counts: Counts | None = None
-        self._sent = time.perf_counter()
-        self._first: float | None = None
-        self._latest, self._is_reasoning = 0.0, False
+        self.text = ""
+        self.was_truncated = False
+        self._usage: TokenUsage | None = None
+        self._start_time = time.perf_counter()
+        self._first_token_time: float | None = None
+        self._last_token_time = 0.0
+        self._in_reasoning = False
 
-    def follow(self, pieces: Generator[Piece], out: TextIO) -> None:
-        with closing(pieces):
-            for piece in pieces:
-                if piece.text or piece.reasoning or piece.finish_reason:
-                    self._latest = time.perf_counter()
-                    self._first = self._first or self._latest
-                if piece.reasoning and sys.stderr.isatty():
-                    self._is_reasoning = True
-                    aside(piece.reasoning, end="")
-                if piece.text:
+    def print_stream(self, deltas: Generator[ReplyDelta]) -> None:
+        """Prints the reply as it comes. Its reasoning goes to standard error, if that is a terminal."""
+        with closing(deltas):
+            for delta in deltas:
+                if delta.text or delta.reasoning or delta.finish_reason:
+                    self._last_token_time = time.perf_counter()
+                    self._first_token_time = self._first_token_time or self._last_token_time
+                if delta.reasoning and sys.stderr.isatty():
+                    self._in_reasoning = True
+                    print_note(delta.reasoning, end="")
+                if delta.text:
                     self._end_reasoning()
-                    self.text += piece.text
-                    print(harmless(piece.text) if out.isatty() else piece.text, end="", file=out, flush=True)
-                self.was_cut |= piece.finish_reason == "length"
-                self._counts = piece.counts or self._counts
+                    self.text += delta.text
+                    text = escape_controls(delta.text) if sys.stdout.isatty() else delta.text
+                    print(text, end="", flush=True)
+                self.was_truncated |= delta.finish_reason == "length"
+                self._usage = delta.usage or self._usage
 
-    def end_line(self, out: TextIO) -> None:
+    def end_line(self) -> None:
+        """Prints a newline if the reply has stopped in the middle of a line."""
         self._end_reasoning()
         if self.text and not self.text.endswith("\n"):
-            print(file=out, flush=True)
+            print(flush=True)
 
-    def speed(self) -> str:
-        if self._first is None:
+    def timing_summary(self) -> str:
+        """Returns a line with the reply's length, its tokens per second and its time to first token."""
+        if self._first_token_time is None:
             return ""
-        wait = f"first after {self._first - self._sent:.2f} s"
-        if self._counts is None:  # a reply that was stopped has none
-            return f"{len(self.text):,} characters in {self._latest - self._sent:.2f} s, {wait}"
-        prompt, cached, reply = self._counts
-        # The first token is the prompt's work.
-        rate = f" at {(reply - 1) / (self._latest - self._first):.0f}/s" if self._latest > self._first else ""
-        return (
-            f"{reply:,} token{'s' * (reply != 1)}{rate}, {wait}; prompt {prompt:,}, {cached:,} of them cached"
-        )
+        first_token = f"first after {self._first_token_time - self._start_time:.2f} s"
+        usage = self._usage
+        if usage is None:  # a reply that was stopped has none
+            seconds = self._last_token_time - self._start_time
+            return f"{len(self.text):,} characters in {seconds:.2f} s, {first_token}"
+        tokens = "1 token" if usage.completion_tokens == 1 else f"{usage.completion_tokens:,} tokens"
+        decode_seconds = self._last_token_time - self._first_token_time
+        # The first token comes from the prefill, so it is left out of the rate.
+        rate = f" at {(usage.completion_tokens - 1) / decode_seconds:.0f}/s" if decode_seconds > 0 else ""
+        prompt = f"prompt {usage.prompt_tokens:,}, {usage.cached_tokens:,} of them cached"
+        return f"{tokens}{rate}, {first_token}; {prompt}"
 
     def _end_reasoning(self) -> None:
-        if self._is_reasoning:
-            self._is_reasoning = False
-            aside("\n")
+        if self._in_reasoning:
+            self._in_reasoning = False
+            print_note("\n")

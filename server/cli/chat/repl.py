@@ -1,4 +1,4 @@
-"""The prompt of `octavo chat`: line editing, history, and what Ctrl-C does."""
+"""The interactive loop (REPL) of `octavo chat`: line editing, input history, and what Ctrl-C does."""
 
 import os
 import re
@@ -13,50 +13,55 @@ from prompt_toolkit.output import create_output
 
 from octavo.server.cli.chat import terminal
 from octavo.server.cli.chat.conversation import COMMANDS, Conversation
-from octavo.server.cli.chat.printing import aside, decoded
+from octavo.server.cli.console import decode_utf8, print_note
 from octavo.server.errors import RequestError, SettingsError
 
-_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*?))?\s*", re.DOTALL)  # so a path or a // comment is a message
+# A command is a slash and letters alone, so a line that starts with a path or a // comment is a message.
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
 
 
-@terminal.restored()
-def converse(conversation: Conversation, *, keeps_history: bool) -> None:
-    session = _session(_saved_history() if keeps_history else InMemoryHistory())
-    aside(f"Talking to {conversation.speaker.name}. /help lists the commands, and Ctrl-D leaves.")
+@terminal.restoring_mode()
+def run_repl(conversation: Conversation, *, saves_history: bool) -> None:
+    """Reads and answers lines until Ctrl-D or /exit. Ctrl-C or an error ends only the current reply."""
+    session = _make_session(_open_history_file() if saves_history else InMemoryHistory())
+    print_note(f"Talking to {conversation.client.model_name}. /help lists the commands, and Ctrl-D leaves.")
     while True:
         try:
-            aside("")
-            line = _read(session)
-            terminal.hold_keys()
-            _take(conversation, line)
+            print_note("")
+            line = _read_line(session)
+            terminal.defer_input()
+            _handle_line(conversation, line)
         except EOFError:
             return
         except KeyboardInterrupt:
-            aside("Stopped.")
+            print_note("Stopped.")
         except (RequestError, SettingsError) as error:
-            is_full = "maximum context length" in str(error)
-            aside(f"Error: {error}{' /clear starts anew, and Up recalls your message.' * is_full}")
+            message = f"Error: {error}"
+            if "maximum context length" in message:
+                message += " /clear starts anew, and Up recalls your message."
+            print_note(message)
 
 
-def _read(session: PromptSession[str]) -> str:
+def _read_line(session: PromptSession[str]) -> str:
+    """Prompts until the user enters a line that is not blank. Ctrl-C discards what has been typed."""
     while True:
         try:
             if (line := session.prompt()).strip():
                 return line
         except KeyboardInterrupt:
             if not session.default_buffer.text:
-                aside("Ctrl-D or /exit leaves.")
+                print_note("Ctrl-D or /exit leaves.")
 
 
-def _take(conversation: Conversation, line: str) -> None:
-    line = decoded(line, "the message")
+def _handle_line(conversation: Conversation, line: str) -> None:
+    line = decode_utf8(line, "the message")
     if command := _COMMAND.fullmatch(line):
-        conversation.obey(command[1], command[2] or "")
+        conversation.run_command(command[1], command[2] or "")
     else:
-        conversation.say(line)
+        conversation.send(line)
 
 
-def _session(history: History) -> PromptSession[str]:
+def _make_session(history: History) -> PromptSession[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     return PromptSession(
@@ -72,12 +77,13 @@ def _session(history: History) -> PromptSession[str]:
     )
 
 
-def _saved_history() -> History:
+def _open_history_file() -> History:
+    """Opens the input history, which only the user may read, or falls back to one in memory."""
     path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "octavo", "history")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     except OSError as error:
-        aside(f"What you type will not be saved: {error}")
+        print_note(f"What you type will not be saved: {error}")
         return InMemoryHistory()
     return FileHistory(path)

@@ -1,4 +1,4 @@
-"""octavo chat"""
+"""`octavo chat`: talks to a model in the terminal."""
 
 import os
 from dataclasses import replace
@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from octavo.server.cli.options import MODEL_HELP, ClientKeyOption, UrlOption, with_settings
+from octavo.server.cli.console import decode_utf8, read_piped_input
+from octavo.server.cli.options import MODEL_HELP, ClientKeyOption, ModelFlag, UrlOption, with_settings
 from octavo.server.errors import SettingsError
 from octavo.server.settings import ModelSettings, ReplySettings
 
-_USUAL_TEMPERATURE = 0.7  # at the API's default of 1, small models ramble
-_PIPING = 'For one reply, try: echo "Hello" | octavo chat'
+_DEFAULT_TEMPERATURE = 0.7  # at the API's default of 1, small models ramble
+_PIPE_HINT = 'For one reply, try: echo "Hello" | octavo chat'
 
 
 @with_settings
@@ -20,7 +21,7 @@ def chat(
         str | None,
         typer.Argument(metavar="[MODEL]", envvar="OCTAVO_MODEL", show_default=False, help=MODEL_HELP),
     ] = None,
-    model_flag: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
+    model_flag: ModelFlag = None,
     system: Annotated[str | None, typer.Option("--system", "-s", help="A system prompt.")] = None,
     url: UrlOption = None,
     api_key: ClientKeyOption = None,
@@ -40,26 +41,25 @@ def chat(
       octavo chat --url http://127.0.0.1:8000
       echo "Name three rivers." | octavo chat
     """
-    from octavo.server.cli.chat.client import speaker_for, with_schema_read
+    from octavo.server.cli.chat.client import open_client, with_schema_loaded
     from octavo.server.cli.chat.conversation import Conversation
-    from octavo.server.cli.chat.printing import decoded, piped
 
     if model and model != os.environ.get("OCTAVO_MODEL"):
-        is_message = " " in model and not (url or "/" in model or os.path.lexists(model))
-        if is_message or model_flag not in (None, model):
-            raise SettingsError(f"give one model, and no message, as an argument. {_PIPING}")
-    message = piped("the message")
+        looks_like_message = " " in model and not (url or "/" in model or os.path.lexists(model))
+        if looks_like_message or model_flag not in (None, model):
+            raise SettingsError(f"give one model, and no message, as an argument. {_PIPE_HINT}")
+    message = read_piped_input("the message")
     if message is not None and not message.strip():
-        raise SettingsError(f"standard input is not a terminal, and holds no message. {_PIPING}")
-    system = system and decoded(system, "--system")
+        raise SettingsError(f"standard input is not a terminal, and holds no message. {_PIPE_HINT}")
+    system = system and decode_utf8(system, "--system")
     if reply.temperature is None:
-        reply = replace(reply, temperature=_USUAL_TEMPERATURE)
-    reply = with_schema_read(reply)  # so that a fault shows before the model loads
-    with speaker_for(model_flag or model, url, api_key, engine, chats=True) as speaker:
-        conversation = Conversation(speaker, reply, system)
+        reply = replace(reply, temperature=_DEFAULT_TEMPERATURE)
+    reply = with_schema_loaded(reply)  # so that a bad schema is reported before the model loads
+    with open_client(model_flag or model, url, api_key, engine, for_chat=True) as client:
+        conversation = Conversation(client, reply, system)
         if message is not None:
-            conversation.say(message.removesuffix("\n"))
+            conversation.send(message.removesuffix("\n"))
             return
-        from octavo.server.cli.chat.repl import converse
+        from octavo.server.cli.chat.repl import run_repl
 
-        converse(conversation, keeps_history=not no_history)
+        run_repl(conversation, saves_history=not no_history)

@@ -1,4 +1,4 @@
-"""octavo complete"""
+"""`octavo complete`: continues a text, with no chat template."""
 
 import sys
 from dataclasses import replace
@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from octavo.server.cli.console import decode_utf8, print_note, read_piped_input
 from octavo.server.cli.options import ClientKeyOption, ModelOption, UrlOption, with_settings
 from octavo.server.errors import SettingsError
 from octavo.server.settings import ModelSettings, ReplySettings
 
-_USUAL_TOKENS = 256  # a model that continues a text seldom stops by itself
+_DEFAULT_MAX_TOKENS = 256  # a model that continues a text seldom stops by itself
 
 
 @with_settings
@@ -33,22 +34,23 @@ def complete(
       octavo complete -m openai-community/gpt2 < start.txt > rest.txt
       octavo complete "Once upon a time" --url http://127.0.0.1:8000
     """
-    from octavo.server.cli.chat.client import speaker_for, with_schema_read
-    from octavo.server.cli.chat.printing import Printout, aside, decoded, piped
+    from octavo.server.cli.chat.client import open_client, with_schema_loaded
+    from octavo.server.cli.chat.printing import ReplyPrinter
 
-    text = piped("the prompt") if prompt == "-" else decoded(prompt, "the prompt")
-    if prompt == "-" and not text:  # more likely a command that failed than a wish to start from nothing
+    text = read_piped_input("the prompt") if prompt == "-" else decode_utf8(prompt, "the prompt")
+    # An empty pipe is more likely a command that failed than a wish to start from nothing.
+    if prompt == "-" and not text:
         raise SettingsError('give a prompt, as in: octavo complete "Once upon a time", or pipe one in')
-    reply = with_schema_read(reply)  # so that a fault shows before the model loads
-    with speaker_for(model, url, api_key, engine, chats=False) as speaker:
-        printout = Printout()
-        limited = replace(reply, max_tokens=reply.max_tokens or _USUAL_TOKENS)
+    reply = with_schema_loaded(reply)  # so that a bad schema is reported before the model loads
+    with open_client(model, url, api_key, engine, for_chat=False) as client:
+        printer = ReplyPrinter()
+        settings = replace(reply, max_tokens=reply.max_tokens or _DEFAULT_MAX_TOKENS)
         try:
-            printout.follow(speaker.reply(text or "", limited), sys.stdout)
+            printer.print_stream(client.reply(text or "", settings))
         finally:
             if sys.stdout.isatty():
-                printout.end_line(sys.stdout)
+                printer.end_line()
     if sys.stdout.isatty():
-        aside(printout.speed())
-    if printout.was_cut and not reply.max_tokens:
-        aside(f"The text was cut short. --max-tokens is {_USUAL_TOKENS} by default.")
+        print_note(printer.timing_summary())
+    if printer.was_truncated and not reply.max_tokens:
+        print_note(f"The text was cut short. --max-tokens is {_DEFAULT_MAX_TOKENS} by default.")

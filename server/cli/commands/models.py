@@ -1,4 +1,4 @@
-"""octavo pull, list, show and rm"""
+"""`octavo pull`, `list`, `show` and `rm`: manage the models in Hugging Face's cache."""
 
 import json
 import time
@@ -8,16 +8,15 @@ from typing import Annotated
 import typer
 
 from octavo.model.errors import ModelError
-from octavo.server.cli.options import JsonOption
-from octavo.server.settings import REVISION_HELP
+from octavo.server.cli.console import escape_controls, print_note
+from octavo.server.cli.options import JsonOption, RevisionOption
 
-Names = Annotated[
+NamesArgument = Annotated[
     list[str], typer.Argument(metavar="MODEL...", help="Hugging Face names or URLs.", show_default=False)
 ]
-RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", help=REVISION_HELP)]
 
 
-def pull(names: Names, revision: RevisionOption = None) -> None:
+def pull(names: NamesArgument, revision: RevisionOption = None) -> None:
     """Download models into Hugging Face's cache.
 
     \b
@@ -28,7 +27,6 @@ def pull(names: Names, revision: RevisionOption = None) -> None:
     """
     from octavo.model import hub
     from octavo.model.loader import load_model
-    from octavo.server.cli.chat.printing import aside
 
     for name in names:
         if name.startswith((".", "/")) and Path(name).exists():
@@ -36,7 +34,7 @@ def pull(names: Names, revision: RevisionOption = None) -> None:
         located = hub.download(hub.parse_name(name, revision))
         load_model(str(located.path))  # so that a model that cannot run says so now
         for note in located.notes:
-            aside(note)
+            print_note(note)
         print(f"{name} is in {located.path}")
 
 
@@ -48,19 +46,18 @@ def list_models(as_json: JsonOption = False) -> None:
       octavo list
     """
     from octavo.model.hub import inventory
-    from octavo.server.cli.chat.printing import aside, harmless
     from octavo.server.runtime.sizing import in_units
 
     entries = inventory.entries()
     if as_json:
         print(json.dumps([vars(entry) for entry in entries], indent=2))
     elif not entries:
-        aside("There are no models yet. Try: octavo pull HuggingFaceTB/SmolLM2-135M-Instruct")
+        print_note("There are no models yet. Try: octavo pull HuggingFaceTB/SmolLM2-135M-Instruct")
     else:
         rows = [("NAME", "SIZE", "DOWNLOADED", "FORMAT")]
         for entry in entries:
             day = time.strftime("%Y-%m-%d", time.localtime(entry.modified))
-            rows.append((harmless(entry.name), in_units(entry.bytes), day, entry.kind))
+            rows.append((escape_controls(entry.name), in_units(entry.bytes), day, entry.kind))
         width = max(len(name) for name, *_ in rows)
         print("\n".join(f"{name:<{width}}  {size:>8}  {day:<10}  {kind}" for name, size, day, kind in rows))
 
@@ -81,21 +78,22 @@ def show(
       octavo show model.gguf --template
     """
     from octavo.model.loader import load_model
-    from octavo.server.cli.chat.printing import harmless
-    from octavo.server.cli.model_info import facts, worded
+    from octavo.server.cli.model_info import format_model_info, model_info
 
     model = load_model(name, "none", revision=revision, downloads=False)
-    shown = facts(model)
+    info = model_info(model)
     if template and "default" not in model.tokenizer.chat_templates:
         raise ModelError(name, "missing: it has no chat template")
     if template:
-        print(harmless(model.tokenizer.chat_templates["default"]))
+        print(escape_controls(model.tokenizer.chat_templates["default"]))
+    elif as_json:
+        print(json.dumps(info, indent=2))
     else:
-        print(json.dumps(shown, indent=2) if as_json else harmless(worded(shown)))
+        print(escape_controls(format_model_info(info)))
 
 
 def rm(
-    names: Names, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
+    names: NamesArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False
 ) -> None:
     """Remove models from Hugging Face's cache. Other programs share it.
 

@@ -1,14 +1,14 @@
-"""octavo quantize"""
+"""`octavo quantize`: exports a model as a quantized GGUF file."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from octavo.server.cli.commands.models import RevisionOption
+from octavo.server.cli.options import RevisionOption
 from octavo.server.errors import SettingsError
 
-_TYPES = ("q8_0", "q4_0")
+_WEIGHT_TYPES = ("q8_0", "q4_0")
 
 
 def quantize(
@@ -16,8 +16,8 @@ def quantize(
         str, typer.Argument(metavar="MODEL", help="A Hugging Face name, a folder or a model file.")
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
-    kind: Annotated[
-        str, typer.Option("--type", metavar="|".join(_TYPES), help="The weights' type.")
+    weight_type: Annotated[
+        str, typer.Option("--type", metavar="|".join(_WEIGHT_TYPES), help="The weights' type.")
     ] = "q8_0",
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
     revision: RevisionOption = None,
@@ -33,9 +33,9 @@ def quantize(
     from octavo.server.progress import progress_bar
     from octavo.server.runtime.sizing import in_units
 
-    if kind.lower() not in _TYPES:
-        raise SettingsError(f"--type must be one of {', '.join(_TYPES)}, not {kind!r}")
-    loaded = load_model(model, kind.lower(), tokenizer, revision=revision)
+    if weight_type.lower() not in _WEIGHT_TYPES:
+        raise SettingsError(f"--type must be one of {', '.join(_WEIGHT_TYPES)}, not {weight_type!r}")
+    loaded = load_model(model, weight_type.lower(), tokenizer, revision=revision)
     with progress_bar("Quantizing") as report:
         export(loaded, out, report)
     print(f"Wrote {out}, {in_units(out.stat().st_size)}")

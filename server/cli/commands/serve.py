@@ -1,4 +1,4 @@
-"""octavo serve"""
+"""`octavo serve`: loads a model and runs the HTTP server, in one process or as a rank of a sharded one."""
 
 import ctypes
 import gc
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("octavo")
 
-_GIL_SECONDS = 0.001  # how long a thread that is busy with a large request can keep the engine waiting
-_PROCESS_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # MPICH's, Open MPI's, srun's
+# How long a thread that is busy with a large request can hold the GIL, and so keep the engine waiting.
+_SWITCH_INTERVAL_SECONDS = 0.001
+# The number of processes that a launcher has started, as set by MPICH, Open MPI and srun.
+_WORLD_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 @with_settings
@@ -50,16 +52,17 @@ def serve(
     with logging_as(http.log_format, http.log_level):
         if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
             _warn_if_one_of_many("add --tensor-parallel-size or --pipeline-parallel-size")
-            _serve(partial(_start, model, engine), http)
+            _serve(partial(_start_runtime, model, engine), http)
         else:
             _serve_shard(model, http, engine, shards)
     logging.shutdown()
-    os._exit(0)  # a step or a template may still be running. Nobody waits for it now, and it may never end.
+    # A step or a template may still be running. Nobody waits for it now, and it may never end.
+    os._exit(0)
 
 
 def _warn_if_one_of_many(remedy: str) -> None:
-    """It is not refused, since the launcher may be starting replicas."""
-    if any(os.environ.get(name, "1") != "1" for name in _PROCESS_COUNTS):
+    """Warns if a launcher has started several unsharded servers. They may be replicas, so it is no error."""
+    if any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZE_VARIABLES):
         log.warning(
             "Each process that this launcher started serves the whole model. To share one among them, %s.",
             remedy,
@@ -67,6 +70,10 @@ def _warn_if_one_of_many(remedy: str) -> None:
 
 
 def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, settings: ShardSettings) -> None:
+    """Runs this process as one rank of a sharded server, or becomes the `mpiexec` that starts the ranks.
+
+    Rank 0 serves HTTP, and the others compute the steps that it sends.
+    """
     from octavo.model.distributed.sharding import Layout
     from octavo.server.api.transport import sockets
     from octavo.server.cli import ranks
@@ -76,55 +83,58 @@ def _serve_shard(model: str, http: HttpSettings, engine: EngineSettings, setting
     if not ranks.is_launched():
         _warn_if_one_of_many("give srun --mpi=pmi2")
         with sockets.listening(http.host, http.port):
-            pass  # a busy port is one line now, and not a failure of every rank
+            pass  # so that a busy port is reported once, and not as a failure of every rank
         ranks.launch(model, engine, layout)
-    with ranks.joined(settings.rank_timeout_seconds) as world:
+    with ranks.join_world(settings.rank_timeout_seconds) as world:
         from octavo.server.runtime import shards
 
         if world.rank:
-            ranks.follow(model, engine, layout, world)
+            ranks.run_worker(model, engine, layout, world)
         else:
             start = partial(shards.lead, model, engine, layout, world)
-            _serve(start, http, ranks.end_all, ranks.ECHO_SECONDS).engine.backend.close()
+            runtime = _serve(start, http, ranks.abort_all, ranks.DUPLICATE_SIGNAL_SECONDS)
+            runtime.engine.backend.close()
 
 
 def _serve(
     start: Callable[[], "Runtime"],
     http: HttpSettings,
-    end: Callable[[int], NoReturn] = os._exit,
-    echo_seconds: float = 0,
+    exit_now: Callable[[int], NoReturn] = os._exit,
+    duplicate_signal_seconds: float = 0,
 ) -> "Runtime":
-    """Until a signal has come, and the requests have drained."""
+    """Starts the runtime and serves it, until a signal has come and the running requests have drained."""
     from octavo.server.api.transport import sockets
 
     tls = sockets.tls_context(http)
     sockets.allow_many_connections()
-    # Until the server takes it over. A container's first process ignores a signal that it does not handle.
-    signal.signal(signal.SIGTERM, lambda *_: end(0))
+    # A container's first process ignores a signal that it does not handle. So this handler stands in until
+    # the server installs its own.
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
     # The port comes first, so that a busy one is reported before the model loads.
     with sockets.listening(http.host, http.port) as listeners:
-        with _starting():
+        with _gc_paused():
             runtime = start()
         from octavo.server.api.app import build_app
         from octavo.server.api.service import served_names
         from octavo.server.api.transport.listener import HttpServer
         from octavo.server.cli.banner import banner
 
-        server = HttpServer(build_app(runtime, http), http, tls, echo_seconds)
+        server = HttpServer(build_app(runtime, http), http, tls, duplicate_signal_seconds)
         url = sockets.local_url(listeners[0], tls=bool(tls))
         if not (http.api_key or sockets.is_loopback(http.host)):
             log.warning(
                 "Anyone who can reach %s may use this server. Set --api-key to prevent that.", http.host
             )
         print(banner(runtime, served_names(runtime, http), url, keyed=bool(http.api_key)), flush=True)
-        sys.setswitchinterval(_GIL_SECONDS)
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         server.run(listeners)
     if runtime.disk is not None:
         runtime.disk.close()
     return runtime
 
 
-def _start(model: str, settings: EngineSettings) -> "Runtime":
+def _start_runtime(model: str, settings: EngineSettings) -> "Runtime":
+    """Loads the model, and meanwhile imports the web framework on another thread."""
     from octavo.server.runtime.startup import prepare_runtime
 
     engine_config = prepare_runtime(model, settings)
@@ -134,12 +144,14 @@ def _start(model: str, settings: EngineSettings) -> "Runtime":
 
 
 @contextmanager
-def _starting() -> Iterator[None]:
-    gc.disable()  # nearly all that starting makes is kept, so searching it again and again only takes time
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector during start-up, since nearly all that is made then stays alive."""
+    gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        with suppress(AttributeError):  # only glibc has it. It hands back what compiling and packing freed.
+        # This returns the memory that compiling and repacking have freed. Only glibc has it.
+        with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -70,6 +70,7 @@ def test_list_names_what_the_other_commands_take(cache, tiny_llama):
     )
     assert [line.split()[0] for line in octavo("list").stdout.splitlines()] == ["NAME", *listed()]
     assert "Q8_0" in octavo("show", "a/g:m-Q8_0.gguf").stdout
+    assert "\nShape " in octavo("show", "a/tiny").stdout
     assert octavo("show", "a/tiny", "--template").stdout == tiny.CHATML + "\n"
     with pytest.raises(ModelError, match="octavo pull"):
         octavo("show", "a/absent")

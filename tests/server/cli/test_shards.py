@@ -21,7 +21,8 @@ from tests.support.terminal import OCTAVO, run
 pytest.importorskip("mpi4py", reason="needs the mpi extra")
 
 PROMPTS = [tiny.tokens(length, f"prompt {length}") for length in (70, 33, 5)]
-TENSOR, PIPELINE = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
+TENSOR = "--tensor-parallel-size=2"
+PIPELINE = "--pipeline-parallel-size=2"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 
@@ -51,7 +52,7 @@ def sharded(model, *flags, each_rank=()):
 
 
 def scores(http, prompt):
-    """Of the prompt's own tokens and of a greedy reply, so both whole chunks and single rows."""
+    """Collects the logprobs of the prompt and of a greedy reply, to cover both prefill and decode."""
     body = {
         "prompt": prompt,
         "echo": True,
@@ -82,7 +83,8 @@ def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, to
 
 @pytest.mark.slow
 def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
-    body, replies = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}, []
+    body = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}
+    replies = []
     for is_echoed in (False, True):
         with sharded(tiny_llama, TENSOR, PIPELINE, f"--kv-cache-dir={tmp_path}") as launcher:
             assert len(launcher.ranks) == 4
