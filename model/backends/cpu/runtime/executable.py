@@ -11,9 +11,9 @@ from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.ir import Module
 from octavo.model.backends.cpu.llvm.jit import MachineCode
-from octavo.model.backends.cpu.program import Call, Program
 from octavo.model.backends.cpu.runtime import dispatch
 from octavo.model.backends.cpu.runtime.memory import Allocator
+from octavo.model.backends.cpu.runtime.program import Call, Program
 from octavo.model.plan.ops import Buffer
 from octavo.model.weights.types import Floats
 

@@ -6,13 +6,13 @@ from typing import assert_never, cast
 
 import numpy as np
 
-from octavo.model.backends.cpu.collectives import Collectives
 from octavo.model.backends.cpu.kernels import embed, experts, matmul, quantize, rowwise
 from octavo.model.backends.cpu.kernels.attention import kv_cache
 from octavo.model.backends.cpu.kernels.attention import paged as attention
-from octavo.model.backends.cpu.program import Call, Phase, Program
+from octavo.model.backends.cpu.lowering.collectives import Collectives
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator
+from octavo.model.backends.cpu.runtime.program import Call, Phase, Program
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
 from octavo.model.plan import Plan, ops

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from octavo.model.backends.cpu.kernels import rowwise
 from octavo.model.backends.cpu.kernels.transfer import transfer
-from octavo.model.backends.cpu.program import Call, Phase, Program
 from octavo.model.backends.cpu.runtime.dispatch import SCHED_YIELD
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator
+from octavo.model.backends.cpu.runtime.program import Call, Phase, Program
 from octavo.model.backends.link import Link, Native
 from octavo.model.plan import ops
 from octavo.model.plan.batch import Capacity
