@@ -36,13 +36,16 @@ class SharedMemory:
     """Marked bytes lie between the arrays, so that an overrun shows."""
 
     def __init__(self, path):
-        self.path, self._used, self._margins = path, 0, []
+        self.path = path
+        self._used = 0
+        self._margins = []
         with path.open("w+b") as file:
             file.truncate(SIZE)
             self.bytes = np.frombuffer(mmap.mmap(file.fileno(), SIZE), np.uint8)
 
     def zeros(self, shape, dtype):
-        start, size = self._used, math.prod(shape) * np.dtype(dtype).itemsize
+        start = self._used
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         self._used += size + 256 + -size % 64
         self._margins.append(self.bytes[start + size : self._used])
         self._margins[-1][:] = 0xFF
@@ -74,7 +77,7 @@ class _EmulatedCode:
             self._process.stdin.write(struct.pack("4q", self.address(name), *arguments))
             assert self._process.stdout.read(1), "the emulated code crashed"
 
-        return call if name == "lead" else lambda *_: None  # the leader takes the jobs of idle helpers
+        return call if name == "lead" else lambda *_: None  # the leader takes the jobs of idle workers
 
 
 @contextmanager

@@ -59,12 +59,14 @@ def run(backend):
 
 def compare(b, target, tolerance=1e-5, kv_type="f16"):
     """`target` is an instruction set, whose buffers are guarded, or makes a GPU."""
-    plan, memory = b.finish(CAPACITY.context).with_kv_type(kv_type), GuardedMemory()
+    plan = b.finish(CAPACITY.context).with_kv_type(kv_type)
+    memory = GuardedMemory()
     if isinstance(target, isa.InstructionSet):
         backend = CpuBackend(plan, CAPACITY, 2, target, memory)
     else:
         backend = on_gpu(plan, CAPACITY, target())
-    expected, actual = run(ReferenceBackend(plan, CAPACITY)), run(backend)
+    expected = run(ReferenceBackend(plan, CAPACITY))
+    actual = run(backend)
     assert memory.intact()
     finite = np.isfinite(expected)
     assert np.array_equal(np.isfinite(actual), finite)

@@ -1,7 +1,7 @@
-"""The default back end: the plan, compiled for this CPU.
+"""The default back end: the plan, compiled for this CPU. docs/cpu.md walks through it.
 
-`lowering` picks kernels for the ops, `kernels` emit LLVM code against an instruction set from `isa`,
-`executable` compiles and links it, and `dispatch` runs it on all threads in one native call a step.
+`lowering` picks kernels for the ops. `kernels` emit their code through `llvm`, for an instruction set from
+`isa`. `runtime` links them, and runs a step on all threads in one native call.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.runtime.executable import Executable
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator, Arena
-from octavo.model.backends.cpu.runtime.thread_pool import Helpers
+from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
@@ -25,7 +25,7 @@ from octavo.model.weights.types import Floats
 
 
 class CpuBackend:
-    """A token's logits are bit-identical whatever the batch, the pages and the number of threads."""
+    """Compiles a plan and runs it. A token's logits do not depend on the batch, the pages or the threads."""
 
     warning = ""
 
@@ -39,28 +39,35 @@ class CpuBackend:
         link: Link | None = None,
     ) -> None:
         assert capacity.context <= plan.context_length
-        isa, memory = isa or supported()[0], memory or Arena()
+        isa = isa or supported()[0]
+        memory = memory or Arena()
         self.capacity = capacity
-        self.description = f"cpu, {isa.name}, {threads} thread{'s' * (threads > 1)}"
+        self.description = f"cpu, {isa.name}, {threads} {'threads' if threads > 1 else 'thread'}"
+        self._plan = plan
         self._vocab_size = plan.vocab_size
-        self._inputs, weights = Inputs(capacity, threads, memory), Weights(isa, memory)
+        self._inputs = Inputs(capacity, threads, memory)
+
+        weights = Weights(isa, memory)
         program = lower(plan, capacity, self._inputs, weights, memory, link)
-        buffers = program.place_buffers(capacity, memory, kept=plan.hidden)
-        self._logits, self._hidden = (buffers[each][:, : each.width] for each in (plan.output, plan.hidden))
-        with weights.loading(threads):
+        buffers = program.allocate_buffers(capacity, memory, keep=plan.hidden)
+        self._logits = buffers[plan.output][:, : plan.output.width]
+        self._hidden = buffers[plan.hidden][:, : plan.hidden.width]
+        self._weights = weights.arrays
+        self._caches = program.caches
+
+        with weights.loading(threads):  # other threads pack the weights while this one compiles
             self._executable = Executable(program, buffers, isa, threads, memory)
             self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
-        self._plan, self._weights, self._caches = plan, weights.arrays, program.caches
-        self._helpers = Helpers(threads - 1, self._executable.assist)
+        self._thread_pool = ThreadPool(threads - 1, self._executable.worker_loop)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         self._inputs.fill(batch)
-        self._executable.run(self._helpers.wake)
+        self._executable.run(self._thread_pool.wake)
         return self._logits[: len(batch.output_rows)]
 
     def hidden(self) -> Floats:
-        return self._hidden[: self._inputs.row_count[Rows.OUTPUTS][0]]
+        return self._hidden[: self._inputs.num_rows[Rows.OUTPUTS][0]]
 
     def read_page(self, page: int) -> bytes:
         return paging.read_page(self._caches, page)
@@ -72,4 +79,4 @@ class CpuBackend:
         return fingerprint(self._plan, self._weights, self._executable.arithmetic)
 
     def close(self) -> None:
-        self._helpers.close()
+        self._thread_pool.close()

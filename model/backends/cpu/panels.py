@@ -1,4 +1,4 @@
-"""How a weight matrix lies in memory.
+"""The layout into which a weight matrix is repacked at load.
 
 A panel is as many rows as a vector has lanes, interleaved so that one load gives each lane a piece of its own
 row. Each field of the weight type's block has its own region of the panel, [blocks, units, lanes], which
@@ -11,36 +11,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo.model.backends.cpu.alignment import CACHE_LINE, round_up
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.weights.types import Bytes, WeightType
 from octavo.model.weights.types.fields import kernel_block, kernel_fields
 
-CACHE_LINE = 64
-
 
 class Region(NamedTuple):
+    """Where one field of the blocks lies in a panel."""
+
     start: int  # in the panel, in bytes
     unit: int  # the bytes that a lane takes at a time
     units: int  # in one block of one row
 
 
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
 @dataclass(frozen=True)
 class PanelLayout:
+    """The panels of a matrix with this weight type and width, for one instruction set."""
+
     type: WeightType
     columns: int
     isa: InstructionSet
 
     @property
     def blocks(self) -> int:
+        """The number of blocks in a row."""
         return self.columns // self.type.block_size
 
     @property
     def group_rows(self) -> int:
-        """Rows in a group of panels, the share of one matmul job. A matrix is padded to whole groups."""
+        """The rows in a group of panels, which one matmul job takes. A matrix is padded to whole groups."""
         return self.isa.group_panels * self.isa.lanes
 
     @cached_property
@@ -55,8 +55,10 @@ class PanelLayout:
     @cached_property
     def regions(self) -> dict[str, Region]:
         fields = {name: self.block[name] for name in self.block.names or ()}
-        regions, start = {}, 0
+        regions = {}
+        start = 0
         for name, field in sorted(fields.items(), key=lambda item: -item[1].itemsize):
+            # Integers (`q` and `qh`) go four bytes to a lane, which is what a dot product takes.
             unit = 4 if name.startswith("q") else field.base.itemsize
             regions[name] = Region(start, unit, field.itemsize // unit)
             start += field.itemsize * self.blocks * self.isa.lanes

@@ -1,45 +1,52 @@
-"""Sampling's passes over the vocabulary, compiled. In NumPy they take a tenth of a small model's step."""
+"""Sampling's passes over the vocabulary, compiled. In NumPy they take a tenth of a small model's step.
+
+The softmax of attention is in `kernels/attention/softmax.py`.
+"""
 
 import ctypes
 
 import numpy as np
 
+from octavo.model.backends.cpu.alignment import ceil_div
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Variable
-from octavo.model.backends.cpu.llvm.ir import F32, I32, Module, vector
+from octavo.model.backends.cpu.llvm.ir import F32, Module
 from octavo.model.backends.cpu.llvm.jit import MachineCode
 from octavo.model.backends.softmax import BLOCK, Softmax
 from octavo.model.weights.types import Floats
 
+_SCALARS = 2  # floats that go in or out of a function, ahead of the blocks' sums
+
 
 class CompiledSoftmax(Softmax):
-    """For rows of one width, and one thread at a time. The sums are valid until the next `weigh`."""
+    """`Softmax` for rows of one width, and one thread at a time. The sums last until the next `weigh`."""
 
     def __init__(self, width: int, isa: InstructionSet) -> None:
         module = Module()
+        # Python calls these outside a step, so they take two bare addresses and not a job's arguments.
         for emit in (_weigh, _mass_before):
             kernel = Kernel(module, emit.__name__, isa)
             emit(kernel, width)
             kernel.finish()
-        self._code, self._width = MachineCode(module, isa), width
+        self._code = MachineCode(module, isa)
+        self._width = width
         # These keep the GIL. They are over sooner than another thread would give it back.
         signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        self._weigh, self._mass_before = (
-            signature(self._code.address(f.__name__)) for f in (_weigh, _mass_before)
-        )
-        self._numbers = (ctypes.c_float * (2 + -(-width // BLOCK)))()  # two that go in or out, then the sums
-        self._sums: Floats = np.ctypeslib.as_array(self._numbers)[2:]
+        self._weigh = signature(self._code.address(_weigh.__name__))
+        self._mass_before = signature(self._code.address(_mass_before.__name__))
+        self._exchange = (ctypes.c_float * (_SCALARS + ceil_div(width, BLOCK)))()
+        self._sums: Floats = np.ctypeslib.as_array(self._exchange)[_SCALARS:]
 
     def weigh(self, logits: Floats, peak: float, scale: float) -> Floats:
-        self._numbers[:2] = [peak, scale]
-        self._weigh(self._numbers, self._address(logits))
+        self._exchange[:_SCALARS] = [peak, scale]
+        self._weigh(self._exchange, self._address(logits))
         return self._sums
 
     def mass_before(self, weights: Floats, token: int) -> float:
-        self._numbers[:2] = [weights.item(token), token]  # exact, as no vocabulary has 2**24 tokens
-        self._mass_before(self._numbers, self._address(weights))
-        return float(self._numbers[0])
+        self._exchange[:_SCALARS] = [weights.item(token), token]  # exact, as no vocabulary has 2**24 tokens
+        self._mass_before(self._exchange, self._address(weights))
+        return float(self._exchange[0])
 
     def _address(self, row: Floats) -> int:
         assert row.nbytes == 4 * self._width
@@ -47,26 +54,38 @@ class CompiledSoftmax(Softmax):
 
 
 def _weigh(k: Kernel, width: int) -> None:
-    numbers, logits = (Pointer(address, F32) for address in k.parameters)
-    peak, scale = numbers.broadcast(k.lanes), (numbers + 1).broadcast(k.lanes)
+    """Overwrites logits with exp((logit - peak) * scale), and sums each block of them.
+
+    Shapes: exchange [peak, scale, a sum for each block]; logits [width].
+    Loops: blocks, then vectors.
+    """
+    exchange, logits = (Pointer(address, F32) for address in k.parameters)
+    peak = exchange.broadcast(k.lanes)
+    scale = (exchange + 1).broadcast(k.lanes)
     for start, size in k.spans(width, BLOCK):
         total = Variable(k.floats(0))
-        for at, n in k.vectors(size):
-            weights = k.bounded_exp((k.load(logits + start + at, n) - peak) * scale).resized(n)
+        for at, count in k.vectors(size):
+            weights = k.bounded_exp((k.load(logits + start + at, count) - peak) * scale).resized(count)
             (logits + start + at).store(weights)
             total.set(total.get() + weights.resized(k.lanes))
-        (numbers + 2 + start // BLOCK).store(total.get().sum().lane())
+        (exchange + _SCALARS + start // BLOCK).store(total.get().sum().lane())
 
 
 def _mass_before(k: Kernel, width: int) -> None:
-    numbers, weights = (Pointer(address, F32) for address in k.parameters)
-    weight, token = numbers.broadcast(k.lanes), (numbers + 1).broadcast(k.lanes)
-    lane_numbers, mass = k.constant(vector(I32, k.lanes), list(range(k.lanes))), Variable(k.floats(0))
+    """Sums the weights of the tokens that are likelier than one token, or as likely with a lower id.
+
+    Shapes: exchange [the token's weight, its id], and the result replaces the first; weights [width].
+    Loops: blocks, then vectors. Each block has its own sum, so that small weights are not rounded away.
+    """
+    exchange, weights = (Pointer(address, F32) for address in k.parameters)
+    weight = exchange.broadcast(k.lanes)
+    token = (exchange + 1).broadcast(k.lanes)
+    mass = Variable(k.floats(0))
     for start, size in k.spans(width, BLOCK):
-        total = Variable(k.floats(0))  # by blocks, so that small weights are not rounded away
-        for at, n in k.vectors(size):
-            others = k.load(weights + start + at, n)
-            is_earlier = (lane_numbers + (start + at).to(I32).splat(k.lanes)).to(F32) < token
+        total = Variable(k.floats(0))
+        for at, count in k.vectors(size):
+            others = k.load(weights + start + at, count)
+            is_earlier = k.arange(start + at).to(F32) < token
             total.set(total.get() + others.where((others > weight) | (others.equals(weight) & is_earlier), 0))
         mass.set(mass.get() + total.get())
-    numbers.store(mass.get().sum().lane())
+    exchange.store(mass.get().sum().lane())

@@ -1,11 +1,11 @@
-"""Chooses the instruction set. One that has never run on real hardware must first pass a trial here."""
+"""Chooses the instruction set. One that has never run on real hardware must first pass a self-test."""
 
 import logging
 from contextlib import closing
 
 import numpy as np
 
-from octavo.model.backends import selftest as trial
+from octavo.model.backends import selftest
 from octavo.model.backends.cpu import CpuBackend, isa
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.reference import ReferenceBackend
@@ -17,37 +17,44 @@ from octavo.model.weights.types import Floats, WeightType
 
 log = logging.getLogger("octavo")
 
-_STEPS = range(1, 25)  # of this many rows, which take every tile of every kernel
+_BATCH_SIZES = range(1, 25)  # between them, these take every tile of every kernel
 
 
 def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
+    """Returns the named instruction set or the fastest, or else the next one down that works."""
     candidates = isa.supported()
     if name != "auto":
         names = [each.name for each in candidates]
         if name not in names:
             raise ModelError(name, f"unsupported instruction set on this CPU, which has {', '.join(names)}")
         candidates = candidates[names.index(name) :]
-    kinds = trial.matrix_types(plan)
+    kinds = selftest.matrix_types(plan)
     for candidate in candidates[:-1]:
-        if candidate.proven or passes_trial(candidate, kinds, plan.attentions()[0].kv_type):
+        if candidate.proven or passes_selftest(candidate, kinds, plan.attentions()[0].kv_type):
             return candidate
         log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
     return candidates[-1]
 
 
-def passes_trial(candidate: InstructionSet, kinds: list[WeightType], kv_type: KvType) -> bool:
-    """A matmul of each type, attention and sampling must match the reference, and steps one another."""
-    plan = trial.plan_for(kinds, kv_type)
-    expected = ReferenceBackend(plan, trial.CAPACITY).forward(trial.last(trial.ROWS))
-    with closing(CpuBackend(plan, trial.CAPACITY, 2, candidate)) as backend:
-        whole = backend.forward(trial.last(trial.ROWS)).copy()
+def passes_selftest(candidate: InstructionSet, kinds: list[WeightType], kv_type: KvType) -> bool:
+    """Checks a matmul of each type, attention and sampling against the reference.
+
+    Smaller batches must also give the same bits as the whole one.
+    """
+    plan = selftest.plan_for(kinds, kv_type)
+    expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last(selftest.ROWS))
+    with closing(CpuBackend(plan, selftest.CAPACITY, 2, candidate)) as backend:
+        logits = backend.forward(selftest.last(selftest.ROWS)).copy()
         return (
-            np.allclose(whole, expected, atol=1e-3)
-            and all(np.array_equal(backend.forward(trial.last(rows)), whole[-rows:]) for rows in _STEPS)
-            and np.allclose(_masses(backend.softmax, whole[0]), _masses(Softmax(), whole[0]), rtol=1e-4)
+            np.allclose(logits, expected, atol=1e-3)
+            and all(
+                np.array_equal(backend.forward(selftest.last(rows)), logits[-rows:]) for rows in _BATCH_SIZES
+            )
+            and np.allclose(_masses(backend.softmax, logits[0]), _masses(Softmax(), logits[0]), rtol=1e-4)
         )
 
 
 def _masses(softmax: Softmax, logits: Floats) -> list[float]:
-    total = softmax.weigh(weights := logits.copy(), float(logits.max()), 1).sum()
+    weights = logits.copy()
+    total = softmax.weigh(weights, float(logits.max()), 1).sum()
     return [float(total), softmax.mass_before(weights, int(logits.argmin()))]

@@ -7,20 +7,22 @@ from functools import partial
 
 import numpy as np
 
+from octavo.model.backends.cpu.alignment import round_up
 from octavo.model.backends.cpu.isa import InstructionSet
-from octavo.model.backends.cpu.panels import PanelLayout, round_up
+from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes, Floats
 
-_PIECE = 1 << 19  # weights converted at a time, so that NumPy's temporaries stay in the cache
+_WEIGHTS_PER_TASK = 1 << 19  # few enough that NumPy's temporaries stay in the cache
 
 
 class Weights:
     """Hands out the arrays at once, and fills the matrices during `loading`."""
 
     def __init__(self, isa: InstructionSet, memory: Allocator) -> None:
-        self._isa, self._memory = isa, memory
+        self._isa = isa
+        self._memory = memory
         self._matrices: dict[tuple[Tensor, ...], Bytes] = {}
         self.arrays: list[Bytes | Floats] = []  # all that it has handed out
         self._pending: list[Callable[[], None]] = []
@@ -32,25 +34,29 @@ class Weights:
         return round_up(tensor.rows, self.layout(tensor).group_rows)
 
     def matrix(self, *stack: Tensor) -> Bytes:
-        """[groups, bytes]: tensors of one layout, one below the other, each padded to whole groups."""
+        """Stacks tensors of one layout into [groups, bytes]. Each tensor is padded to whole groups."""
         if stack not in self._matrices:
-            layout, lanes = self.layout(stack[0]), self._isa.lanes
+            layout = self.layout(stack[0])
+            lanes = self._isa.lanes
             rows = sum(map(self.padded_rows, stack))
             panels = self._memory.zeros((rows // lanes, layout.panel_bytes), np.uint8)
             self._matrices[stack] = panels.reshape(rows // layout.group_rows, -1)
             self.arrays.append(panels)
             for tensor in stack:
-                piece = round_up(tensor.rows if tensor.indivisible else 1 + _PIECE // layout.columns, lanes)
-                for start in range(0, tensor.rows, piece):
-                    stop = min(start + piece, tensor.rows)
-                    self._pending.append(
-                        partial(_pack, layout, tensor, start, stop, panels[start // lanes :])
-                    )
+                self._queue_packing(tensor, layout, panels)
                 panels = panels[self.padded_rows(tensor) // lanes :]
         return self._matrices[stack]
 
+    def _queue_packing(self, tensor: Tensor, layout: PanelLayout, panels: Bytes) -> None:
+        lanes = self._isa.lanes
+        rows = tensor.rows if tensor.indivisible else 1 + _WEIGHTS_PER_TASK // layout.columns
+        rows_per_task = round_up(rows, lanes)
+        for start in range(0, tensor.rows, rows_per_task):
+            stop = min(start + rows_per_task, tensor.rows)
+            self._pending.append(partial(_pack, layout, tensor, start, stop, panels[start // lanes :]))
+
     def vectors(self, stack: Sequence[Tensor | None], widths: Sequence[int]) -> Floats:
-        """The vectors end to end, each padded to its width. One that is absent is zeros."""
+        """Lays vectors end to end, each padded to its width. One that is absent is zeros."""
         array = self._memory.zeros((sum(widths),), np.float32)
         for tensor, part in zip(stack, np.split(array, np.cumsum(widths[:-1], dtype=int)), strict=True):
             if tensor is not None:
@@ -63,10 +69,10 @@ class Weights:
         """Fills the matrices on other threads, while the caller does something else."""
         pool = ThreadPoolExecutor(threads)
         try:
-            pieces = [pool.submit(pack) for pack in self._pending]
+            tasks = [pool.submit(pack) for pack in self._pending]
             yield
-            for piece in pieces:
-                piece.result()
+            for task in tasks:
+                task.result()
         finally:
             pool.shutdown(cancel_futures=True)  # so that an error or Ctrl-C does not wait for the rest
         self._pending.clear()

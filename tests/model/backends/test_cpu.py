@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from octavo.model.backends.cpu import CpuBackend, isa
-from octavo.model.backends.cpu import selftest as trial
+from octavo.model.backends.cpu import CpuBackend, isa, selftest
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
@@ -34,7 +33,9 @@ def test_packed_weights_are_hardly_larger_than_stored(instruction_set, kind):
 def test_softmax_for_sampling(target, width):
     logits = np.round(normal("logits", width) * 4).astype(np.float32)  # with ties
     logits[2] = -np.inf
-    expected, ours, peak = logits.copy(), CompiledSoftmax(width, target), logits.max().item()
+    expected = logits.copy()
+    ours = CompiledSoftmax(width, target)
+    peak = logits.max().item()
     assert ours.weigh(logits, peak, 0.7) == pytest.approx(Softmax().weigh(expected, peak, 0.7), rel=1e-5)
     assert logits == pytest.approx(expected, rel=1e-5, abs=0)
     for token in range(width):
@@ -44,24 +45,24 @@ def test_softmax_for_sampling(target, width):
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS, ids=lambda each: each.name)
-def test_the_trial_passes_good_kernels(instruction_set):
-    assert trial.passes_trial(
+def test_the_selftest_passes_good_kernels(instruction_set):
+    assert selftest.passes_selftest(
         instruction_set, [WEIGHT_TYPES[name] for name in ("BF16", "Q8_0", "Q4_K")], "q8"
     )
 
 
 @pytest.mark.parametrize("tokens", [4, 2])
-def test_the_trial_finds_one_faulty_tile(tokens):
-    def dot(steps, largest):
-        sums = portable.dot(steps, largest)
+def test_the_selftest_finds_one_faulty_tile(tokens):
+    def dot(steps, max_weight):
+        sums = portable.dot(steps, max_weight)
         return [[each * int(len(row) != tokens) for each in row] for row in sums]
 
     portable = isa.INSTRUCTION_SETS[-1]
     faulty = replace(portable, tiles={6: 1, 4: 1, 2: 1, 1: 1}, dot=dot)
-    assert not trial.passes_trial(faulty, [WEIGHT_TYPES["Q4_0"]], "f16")
+    assert not selftest.passes_selftest(faulty, [WEIGHT_TYPES["Q4_0"]], "f16")
 
 
-def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, caplog):
+def test_kernels_that_fail_their_selftest_are_not_used(tiny_llama, monkeypatch, caplog):
     portable = isa.INSTRUCTION_SETS[-1]
     faulty = replace(
         portable,
@@ -72,10 +73,10 @@ def test_kernels_that_fail_their_trial_are_not_used(tiny_llama, monkeypatch, cap
     )
     monkeypatch.setattr(isa, "supported", lambda: [faulty, portable])
     plan = load_model(str(tiny_llama)).plan
-    assert trial.choose_instruction_set(plan) is portable
+    assert selftest.choose_instruction_set(plan) is portable
     assert "faulty kernels gave wrong results" in caplog.text
     with pytest.raises(ModelError, match="which has faulty, portable"):
-        trial.choose_instruction_set(plan, "avx2")
+        selftest.choose_instruction_set(plan, "avx2")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")

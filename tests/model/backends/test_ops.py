@@ -18,7 +18,7 @@ from tests.support.backends import INSTRUCTION_SETS, one_sequence
 from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, run, stored, tensor
 from tests.support.tiny import seeded
 
-CPUS = INSTRUCTION_SETS + [NEON] * (NEON not in INSTRUCTION_SETS)
+CPUS = INSTRUCTION_SETS if NEON in INSTRUCTION_SETS else [*INSTRUCTION_SETS, NEON]
 
 
 @pytest.fixture(
@@ -52,7 +52,8 @@ def test_embed_positions_and_add(target):
 @pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
 def test_linear(target, kind):
     """The inputs are exact in int8, so the integer kernels must agree as closely as the float ones."""
-    b, width = PlanBuilder(), 67 if kind.is_float else 2 * kind.block_size
+    b = PlanBuilder()
+    width = 67 if kind.is_float else 2 * kind.block_size
     inputs = seeded("x").randint(-63, 64, (VOCABULARY, width))
     inputs[:3] = [[63], [-63], [0]]
     for column, value in ((0, 127), (1, 126), (4, 0), (5, 0)):  # the largest input, and the largest four
@@ -65,7 +66,8 @@ def test_linear(target, kind):
 
 
 def test_linear_rounds_its_inputs_to_the_nearest_step(target):
-    b, inputs = PlanBuilder(), normal("x", VOCABULARY, 64)
+    b = PlanBuilder()
+    inputs = normal("x", VOCABULARY, 64)
     inputs[:, ::32] = 10  # which sets the step
     b.select_rows(b.linear(b.embed(tensor(inputs)), tensor(np.eye(64) * 127, WEIGHT_TYPES["Q8_0"])))
     compare(b, target, 0.501 / 127)
@@ -74,7 +76,8 @@ def test_linear_rounds_its_inputs_to_the_nearest_step(target):
 @pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q6_K", "IQ4_NL"])
 def test_the_largest_weights_and_inputs_do_not_overflow(target, name):
     """Equal inputs come to 63.25 steps, which are rounded to 63."""
-    b, kind = PlanBuilder(), WEIGHT_TYPES[name]
+    b = PlanBuilder()
+    kind = WEIGHT_TYPES[name]
     raw = np.repeat(np.uint8([0x00, 0x7F, 0x80, 0xFF]), kind.nbytes(256)).reshape(4, -1)
     raw.reshape(-1).view(kind.block)["d"] = 1
     x = b.embed(tensor(np.ones((VOCABULARY, 256)) * np.sign(normal("signs", VOCABULARY, 1))))
@@ -86,10 +89,8 @@ def test_the_largest_weights_and_inputs_do_not_overflow(target, name):
 @pytest.mark.parametrize("centered", [False, True])
 def test_norm(target, width, centered):
     b = PlanBuilder()
-    x, bias = (
-        b.embed(tensor(normal("x", VOCABULARY, width) + 2)),
-        tensor(normal("bias", width)) if centered else None,
-    )
+    x = b.embed(tensor(normal("x", VOCABULARY, width) + 2))
+    bias = tensor(normal("bias", width)) if centered else None
     b.select_rows(b.norm(x, tensor(normal("weight", width)), bias, 0.01, centered=centered))
     compare(b, target)
 
@@ -117,7 +118,9 @@ def test_rotary(target, size, pairs):
 )
 def test_attention(target, size, heads, kv_heads):
     b = PlanBuilder()
-    q, k, v = rows(b, "q", heads * size, 3), rows(b, "k", kv_heads * size), rows(b, "v", kv_heads * size)
+    q = rows(b, "q", heads * size, 3)
+    k = rows(b, "k", kv_heads * size)
+    v = rows(b, "v", kv_heads * size)
     b.select_rows(b.attention(q, k, v, size, size**-0.5))
     compare(b, target)
 
@@ -134,7 +137,9 @@ def test_attention_options(target, options):
 @pytest.mark.parametrize(("kv_type", "size"), [("f32", 35), ("q8", 35), ("q8", 80)])
 def test_attention_over_other_cache_types(target, kv_type, size):
     b = PlanBuilder()
-    q, k, v = rows(b, "q", 4 * size, 3), rows(b, "k", 2 * size), rows(b, "v", 2 * size)
+    q = rows(b, "q", 4 * size, 3)
+    k = rows(b, "k", 2 * size)
+    v = rows(b, "v", 2 * size)
     b.select_rows(b.attention(q, k, v, size, size**-0.5))
     actual = compare(b, target, kv_type=kv_type)
     error = np.abs(actual - run(ReferenceBackend(b.finish(160), CAPACITY))).max()
@@ -152,7 +157,8 @@ def test_norm_of_each_head_and_scale(target):
 @pytest.mark.parametrize(("count", "used", "normalized"), [(2, 2, True), (9, 3, False)])
 def test_experts(target, count, used, normalized):
     """With two of two, each expert has more rows than one job takes. One token's scores are NaN."""
-    b, scores = PlanBuilder(), normal("scores", VOCABULARY, count)
+    b = PlanBuilder()
+    scores = normal("scores", VOCABULARY, count)
     scores[4] = np.nan
     shapes = [("F32", 45, 19), ("F16", 45, 19), ("F32", 19, 45)]
     weights = [
@@ -167,15 +173,18 @@ def test_experts(target, count, used, normalized):
 
 def test_the_cache_rounds_to_float16_as_numpy_does(target):
     """With equal values at every position, attention returns them as they were stored."""
-    b, values = PlanBuilder(), np.r_[normal("v", 58), 1 + 2.0**-11, 1 + 3 * 2.0**-11, 0, 3e-8, 5e-6, -6e-5]
-    zeros, v = rows(b, "zero", 64, 0), b.embed(tensor(np.tile(values, (VOCABULARY, 1))))
+    b = PlanBuilder()
+    values = np.r_[normal("v", 58), 1 + 2.0**-11, 1 + 3 * 2.0**-11, 0, 3e-8, 5e-6, -6e-5]
+    zeros = rows(b, "zero", 64, 0)
+    v = b.embed(tensor(np.tile(values, (VOCABULARY, 1))))
     b.select_rows(b.attention(zeros, zeros, v, 64, 1.0))
     assert np.array_equal(compare(b, target)[0], values.astype(np.float32).astype(np.float16))
 
 
 @pytest.mark.parametrize(("kv_type", "fault"), [("f16", 70000), ("f32", np.nan), ("q8", np.inf)])
 def test_a_faulty_value_does_not_reach_earlier_tokens(target, kv_type, fault):
-    b, values = PlanBuilder(), normal("v", 160, 32)
+    b = PlanBuilder()
+    values = normal("v", 160, 32)
     values[20, 7] = fault
     b.select_rows(
         b.attention(
@@ -187,8 +196,10 @@ def test_a_faulty_value_does_not_reach_earlier_tokens(target, kv_type, fault):
 
 
 def test_a_numeric_fault_shows_in_its_own_rows_only(target):
-    b, inputs = PlanBuilder(), normal("x", VOCABULARY, 64)
-    inputs[5, 40], inputs[6, 3] = np.nan, np.inf
+    b = PlanBuilder()
+    inputs = normal("x", VOCABULARY, 64)
+    inputs[5, 40] = np.nan
+    inputs[6, 3] = np.inf
     x = b.linear(b.embed(tensor(inputs)), tensor(normal("w", 32, 64), WEIGHT_TYPES["Q4_0"]))
     b.select_rows(b.activation("silu", x))
     faulty = ~np.isfinite(compare(b, target, 0.02)).all(axis=1)
@@ -203,7 +214,8 @@ def test_keys_split_among_threads_give_the_same_bits(target, kv_type, window):
     b.select_rows(
         b.attention(rows(b, "q", 96, 3), rows(b, "k", 32), rows(b, "v", 32), 32, 0.2, window=window)
     )
-    plan, tokens = b.finish(400).with_kv_type(kv_type), seeded("tokens").randint(0, VOCABULARY, 400).tolist()
+    plan = b.finish(400).with_kv_type(kv_type)
+    tokens = seeded("tokens").randint(0, VOCABULARY, 400).tolist()
     with closing(CpuBackend(plan, one_sequence(400), 3, target, ops.GuardedMemory())) as backend:
         expected = backend.forward([Chunk(tokens, 0, range(25), 400)]).copy()
         for start, stop in [(128, 129), (254, 259), (323, 331), (399, 400)]:

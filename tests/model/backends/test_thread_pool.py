@@ -1,42 +1,42 @@
-"""The hand-over between the thread that leads a step and those that help it."""
+"""The hand-over between the thread that leads a step and the workers of its pool."""
 
 import queue
 import threading
 from contextlib import closing
 
 from octavo.model.backends.cpu import CpuBackend
-from octavo.model.backends.cpu.runtime.thread_pool import Helpers
+from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 from octavo.model.plan.builder import PlanBuilder
 from tests.support.ops import CAPACITY, rows
 
 
-def test_a_wake_up_that_comes_as_a_helper_gives_up_waiting_is_not_lost():
+def test_a_wake_up_that_comes_as_a_worker_gives_up_waiting_is_not_lost():
     calls = queue.SimpleQueue()
     may_return = threading.Event()
 
-    def assist(thread):
+    def worker_loop(thread):
         calls.put(thread)
         may_return.wait(60)
 
-    with closing(Helpers(1, assist)) as helpers:
-        helpers.wake()
+    with closing(ThreadPool(1, worker_loop)) as pool:
+        pool.wake()
         assert calls.get(timeout=60) == 1
-        helpers.wake()  # the next step begins after the helper last looked, and before it has returned
+        pool.wake()  # the next step begins after the worker last looked, and before it has returned
         may_return.set()
         assert calls.get(timeout=10) == 1
 
 
-def test_a_helper_waits_for_a_leader_that_is_held_up_after_waking_it():
+def test_a_worker_waits_for_a_leader_that_is_held_up_after_waking_it():
     builder = PlanBuilder()
     builder.select_rows(rows(builder, "x", 32))
     with closing(CpuBackend(builder.finish(CAPACITY.context), CAPACITY, 2)) as backend:
         executable = backend._executable
-        helper = threading.Thread(target=executable.assist, args=(1,))
+        worker = threading.Thread(target=executable.worker_loop, args=(1,))
 
         def wake_and_stall():
-            helper.start()
-            helper.join(0.3)  # it gives up after some milliseconds unless it knows of a step
-            assert helper.is_alive()
+            worker.start()
+            worker.join(0.3)  # it gives up after some milliseconds unless it knows of a step
+            assert worker.is_alive()
 
         executable.run(wake_and_stall)
-        helper.join()
+        worker.join()

@@ -17,7 +17,7 @@ def _multiply_unsigned(weights: Value, inputs: Value) -> Value:
 
 
 def _multiply_signed(weights: Value, inputs: Value) -> Value:
-    """The instruction wants unsigned weights, so their signs move to the inputs."""
+    """Multiplies by signed weights. The instruction wants unsigned ones, so the signs move to the inputs."""
 
     def times_sign(value: Value) -> Value:
         return value.f.intrinsic("llvm.x86.avx2.psign.b", vector(I8, 32), value.view(I8), weights.view(I8))
@@ -29,9 +29,9 @@ def _widen(pairs: Value) -> Value:
     return pairs.f.intrinsic("llvm.x86.avx2.pmadd.wd", vector(I32, 8), pairs, pairs.like(1))
 
 
-def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
-    multiply = _multiply_signed if largest == SIGNED else _multiply_unsigned
-    return dot_by_pairs(steps, largest, multiply, _widen, lambda a, b: native.pin(a + b, "x"))
+def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
+    multiply = _multiply_signed if max_weight == SIGNED else _multiply_unsigned
+    return dot_by_pairs(steps, max_weight, multiply, _widen, lambda a, b: native.pin(a + b, "x"))
 
 
 AVX2 = InstructionSet(

@@ -13,25 +13,30 @@ from octavo.model.backends.cpu.llvm.emit import Value
 from octavo.model.backends.cpu.llvm.ir import I8, I16, I32, vector
 
 
-def _multiply(weights: Value, inputs: Value) -> Value:
+def _multiply_unsigned(weights: Value, inputs: Value) -> Value:
     return weights.f.intrinsic(
         "llvm.x86.avx512.pmaddubs.w.512", vector(I16, 32), weights.view(I8), inputs.view(I8)
     )
 
 
 def _multiply_signed(weights: Value, inputs: Value) -> Value:
-    """The instruction wants unsigned weights, so their signs move to the inputs."""
-    weights, inputs = weights.view(I8), inputs.view(I8)
-    return _multiply(*((value.like(0) - value).where(weights < 0, value) for value in (weights, inputs)))
+    """Multiplies by signed weights. The instruction wants unsigned ones, so the signs move to the inputs."""
+    weights = weights.view(I8)
+    inputs = inputs.view(I8)
+
+    def times_sign(value: Value) -> Value:
+        return (value.like(0) - value).where(weights < 0, value)
+
+    return _multiply_unsigned(times_sign(weights), times_sign(inputs))
 
 
 def _widen(pairs: Value) -> Value:
     return pairs.f.intrinsic("llvm.x86.avx512.pmaddw.d.512", vector(I32, 16), pairs, pairs.like(1))
 
 
-def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
-    multiply = _multiply_signed if largest == SIGNED else _multiply
-    return dot_by_pairs(steps, largest, multiply, _widen, lambda a, b: native.pin(a + b, "v"))
+def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
+    multiply = _multiply_signed if max_weight == SIGNED else _multiply_unsigned
+    return dot_by_pairs(steps, max_weight, multiply, _widen, lambda a, b: native.pin(a + b, "v"))
 
 
 AVX512 = InstructionSet(

@@ -17,11 +17,11 @@ def to_half(value: Value) -> Value:
 
 
 def shuffle_bytes(intrinsic: str, table: list[int], indices: Value) -> Value:
-    """The instruction looks within each 16 bytes of a vector, so each gets a copy of the table."""
+    """Looks bytes up in a table. The instruction works within each 16 bytes, so each gets a copy of it."""
     tables = indices.f.constant(indices.type, table * (indices.lanes // 16))
     return indices.f.intrinsic(intrinsic, indices.type, tables, indices)
 
 
 def pin(value: Value, constraint: str) -> Value:
     """Stops LLVM from reordering a chain of integer operations, which makes it spill registers."""
-    return value.f.get(value.type, f'call {value.type} asm sideeffect "", "={constraint},0"({value})')
+    return value.f.instruction(value.type, f'call {value.type} asm sideeffect "", "={constraint},0"({value})')

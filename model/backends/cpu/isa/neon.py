@@ -8,16 +8,16 @@ from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, Instruc
 from octavo.model.backends.cpu.llvm.ir import I8
 
 
-def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
+def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
     sums: Grid = []
     for weights, inputs, quad in steps:
         sums = sums or [[panel.like(0) for _ in inputs] for panel in weights]
         for t, source in enumerate(inputs):
             # The instruction can pick a lane itself, so one load serves four steps.
-            four = (source + quad // 4 * 4).load(4).shuffle([quad % 4] * 4).view(I8)
+            input_quad = (source + quad // 4 * 4).load(4).shuffle([quad % 4] * 4).view(I8)
             for p, panel in enumerate(weights):
                 sums[p][t] = panel.f.intrinsic(
-                    "llvm.aarch64.neon.sdot.v4i32.v16i8", panel.type, sums[p][t], panel.view(I8), four
+                    "llvm.aarch64.neon.sdot.v4i32.v16i8", panel.type, sums[p][t], panel.view(I8), input_quad
                 )
     return sums
 

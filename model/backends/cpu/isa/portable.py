@@ -33,12 +33,13 @@ def _to_half(value: Value) -> Value:
 
 
 def _halves(value: Value, bits: int) -> tuple[Value, Value]:
-    """The signed low and high half of each lane."""
+    """Splits each lane into its low and its high half, both signed."""
     return (value << bits).signed_shift(bits), value.signed_shift(bits)
 
 
 def _multiply(weights: Value, inputs: Value) -> Value:
-    (w0, w1), (x0, x1) = _halves(weights.view(I16), 8), _halves(inputs.view(I16), 8)
+    w0, w1 = _halves(weights.view(I16), 8)
+    x0, x1 = _halves(inputs.view(I16), 8)
     return w0 * x0 + w1 * x1
 
 
@@ -47,12 +48,12 @@ def _widen(pairs: Value) -> Value:
     return low + high
 
 
-def _dot(steps: Iterable[DotStep], largest: int) -> Grid:
-    return dot_by_pairs(steps, largest, _multiply, _widen, Value.__add__)
+def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
+    return dot_by_pairs(steps, max_weight, _multiply, _widen, Value.__add__)
 
 
 def _look_up(table: list[int], indices: Value) -> Value:
-    """Each bit of the index halves the candidates."""
+    """Looks bytes up with selects alone. Each bit of the index halves the candidates."""
     candidates = [indices.like(entry) for entry in table]
     for bit in (1, 2, 4, 8):
         is_clear = (indices & bit).equals(0)

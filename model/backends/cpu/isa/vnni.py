@@ -8,15 +8,17 @@ from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
 
 
-def dot_by_quads(steps: Iterable[DotStep], largest: int) -> Grid:
+def dot_by_quads(steps: Iterable[DotStep], max_weight: int) -> Grid:
+    """Sums with VNNI's `vpdpbusd`, which multiplies unsigned weights by signed inputs."""
     sums: Grid = []
     for weights, inputs, quad in steps:
-        sums, lanes = sums or [[panel.like(0) for _ in inputs] for panel in weights], weights[0].lanes
+        sums = sums or [[panel.like(0) for _ in inputs] for panel in weights]
+        lanes = weights[0].lanes
         for t, source in enumerate(inputs):
-            four = (source + quad).broadcast(lanes)
+            input_quad = (source + quad).broadcast(lanes)
             for p, panel in enumerate(weights):
                 total = panel.f.intrinsic(
-                    f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", panel.type, sums[p][t], panel, four
+                    f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", panel.type, sums[p][t], panel, input_quad
                 )
                 sums[p][t] = native.pin(total, "v" if lanes == 16 else "x")
     return sums

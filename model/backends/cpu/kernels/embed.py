@@ -1,27 +1,35 @@
-"""Reads one row out of a packed matrix, so that an embedding tied to the output head is stored once."""
+"""The embedding lookup. It reads a packed matrix, so that a table tied to the output head is stored once."""
 
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.kernels import unpack
-from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.kernels.kernel import ByteArray, F32Array, I32Array, Kernel
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I32
 from octavo.model.backends.cpu.panels import PanelLayout
 
 
-def embed(k: Kernel, layout: PanelLayout) -> None:
-    outs, table, indices = k.arguments(F32, I8, I32)
+def embed(k: Kernel, out: F32Array, table: ByteArray, indices: I32Array, *, layout: PanelLayout) -> None:
+    """Dequantizes one row of a table: out[row] = table[indices[row]].
+
+    Shapes: out [rows, columns]; table [groups, bytes], in panels; indices [rows].
+    Job: one row.
+    Loops: blocks, steps of 32 columns, sub-blocks, quads. For float weights, just the columns.
+    """
     index = indices[k.job]
-    panel, lane = table + index // k.lanes * layout.panel_bytes, index % k.lanes
-    out = outs.row(k.job)
+    panel = table + index // k.lanes * layout.panel_bytes
+    lane = index % k.lanes
+    out_row = out.row(k.job)
     if layout.type.is_float:
         with k.loop(0, layout.columns) as column:
-            (out + column).store(unpack.floats(unpack.Block(layout, panel, column)).lane(lane))
+            (out_row + column).store(unpack.float_column(unpack.Block(layout, panel, column)).lane(lane))
         return
     with k.loop(0, layout.blocks) as number:
-        block, target = unpack.Block(layout, panel, number), out + number * layout.type.block_size
-        for part in range(layout.type.block_size // 32):
-            for run in unpack.integers(block, part):
-                scale = run.scale().lane(lane).splat(4)
-                offset = run.offset().lane(lane).splat(4) if run.offset else 0.0
-                for at, quad in run.quads:
-                    integers = quad.lane(lane).view(I8).to(I32, signed=run.largest == SIGNED)
-                    (target + (part * 32 + at)).store((integers - run.zero).to(F32) * scale + offset)
+        block = unpack.Block(layout, panel, number)
+        target = out_row + number * layout.type.block_size
+        for step in range(layout.type.block_size // 32):
+            for sub_block in unpack.sub_blocks(block, step):
+                scale = sub_block.scale().lane(lane).splat(4)
+                offset = sub_block.offset().lane(lane).splat(4) if sub_block.offset else 0.0
+                for at, quad in sub_block.quads:
+                    integers = quad.lane(lane).view(I8).to(I32, signed=sub_block.max_weight == SIGNED)
+                    values = (integers - sub_block.zero_point).to(F32) * scale + offset
+                    (target + (step * 32 + at)).store(values)

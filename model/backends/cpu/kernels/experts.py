@@ -1,71 +1,127 @@
-"""Sends each row to its experts, and brings their outputs back. A route is one row for one expert."""
+"""The routing of a mixture of experts (MoE): sends each row to its experts, and brings their outputs back.
+
+A route is one token for one of its experts. `matmul.expert_matmul` does the experts' own work.
+"""
 
 import math
 
-from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.kernels.kernel import F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.kernels.matmul import JOB_TOKENS
-from octavo.model.backends.cpu.llvm.emit import Variable
+from octavo.model.backends.cpu.llvm.emit import Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32, I64
 
 
-def route(k: Kernel, experts: int, used: int, normalized: bool) -> None:
-    """A job is one row. Whatever its scores are, even NaN, the experts that it chooses exist."""
-    chosen, shares, scores = (array.row(k.job) for array in k.arguments(I32, F32, F32))
-    left = k.scratch(F32, experts)
-    with k.loop(0, experts) as expert:
-        (left + expert).store(scores[expert])
-    with k.loop(0, used) as rank:
-        best = Variable(k.index(0))
-        with k.loop(1, experts) as expert:
-            best.set(expert.where(left[expert] > left[best.get()], best.get()))
-        (chosen + rank).store(best.get().to(I32))
-        (left + best.get()).store(k.constant(F32, -math.inf))
+def route(
+    k: Kernel,
+    topk_ids: I32Array,
+    topk_weights: F32Array,
+    router_logits: F32Array,
+    *,
+    num_experts: int,
+    top_k: int,
+    renormalize: bool,
+) -> None:
+    """Picks each token's top k experts, and weights them by a softmax: over those if `renormalize`, else all.
 
-    peak, total = (scores + chosen[0]).broadcast(k.lanes), Variable(k.floats(0))
-    with k.loop(0, used if normalized else experts) as i:
-        total.set(total.get() + k.exp((scores + (chosen[i] if normalized else i)).broadcast(k.lanes) - peak))
-    with k.loop(0, used) as rank:
-        (shares + rank).store((k.exp((scores + chosen[rank]).broadcast(k.lanes) - peak) / total.get()).lane())
+    Shapes: topk_ids and topk_weights [tokens, top_k]; router_logits [tokens, num_experts].
+    Job: one token.
+    Loops: the k choices, and the experts for each; then a pass for the denominator and one for the weights.
 
-
-def sort(k: Kernel, experts: int, used: int) -> None:
-    """One job, a counting sort of the routes by expert.
-
-    It writes each row's `places` in that order, each place's source row, and the tasks of `expert_matmul`.
+    Whatever the logits are, even NaN, the experts that it picks exist.
     """
-    places, chosen, sources, tasks, rows, route_count, task_count = k.arguments(*[I32] * 4, *[I64] * 3)
-    cursors = k.scratch(I64, experts)  # first a count of each expert's routes, then its next free place
-    with k.loop(0, experts) as expert:
+    ids = topk_ids.row(k.job)
+    weights = topk_weights.row(k.job)
+    logits = router_logits.row(k.job)
+    remaining = k.scratch(F32, num_experts)  # the logits, with -inf for each expert that is taken
+    with k.loop(0, num_experts) as expert:
+        (remaining + expert).store(logits[expert])
+    with k.loop(0, top_k) as choice:
+        best = Variable(k.index(0))
+        with k.loop(1, num_experts) as expert:
+            best.set(expert.where(remaining[expert] > remaining[best.get()], best.get()))
+        (ids + choice).store(best.get().to(I32))
+        (remaining + best.get()).store(k.constant(F32, -math.inf))
+
+    max_logit = (logits + ids[0]).broadcast(k.lanes)
+
+    def exp_logit(expert: Value) -> Value:
+        return k.exp((logits + expert).broadcast(k.lanes) - max_logit)
+
+    total = Variable(k.floats(0))
+    with k.loop(0, top_k if renormalize else num_experts) as i:
+        total.set(total.get() + exp_logit(ids[i] if renormalize else i))
+    with k.loop(0, top_k) as choice:
+        (weights + choice).store((exp_logit(ids[choice]) / total.get()).lane())
+
+
+def sort(
+    k: Kernel,
+    sorted_rows: I32Array,
+    topk_ids: I32Array,
+    source_rows: I32Array,
+    tasks: I32Array,
+    num_tokens: I64Array,
+    num_routes: I64Array,
+    num_tasks: I64Array,
+    *,
+    num_experts: int,
+    top_k: int,
+) -> None:
+    """Sorts the routes by expert with a counting sort, and cuts them into the tasks of `expert_matmul`.
+
+    Shapes: it reads topk_ids [tokens, top_k] and num_tokens [1]. It writes sorted_rows [tokens, top_k],
+        where each route went; source_rows [routes], the token that each came from; tasks [tasks, 3];
+        and num_routes and num_tasks [1].
+    Job: there is only one.
+    Loops: tokens and choices, to count; experts and their tasks; tokens and choices, to place.
+    """
+    cursors = k.scratch(I64, num_experts)  # first a count of each expert's routes, then its next free row
+    with k.loop(0, num_experts) as expert:
         (cursors + expert).store(k.index(0))
-    with k.loop(0, rows[0]) as row, k.loop(0, used) as rank:
-        cursor = cursors + chosen.row(row)[rank]
+    with k.loop(0, num_tokens[0]) as token, k.loop(0, top_k) as choice:
+        cursor = cursors + topk_ids.row(token)[choice]
         cursor.store(cursor[0] + 1)
 
-    start, made = Variable(k.index(0)), Variable(k.index(0))
-    with k.loop(0, experts) as expert:
+    start = Variable(k.index(0))
+    task = Variable(k.index(0))
+    with k.loop(0, num_experts) as expert:
         end = start.get() + cursors[expert]
         (cursors + expert).store(start.get())
         with k.loop(start.get(), end, JOB_TOKENS) as first:
             for word, value in enumerate((expert, first, end.min(first + JOB_TOKENS))):
-                (tasks.row(made.get()) + word).store(value.to(I32))
-            made.set(made.get() + 1)
+                (tasks.row(task.get()) + word).store(value.to(I32))
+            task.set(task.get() + 1)
         start.set(end)
-    route_count.store(start.get())
-    task_count.store(made.get())
+    num_routes.store(start.get())
+    num_tasks.store(task.get())
 
-    with k.loop(0, rows[0]) as row, k.loop(0, used) as rank:
-        cursor = cursors + chosen.row(row)[rank]
-        (places.row(row) + rank).store(cursor[0].to(I32))
-        (sources + cursor[0]).store(row.to(I32))
+    with k.loop(0, num_tokens[0]) as token, k.loop(0, top_k) as choice:
+        cursor = cursors + topk_ids.row(token)[choice]
+        (sorted_rows.row(token) + choice).store(cursor[0].to(I32))
+        (source_rows + cursor[0]).store(token.to(I32))
         cursor.store(cursor[0] + 1)
 
 
-def combine(k: Kernel, width: int, used: int) -> None:
-    """A job is one row. It sums in the order of its own ranking, which no other row can change."""
-    outs, outputs, shares, places = k.arguments(F32, F32, F32, I32)
-    for at, n in k.vectors(width):
+def combine(
+    k: Kernel,
+    out: F32Array,
+    expert_outputs: F32Array,
+    topk_weights: F32Array,
+    sorted_rows: I32Array,
+    *,
+    width: int,
+    top_k: int,
+) -> None:
+    """Computes the weighted sum of each token's experts' outputs.
+
+    Shapes: out [tokens, width]; expert_outputs [routes, width]; topk_weights and sorted_rows [tokens, top_k].
+    Job: one token.
+    Loops: vectors, then the k choices in the token's own ranking, which no other token can change.
+    """
+    for at, count in k.vectors(width):
         total = Variable(k.floats(0))
-        with k.loop(0, used) as rank:
-            output = k.load(outputs.row(places.row(k.job)[rank]) + at, n)
-            total.set(k.multiply_add(output, (shares.row(k.job) + rank).broadcast(k.lanes), total.get()))
-        k.store(outs.row(k.job) + at, total.get(), n)
+        with k.loop(0, top_k) as choice:
+            output = k.load(expert_outputs.row(sorted_rows.row(k.job)[choice]) + at, count)
+            weight = (topk_weights.row(k.job) + choice).broadcast(k.lanes)
+            total.set(k.multiply_add(output, weight, total.get()))
+        k.store(out.row(k.job) + at, total.get(), count)

@@ -1,69 +1,112 @@
-"""out = x @ weights.T + bias. This file cuts it into jobs, slabs and tiles; `tiles` does the arithmetic."""
+"""Matrix multiplication (GEMM and GEMV). This file cuts it into jobs, slabs and tiles; `tiles` does the sums.
+
+A panel is as many rows of the weights as a vector has lanes, and a group is a few panels (see `panels.py`).
+A slab is as many columns of a group as fit the L1 cache once unpacked. A tile is the panels and tokens whose
+sums are held in registers together.
+"""
 
 from collections.abc import Iterator
 
-from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
+from octavo.model.backends.cpu.kernels.kernel import Array, ByteArray, F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.kernels.tiles import FloatTiles, IntegerTiles, Tile
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
-from octavo.model.backends.cpu.llvm.ir import F32, I8, I32, I64
+from octavo.model.backends.cpu.llvm.ir import F32
 from octavo.model.backends.cpu.panels import PanelLayout
 
-JOB_TOKENS = (
-    144  # whole tiles of any size, and few enough that their inputs stay in L2 while the weights stream past
-)
+# Whole tiles of any size, and few enough that their inputs stay in L2 while the weights stream past.
+JOB_TOKENS = 144
 
 
-def matmul(k: Kernel, layout: PanelLayout, biased: bool) -> None:
-    """A job is one group of panels for up to JOB_TOKENS rows. Consecutive jobs take consecutive groups."""
-    out, x, groups, row_count, *bias = k.arguments(F32, F32, I8, I64, *[F32] * biased)
-    group, first_row = k.job % groups.length, k.job // groups.length * JOB_TOKENS
-    end_row, first_column = row_count[0].min(first_row + JOB_TOKENS), group * layout.group_rows
-    _multiply(k, layout, groups.row(group), x, out, (first_row, end_row), first_column, *bias)
+def matmul(
+    k: Kernel,
+    out: F32Array,
+    x: F32Array,
+    weights: ByteArray,
+    num_rows: I64Array,
+    bias: F32Array | None,
+    *,
+    layout: PanelLayout,
+) -> None:
+    """Computes out = x @ weights.T + bias.
+
+    Shapes: out [rows, groups * group_rows]; x [rows, columns], or the records that `quantize` made of it if
+        the weights are quantized; weights [groups, bytes]; num_rows [1]; bias [groups * group_rows].
+    Job: one group for up to JOB_TOKENS rows. Consecutive jobs take consecutive groups.
+    Loops: slabs, tiles of tokens, tiles of panels, columns. With few rows there are no slabs.
+    """
+    group = k.job % weights.length
+    first_row = k.job // weights.length * JOB_TOKENS
+    end_row = num_rows[0].min(first_row + JOB_TOKENS)
+    first_column = group * layout.group_rows
+    _multiply_group(k, layout, weights.row(group), x, out, first_row, end_row, first_column, bias)
 
 
-def expert_matmul(k: Kernel, layout: PanelLayout, groups_each: int) -> None:
-    """A job is one group of panels for one task: an expert, and the first and the end of some of its rows."""
-    out, x, groups, tasks = k.arguments(F32, F32, I8, I32)
-    task, group = tasks.row(k.job // groups_each), k.job % groups_each
-    weights = groups.row(task[0] * groups_each + group)
-    _multiply(k, layout, weights, x, out, (task[1], task[2]), group * layout.group_rows)
+def expert_matmul(
+    k: Kernel,
+    out: F32Array,
+    x: F32Array,
+    weights: ByteArray,
+    tasks: I32Array,
+    *,
+    layout: PanelLayout,
+    groups_per_expert: int,
+) -> None:
+    """Multiplies each expert's rows by that expert's weights: a grouped GEMM.
+
+    Shapes: out [routes, groups_per_expert * group_rows]; x [routes, ...] as for `matmul`, sorted by expert;
+        weights [experts * groups_per_expert, bytes]; tasks [tasks, 3], as (expert, first row, end row).
+    Job: one group for one task.
+    Loops: as in `matmul`.
+    """
+    task = tasks.row(k.job // groups_per_expert)
+    group = k.job % groups_per_expert
+    panels = weights.row(task[0] * groups_per_expert + group)
+    _multiply_group(k, layout, panels, x, out, task[1], task[2], group * layout.group_rows, bias=None)
 
 
-def _multiply(
+def _multiply_group(
     k: Kernel,
     layout: PanelLayout,
     group: Pointer,
     x: Array,
     out: Array,
-    rows: tuple[Value, Value],
+    first_row: Value,
+    end_row: Value,
     first_column: Value,
-    bias: Array | None = None,
+    bias: Array | None,
 ) -> None:
-    """A few rows read the weights as they lie. More share the work of unpacking them, a slab at a time."""
-    tiles = (FloatTiles if layout.type.is_float else IntegerTiles)(k, layout, group)
-    first_row, count, width = rows[0], rows[1] - rows[0], layout.group_rows
-    totals = k.scratch(F32, JOB_TOKENS * width)  # [rows, panels, lanes]
-    with k.loop(0, count * width, k.lanes) as at:
-        (totals + at).store(k.floats(0))
+    """Multiplies some rows of `x` by one group of panels.
 
-    def cover(heights: dict[int, int]) -> Iterator[Tile]:
-        for row, tokens in k.tiles(0, count, list(heights)):
+    A few rows read the packed weights directly. More share the work of unpacking them, a slab at a time.
+    """
+    tiles = FloatTiles(k, layout, group) if layout.type.is_float else IntegerTiles(k, layout, group)
+    num_rows = end_row - first_row
+    width = layout.group_rows
+    accumulators = k.scratch(F32, JOB_TOKENS * width)  # [rows, panels, lanes]
+    with k.loop(0, num_rows * width, k.lanes) as at:
+        (accumulators + at).store(k.floats(0))
+
+    def each_tile(sizes: dict[int, int]) -> Iterator[Tile]:
+        """Emits the loops that cover the job with tiles of these sizes, {tokens: panels}."""
+        for row, tokens in k.tiles(0, num_rows, list(sizes)):
             inputs = [x.row(first_row + row + t) for t in range(tokens)]
-            with k.loop(0, k.isa.group_panels, heights[tokens]) as panel:
-                yield Tile(panel, heights[tokens], inputs, totals + row * width + panel * k.lanes)
+            with k.loop(0, k.isa.group_panels, sizes[tokens]) as panel:
+                yield Tile(panel, sizes[tokens], inputs, accumulators + row * width + panel * k.lanes)
 
-    if few := 2 * max(tiles.direct_heights, default=0):
-        with k.when(count <= few):
-            for tile in cover(tiles.direct_heights):
-                tiles.add_directly(tile)
-    with k.when(count > few), k.loop(0, tiles.steps, tiles.slab_steps) as start:
+    max_direct_rows = 2 * max(tiles.direct_sizes, default=0)
+    if max_direct_rows:
+        with k.if_(num_rows <= max_direct_rows):
+            for tile in each_tile(tiles.direct_sizes):
+                tiles.accumulate_direct(tile)
+    with k.if_(num_rows > max_direct_rows), k.loop(0, tiles.steps, tiles.slab_steps) as start:
         stop = (start + tiles.slab_steps).min(tiles.steps)
         tiles.unpack_slab(start, stop)
-        for tile in cover(tiles.slab_heights):
-            tiles.add_slab(tile, start, stop)
+        for tile in each_tile(tiles.slab_sizes):
+            tiles.accumulate_slab(tile, start, stop)
 
-    with k.loop(0, count) as row:
+    with k.loop(0, num_rows) as row:
         for column in range(0, width, k.lanes):
-            value = (totals + row * width + column).load(k.lanes)
-            value = value + (bias + first_column + column).load(k.lanes) if bias else value
+            value = (accumulators + row * width + column).load(k.lanes)
+            if bias:
+                value += (bias + first_column + column).load(k.lanes)
             (out.row(first_row + row) + first_column + column).store(value)

@@ -1,66 +1,115 @@
-"""Kernels whose job is one row. Neighbours in the plan run back to back, while the row is in the cache."""
+"""Kernels whose job is one row: norms, RoPE, activations and the like.
+
+Neighbours in the plan run back to back, while the row is in the cache.
+"""
 
 import math
 
-from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.kernels.kernel import F32Array, I32Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
-from octavo.model.backends.cpu.llvm.ir import F32, I32
 from octavo.model.plan.ops import Nonlinearity
 
 
-def add(k: Kernel, width: int) -> None:
-    out, x, y = (array.row(k.job) for array in k.arguments(F32, F32, F32))
-    for at, n in k.vectors(width):
-        k.store(out + at, k.load(x + at, n) + k.load(y + at, n), n)
+def add(k: Kernel, out: F32Array, x: F32Array, y: F32Array, *, width: int) -> None:
+    """Computes out = x + y.
+
+    Shapes: out, x and y [rows, width].
+    Job: one row.
+    Loops: vectors.
+    """
+    out_row = out.row(k.job)
+    x_row = x.row(k.job)
+    y_row = y.row(k.job)
+    for at, count in k.vectors(width):
+        k.store(out_row + at, k.load(x_row + at, count) + k.load(y_row + at, count), count)
 
 
-def select_rows(k: Kernel, width: int) -> None:
-    outs, xs, chosen = k.arguments(F32, F32, I32)
-    out, x = outs.row(k.job), xs.row(chosen[k.job])
-    for at, n in k.vectors(width):
-        k.store(out + at, k.load(x + at, n), n)
+def select_rows(k: Kernel, out: F32Array, x: F32Array, indices: I32Array, *, width: int) -> None:
+    """Copies chosen rows: out[row] = x[indices[row]].
+
+    Shapes: out [rows, width]; x [any number of rows, width]; indices [rows].
+    Job: one row of out.
+    Loops: vectors.
+    """
+    out_row = out.row(k.job)
+    x_row = x.row(indices[k.job])
+    for at, count in k.vectors(width):
+        k.store(out_row + at, k.load(x_row + at, count), count)
 
 
-def scale(k: Kernel, width: int, factor: float) -> None:
-    out, x = (array.row(k.job) for array in k.arguments(F32, F32))
-    for at, n in k.vectors(width):
-        k.store(out + at, k.load(x + at, n) * factor, n)
+def scale(k: Kernel, out: F32Array, x: F32Array, *, width: int, factor: float) -> None:
+    """Computes out = x * factor.
+
+    Shapes: out and x [rows, width].
+    Job: one row.
+    Loops: vectors.
+    """
+    out_row = out.row(k.job)
+    x_row = x.row(k.job)
+    for at, count in k.vectors(width):
+        k.store(out_row + at, k.load(x_row + at, count) * factor, count)
 
 
-def norm(k: Kernel, row_width: int, width: int, eps: float, centered: bool) -> None:
-    outs, xs, affine = k.arguments(F32, F32, F32)  # affine: the weight, then the bias
-    with k.loop(0, row_width, width) as start:
-        _norm(k, outs.row(k.job) + start, xs.row(k.job) + start, affine, width, eps, centered)
+def norm(
+    k: Kernel,
+    out: F32Array,
+    x: F32Array,
+    affine: F32Array,
+    *,
+    width: int,
+    size: int,
+    eps: float,
+    centered: bool,
+) -> None:
+    """Applies RMSNorm, or LayerNorm if `centered`, to each `size` columns: the whole row, or one head.
+
+    Shapes: out and x [rows, width]; affine [2 * size], the weight and then the bias.
+    Job: one row.
+    Loops: heads, then a pass over the vectors for each of the mean, the variance and the output.
+    """
+    with k.loop(0, width, size) as start:
+        _normalize(k, out.row(k.job) + start, x.row(k.job) + start, affine, size, eps, centered)
 
 
-def _norm(
-    k: Kernel, out: Pointer, x: Pointer, affine: Pointer, width: int, eps: float, centered: bool
+def _normalize(
+    k: Kernel, out: Pointer, x: Pointer, affine: Pointer, size: int, eps: float, centered: bool
 ) -> None:
     if centered:
         total = Variable(k.floats(0))
-        for at, n in k.vectors(width):
-            total.set(total.get() + k.load(x + at, n))
-        mean = total.get().sum() / width
+        for at, count in k.vectors(size):
+            total.set(total.get() + k.load(x + at, count))
+        mean = total.get().sum() / size
 
-    def deviation(at: Value, n: int) -> Value:
-        value = k.load(x + at, n)
-        return (value - mean).resized(n).resized(k.lanes) if centered else value  # spare lanes stay zero
+    def deviation(at: Value, count: int) -> Value:
+        value = k.load(x + at, count)
+        return (value - mean).resized(count).resized(k.lanes) if centered else value  # spare lanes stay zero
 
     squares = Variable(k.floats(0))
-    for at, n in k.vectors(width):
-        value = deviation(at, n)
+    for at, count in k.vectors(size):
+        value = deviation(at, count)
         squares.set(k.multiply_add(value, value, squares.get()))
-    factor = k.floats(1) / k.sqrt(squares.get().sum() / width + eps)
-    for at, n in k.vectors(width):
-        weight, bias = k.load(affine + at, n), k.load(affine + width + at, n)
-        k.store(out + at, k.multiply_add(deviation(at, n) * factor, weight, bias), n)
+    factor = k.floats(1) / k.sqrt(squares.get().sum() / size + eps)
+    for at, count in k.vectors(size):
+        weight = k.load(affine + at, count)
+        bias = k.load(affine + size + at, count)
+        k.store(out + at, k.multiply_add(deviation(at, count) * factor, weight, bias), count)
 
 
-def activation(k: Kernel, width: int, function: Nonlinearity, gated: bool) -> None:
-    out, x, *up = (array.row(k.job) for array in k.arguments(*[F32] * (3 if gated else 2)))
-    for at, n in k.vectors(width):
-        value = _activate(k, function, k.load(x + at, n))
-        k.store(out + at, value * k.load(up[0] + at, n) if gated else value, n)
+def activation(
+    k: Kernel, out: F32Array, x: F32Array, up: F32Array | None, *, width: int, function: Nonlinearity
+) -> None:
+    """Computes out = function(x), times `up` if the activation is gated, as in SwiGLU and GeGLU.
+
+    Shapes: out, x and up [rows, width].
+    Job: one row.
+    Loops: vectors.
+    """
+    out_row = out.row(k.job)
+    x_row = x.row(k.job)
+    up_row = up.row(k.job) if up else None
+    for at, count in k.vectors(width):
+        value = _activate(k, function, k.load(x_row + at, count))
+        k.store(out_row + at, value * k.load(up_row + at, count) if up_row else value, count)
 
 
 def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
@@ -81,15 +130,33 @@ def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
             return x / (k.exp(x * k.multiply_add(x * x, 0.044715 * factor, factor)) + 1.0)
 
 
-def rotary(k: Kernel, width: int, head_size: int, pairs: int) -> None:
-    outs, xs, table, positions = k.arguments(F32, F32, F32, I32)  # table: [context, cos or sin, pairs]
-    angles = table.row(positions[k.job])
-    with k.loop(0, width, head_size) as head:
-        out, x = outs.row(k.job) + head, xs.row(k.job) + head
-        for at, n in k.vectors(pairs):
-            cos, sin = k.load(angles + at, n), k.load(angles + pairs + at, n)
-            a, b = k.load(x + at, n), k.load(x + pairs + at, n)
-            k.store(out + at, a * cos - b * sin, n)
-            k.store(out + pairs + at, a * sin + b * cos, n)
-        for at, n in k.vectors(head_size - 2 * pairs):
-            k.store(out + 2 * pairs + at, k.load(x + 2 * pairs + at, n), n)
+def rotary(
+    k: Kernel,
+    out: F32Array,
+    x: F32Array,
+    cos_sin: F32Array,
+    positions: I32Array,
+    *,
+    width: int,
+    head_size: int,
+    pairs: int,
+) -> None:
+    """Applies RoPE: rotates elements i and i + pairs of each head, and copies any that follow the pairs.
+
+    Shapes: out and x [rows, width]; cos_sin [context, 2, pairs]; positions [rows].
+    Job: one row.
+    Loops: heads, then vectors of pairs.
+    """
+    angles = cos_sin.row(positions[k.job])
+    with k.loop(0, width, head_size) as start:
+        out_head = out.row(k.job) + start
+        x_head = x.row(k.job) + start
+        for at, count in k.vectors(pairs):
+            cos = k.load(angles + at, count)
+            sin = k.load(angles + pairs + at, count)
+            x1 = k.load(x_head + at, count)
+            x2 = k.load(x_head + pairs + at, count)
+            k.store(out_head + at, x1 * cos - x2 * sin, count)
+            k.store(out_head + pairs + at, x1 * sin + x2 * cos, count)
+        for at, count in k.vectors(head_size - 2 * pairs):
+            k.store(out_head + 2 * pairs + at, k.load(x_head + 2 * pairs + at, count), count)

@@ -1,203 +1,251 @@
-"""The inner loops of a matmul, over one group of panels.
+"""The microkernels of a matmul: its inner loops, over one group of panels.
 
-A step is one column of float weights, or 32 columns of integers. A slab is as many steps of the group as fit
-the L1 cache once unpacked. Whichever way an output is reached, it gets the same operations in the same order.
+A step is one column of float weights, or 32 columns of quantized ones. A tile reads its steps either directly
+from the packed weights, or from a slab into which they were unpacked. Whichever way an output is reached, it
+gets the same operations in the same order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from octavo.model.backends.cpu.alignment import CACHE_LINE
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
+from octavo.model.backends.cpu.kernels.unpack import SubBlock
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32
-from octavo.model.backends.cpu.panels import CACHE_LINE, PanelLayout
+from octavo.model.backends.cpu.panels import PanelLayout
 
 _SLAB_BYTES = 16 << 10
+_QUADS = quantize.BLOCK // 4  # in a step of quantized weights
 
 
 class Tile(NamedTuple):
     """Some panels by some tokens."""
 
     first_panel: Value
-    height: int  # in panels
+    num_panels: int
     inputs: list[Pointer]  # each token's row
-    totals: Pointer  # of the first panel and token, among the job's [rows, panels, lanes]
+    accumulators: Pointer  # of the first panel and token, among the job's [rows, panels, lanes]
 
 
 class _Tiles:
-    def __init__(self, k: Kernel, layout: PanelLayout, group: Pointer, columns: int, vectors: int) -> None:
-        """A step has this many `columns`, and each panel's part of it unpacks to this many `vectors`."""
-        self._k, self._layout, self._group, self._columns = k, layout, group, columns
-        self._slot_size = vectors * k.lanes
-        self.steps, block_steps = layout.columns // columns, layout.type.block_size // columns
-        fitting = _SLAB_BYTES // (4 * vectors * layout.group_rows)
-        self.slab_steps = max(1, fitting // block_steps) * block_steps
-        self._slab = k.scratch(F32, self.slab_steps * vectors * layout.group_rows)
+    """The addresses that both microkernels need.
+
+    The slab is [steps, panels, slot]. A slot holds one step of one panel, which is `step_columns` columns
+    and unpacks to `slot_vectors` vectors.
+    """
+
+    def __init__(
+        self, k: Kernel, layout: PanelLayout, group: Pointer, step_columns: int, slot_vectors: int
+    ) -> None:
+        self._k = k
+        self._layout = layout
+        self._group = group
+        self._step_columns = step_columns
+        self._slot_size = slot_vectors * k.lanes
+        self._block_steps = layout.type.block_size // step_columns
+        self.steps = layout.columns // step_columns
+        fitting_steps = _SLAB_BYTES // (4 * slot_vectors * layout.group_rows)
+        self.slab_steps = max(1, fitting_steps // self._block_steps) * self._block_steps  # whole blocks
+        self._slab = k.scratch(F32, self.slab_steps * slot_vectors * layout.group_rows)
 
     def _block(self, panel: Value | int, index: Value) -> unpack.Block:
         return unpack.Block(self._layout, self._group + panel * self._layout.panel_bytes, index)
 
     def _slot(self, step: Value, panel: Value | int) -> Pointer:
-        """`step` counts from the slab's start."""
+        """Locates a slot. `step` counts from the slab's start."""
         return self._slab + (step * self._k.isa.group_panels + panel) * self._slot_size
 
-    def _total(self, tile: Tile, panel: int, token: int) -> Pointer:
-        return tile.totals + (token * self._layout.group_rows + panel * self._k.lanes)
+    def _accumulator(self, tile: Tile, panel: int, token: int) -> Pointer:
+        return tile.accumulators + (token * self._layout.group_rows + panel * self._k.lanes)
 
     def _prefetch(self, tile: Tile, step: Value, steps: int = 1) -> None:
-        """Few rows wait on memory, so the next job's weights are fetched at the pace that these are used."""
+        """Prefetches the next job's weights at the pace that these are used, as few rows wait on memory."""
         layout = self._layout
-        step_bytes = layout.block.itemsize * self._k.lanes * self._columns // layout.type.block_size
-        for p in range(tile.height):
+        step_bytes = layout.block.itemsize * self._k.lanes * self._step_columns // layout.type.block_size
+        for p in range(tile.num_panels):
             panel = self._group + (tile.first_panel + p + self._k.isa.group_panels) * layout.panel_bytes
             for line in range(0, steps * step_bytes, CACHE_LINE):
                 (panel + step * step_bytes + line).prefetch()
 
 
 class FloatTiles(_Tiles):
-    _UNROLLED = 4  # steps
+    """The microkernel for F32, F16 and BF16 weights. A tile's sums stay in registers across its steps."""
+
+    _UNROLL = 4  # steps
 
     def __init__(self, k: Kernel, layout: PanelLayout, group: Pointer) -> None:
-        super().__init__(k, layout, group, columns=1, vectors=1)
-        self.direct_heights, self.slab_heights = k.isa.tiles, {k.isa.accumulators // 2: 2} | k.isa.tiles
+        super().__init__(k, layout, group, step_columns=1, slot_vectors=1)
+        self.direct_sizes = k.isa.tiles
+        self.slab_sizes = {k.isa.accumulators // 2: 2} | k.isa.tiles
 
-    def add_directly(self, tile: Tile) -> None:
-        k, sums = self._k, self._load(tile)
-        for start, count in k.spans(self.steps, self._UNROLLED):
+    def accumulate_direct(self, tile: Tile) -> None:
+        """Adds all the steps to a tile, from the packed weights."""
+        sums = self._load_sums(tile)
+        for start, count in self._k.spans(self.steps, self._UNROLL):
             self._prefetch(tile, start, count)
-            for step in (start + i for i in range(count)):
-                blocks = [self._block(tile.first_panel + p, step) for p in range(tile.height)]
-                self._add(tile, sums, step, [unpack.floats(block) for block in blocks])
-        self._store(tile, sums)
+            for i in range(count):
+                step = start + i
+                blocks = [self._block(tile.first_panel + p, step) for p in range(tile.num_panels)]
+                self._accumulate_step(tile, sums, step, [unpack.float_column(block) for block in blocks])
+        self._store_sums(tile, sums)
 
     def unpack_slab(self, start: Value, stop: Value) -> None:
+        """Fills the slab with these steps, as float32."""
         with self._k.loop(start, stop) as step:
             for panel in range(self._k.isa.group_panels):
-                self._slot(step - start, panel).store(unpack.floats(self._block(panel, step)))
+                self._slot(step - start, panel).store(unpack.float_column(self._block(panel, step)))
 
-    def add_slab(self, tile: Tile, start: Value, stop: Value) -> None:
-        k, sums = self._k, self._load(tile)
-        for first, count in k.tiles(
-            start, stop, [self._UNROLLED, 1][: 1 + bool(self.steps % self._UNROLLED)]
-        ):
+    def accumulate_slab(self, tile: Tile, start: Value, stop: Value) -> None:
+        """Adds the slab's steps to a tile."""
+        k = self._k
+        sums = self._load_sums(tile)
+        counts = [self._UNROLL, 1] if self.steps % self._UNROLL else [self._UNROLL]
+        for first, count in k.tiles(start, stop, counts):
             self._prefetch(tile, first, count)
-            slots = self._slot(first - start, tile.first_panel)
+            first_slot = self._slot(first - start, tile.first_panel)
             for i in range(count):
-                at = slots + i * self._layout.group_rows
-                self._add(
-                    tile, sums, first + i, [(at + p * k.lanes).load(k.lanes) for p in range(tile.height)]
-                )
-        self._store(tile, sums)
+                step = first + i
+                slot = first_slot + i * self._layout.group_rows
+                weights = [(slot + p * k.lanes).load(k.lanes) for p in range(tile.num_panels)]
+                self._accumulate_step(tile, sums, step, weights)
+        self._store_sums(tile, sums)
 
-    def _add(self, tile: Tile, sums: list[list[Variable]], step: Value, weights: list[Value]) -> None:
+    def _accumulate_step(
+        self, tile: Tile, sums: list[list[Variable]], step: Value, weights: list[Value]
+    ) -> None:
         for t, row in enumerate(tile.inputs):
             value = (row + step).broadcast(self._k.lanes)
             for p, weight in enumerate(weights):
                 sums[p][t].set(self._k.multiply_add(weight, value, sums[p][t].get()))
 
-    def _load(self, tile: Tile) -> list[list[Variable]]:
+    def _load_sums(self, tile: Tile) -> list[list[Variable]]:
+        """Moves a tile's accumulators into registers, as [panel][token]."""
         return [
-            [Variable(self._total(tile, p, t).load(self._k.lanes)) for t in range(len(tile.inputs))]
-            for p in range(tile.height)
+            [Variable(self._accumulator(tile, p, t).load(self._k.lanes)) for t in range(len(tile.inputs))]
+            for p in range(tile.num_panels)
         ]
 
-    def _store(self, tile: Tile, sums: list[list[Variable]]) -> None:
+    def _store_sums(self, tile: Tile, sums: list[list[Variable]]) -> None:
         for p, row in enumerate(sums):
             for t, total in enumerate(row):
-                self._total(tile, p, t).store(total.get())
+                self._accumulator(tile, p, t).store(total.get())
 
 
 class IntegerTiles(_Tiles):
-    """The registers are full of integer sums, so the float totals stay in memory."""
+    """The microkernel for quantized weights and int8 inputs.
+
+    The registers are full of integer sums, so the float accumulators stay in memory. A slot holds a step's
+    quads, then each sub-block's scale, and then each one's offset if the type has them.
+    """
 
     def __init__(self, k: Kernel, layout: PanelLayout, group: Pointer) -> None:
-        self._shape = unpack.integers(unpack.Block(layout, group, k.index(0)), 0)  # all but the values
-        vectors = 8 + sum(2 if run.offset else 1 for run in self._shape)
-        super().__init__(k, layout, group, quantize.BLOCK, vectors)
-        self._parts = layout.type.block_size // quantize.BLOCK
-        self._is_packed = layout.type.name != "Q8_0"  # whose bytes are used as they lie
-        # A block is unrolled, so that its shifts are constants. Large ones get small tiles, for less code.
-        self.direct_heights = k.isa.tiles if self._parts == 1 else {2: 2, 1: 2}
-        self.slab_heights = k.isa.tiles
-        if self._shape[0].largest == SIGNED:
-            self.slab_heights = k.isa.signed_tiles | k.isa.tiles
-        if not self._is_packed:
-            self.direct_heights = {}
+        # Every step has sub-blocks like these. Only their constants are used, so nothing is loaded.
+        self._template = unpack.sub_blocks(unpack.Block(layout, group, k.index(0)), 0)
+        slot_vectors = _QUADS + sum(2 if sub_block.offset else 1 for sub_block in self._template)
+        super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
+        self._needs_unpacking = layout.type.name != "Q8_0"  # whose bytes are used as they are stored
+        self.direct_sizes: dict[int, int] = {}
+        if self._needs_unpacking:
+            # A block is unrolled, so that its shifts are constants. Large ones get small tiles, to save
+            # code.
+            self.direct_sizes = k.isa.tiles if self._block_steps == 1 else {2: 2, 1: 2}
+        self.slab_sizes = k.isa.tiles
+        if self._template[0].max_weight == SIGNED:
+            self.slab_sizes = k.isa.signed_tiles | k.isa.tiles
 
-    def add_directly(self, tile: Tile) -> None:
+    def accumulate_direct(self, tile: Tile) -> None:
+        """Adds all the steps to a tile, and unpacks each as it goes."""
         with self._k.loop(0, self._layout.blocks) as index:
-            blocks = [self._block(tile.first_panel + p, index) for p in range(tile.height)]
-            for part in range(self._parts):
-                step = index * self._parts + part
-                self._add(tile, step, [unpack.integers(block, part) for block in blocks])
+            blocks = [self._block(tile.first_panel + p, index) for p in range(tile.num_panels)]
+            for j in range(self._block_steps):
+                step = index * self._block_steps + j
+                self._accumulate_step(tile, step, [unpack.sub_blocks(block, j) for block in blocks])
 
     def unpack_slab(self, start: Value, stop: Value) -> None:
-        if not self._is_packed:
+        """Fills the slab with these steps, as bytes and float32 scales."""
+        if not self._needs_unpacking:
             return
         k = self._k
-        with k.loop(start, stop, self._parts) as step, k.loop(0, k.isa.group_panels) as panel:
-            block = self._block(panel, step // self._parts)
-            for part in range(self._parts):
-                slot, runs = self._slot(step - start + part, panel), unpack.integers(block, part)
-                for number, run in enumerate(runs):
-                    for at, quad in run.quads:
-                        (slot + at // 4 * k.lanes).store(quad)
-                    (slot + (8 + number) * k.lanes).store(run.scale())
-                    if run.offset:
-                        (slot + (8 + len(runs) + number) * k.lanes).store(run.offset())
+        with k.loop(start, stop, self._block_steps) as step, k.loop(0, k.isa.group_panels) as panel:
+            block = self._block(panel, step // self._block_steps)
+            for j in range(self._block_steps):
+                self._write_slot(self._slot(step - start + j, panel), unpack.sub_blocks(block, j))
 
-    def add_slab(self, tile: Tile, start: Value, stop: Value) -> None:
+    def accumulate_slab(self, tile: Tile, start: Value, stop: Value) -> None:
+        """Adds the slab's steps to a tile."""
         with self._k.loop(start, stop) as step:
-            if self._is_packed:
-                slots = self._slot(step - start, tile.first_panel)
-                runs = [self._unpacked(slots + p * self._slot_size) for p in range(tile.height)]
+            if self._needs_unpacking:
+                slot = self._slot(step - start, tile.first_panel)
+                panels = [self._read_slot(slot + p * self._slot_size) for p in range(tile.num_panels)]
             else:
-                runs = [
-                    unpack.integers(self._block(tile.first_panel + p, step), 0) for p in range(tile.height)
-                ]
-            self._add(tile, step, runs)
+                blocks = (self._block(tile.first_panel + p, step) for p in range(tile.num_panels))
+                panels = [unpack.sub_blocks(block, 0) for block in blocks]
+            self._accumulate_step(tile, step, panels)
 
-    def _unpacked(self, slot: Pointer) -> list[unpack.Run]:
-        lanes, count = self._k.lanes, len(self._shape)
-        each = 8 // count
-        return [
-            run._replace(
-                quads=_quads(slot, range(n * each, (n + 1) * each), lanes),
-                scale=partial((slot + (8 + n) * lanes).load, lanes),
-                offset=run.offset and partial((slot + (8 + count + n) * lanes).load, lanes),
+    def _write_slot(self, slot: Pointer, sub_blocks: list[SubBlock]) -> None:
+        lanes = self._k.lanes
+        for number, sub_block in enumerate(sub_blocks):
+            for at, quad in sub_block.quads:
+                (slot + at // 4 * lanes).store(quad)
+            self._scale_in(slot, number).store(sub_block.scale())
+            if sub_block.offset:
+                self._offset_in(slot, number).store(sub_block.offset())
+
+    def _read_slot(self, slot: Pointer) -> list[SubBlock]:
+        """Describes a slot as sub-blocks, which load from it when they are used."""
+        lanes = self._k.lanes
+        quads_each = _QUADS // len(self._template)
+        sub_blocks = []
+        for number, template in enumerate(self._template):
+            indices = range(number * quads_each, (number + 1) * quads_each)
+            sub_block = template._replace(
+                quads=((4 * i, (slot.cast(I32) + i * lanes).load(lanes)) for i in indices),
+                scale=partial(self._scale_in(slot, number).load, lanes),
+                offset=partial(self._offset_in(slot, number).load, lanes) if template.offset else None,
             )
-            for n, run in enumerate(self._shape)
-        ]
+            sub_blocks.append(sub_block)
+        return sub_blocks
 
-    def _add(self, tile: Tile, step: Value, panels: list[list[unpack.Run]]) -> None:
+    def _scale_in(self, slot: Pointer, sub_block: int) -> Pointer:
+        return slot + (_QUADS + sub_block) * self._k.lanes
+
+    def _offset_in(self, slot: Pointer, sub_block: int) -> Pointer:
+        return slot + (_QUADS + len(self._template) + sub_block) * self._k.lanes
+
+    def _accumulate_step(self, tile: Tile, step: Value, panels: list[list[SubBlock]]) -> None:
         self._prefetch(tile, step)
         records = [row + step * quantize.RECORD_WORDS for row in tile.inputs]
-        for runs in zip(*panels, strict=True):
-            self._add_run(tile, runs, records)
+        for sub_blocks in zip(*panels, strict=True):
+            self._accumulate_sub_block(tile, sub_blocks, records)
 
-    def _add_run(self, tile: Tile, runs: Sequence[unpack.Run], records: list[Pointer]) -> None:
-        """`runs` has the same columns of each panel."""
-        k, zero, half = self._k, runs[0].zero, runs[0].half
+    def _accumulate_sub_block(self, tile: Tile, panels: Sequence[SubBlock], records: list[Pointer]) -> None:
+        """Adds the same sub-block of each panel, times each token's record of quantized inputs.
+
+        With `dot` as the exact integer sum of weight * input, an accumulator grows by
+        scale * (dot * input_scale - zero_point * input_sum) + offset * input_sum.
+        """
+        k = self._k
+        first = panels[0]
+        inputs = [record.cast(I32) for record in records]
         steps = (
-            DotStep([quad for _, quad in quads], [record.cast(I32) for record in records], quads[0][0] // 4)
-            for quads in zip(*(run.quads for run in runs), strict=True)
+            DotStep(weights=[quad for _, quad in quads], inputs=inputs, quad=quads[0][0] // 4)
+            for quads in zip(*(panel.quads for panel in panels), strict=True)
         )
-        sums = k.isa.dot(steps, runs[0].largest)
-        scales, offsets = [run.scale() for run in runs], [run.offset() for run in runs if run.offset]
+        sums = k.isa.dot(steps, first.max_weight)
+        scales = [panel.scale() for panel in panels]
+        offsets = [panel.offset() for panel in panels if panel.offset]
+        sum_word = quantize.SUM if first.half is None else quantize.HALF_SUMS + first.half
         for t, record in enumerate(records):
             input_scale = (record + quantize.SCALE).broadcast(k.lanes)
-            word = quantize.SUM if half is None else quantize.HALF_SUMS + half
-            input_sum = (record + word).broadcast(k.lanes)
-            excess = input_sum * -zero
+            input_sum = (record + sum_word).broadcast(k.lanes)
+            correction = input_sum * -first.zero_point
             for p, scale in enumerate(scales):
-                dot, home = sums[p][t].to(F32), self._total(tile, p, t)
-                dot = k.multiply_add(dot, input_scale, excess) if zero else dot * input_scale
-                total = k.multiply_add(dot, scale, home.load(k.lanes))
-                home.store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
-
-
-def _quads(slot: Pointer, numbers: range, lanes: int) -> Iterator[tuple[int, Value]]:
-    return ((4 * i, (slot.cast(I32) + i * lanes).load(lanes)) for i in numbers)
+                dot = sums[p][t].to(F32)
+                dot = k.multiply_add(dot, input_scale, correction) if first.zero_point else dot * input_scale
+                accumulator = self._accumulator(tile, p, t)
+                total = k.multiply_add(dot, scale, accumulator.load(k.lanes))
+                accumulator.store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)

@@ -1,4 +1,7 @@
-"""How each weight type is read from a panel. Tiling is shared, so this is all that a type has to say."""
+"""Unpacks each weight type from a panel. Tiling is shared, so this is all that a type adds to the kernels.
+
+The fields' names (`q`, `qh`, `d`, `m`, `dmin`) are those of `model/weights/types`, which follow GGML's.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -18,49 +21,50 @@ class Block:
     layout: PanelLayout
     panel: Pointer
     index: Value
-    _halves: dict[str, Value] = dataclasses.field(default_factory=dict)
+    _converted: dict[str, Value] = dataclasses.field(default_factory=dict)
 
     def load(self, field: str, unit: int = 0) -> Value:
-        """A lane for each row, holding one unit of the field's bits."""
-        region, lanes = self.layout.regions[field], self.layout.isa.lanes
+        """Loads one unit of a field's bits, with a lane for each row."""
+        region = self.layout.regions[field]
+        lanes = self.layout.isa.lanes
         units = (self.panel + region.start).cast({1: I8, 2: I16, 4: I32}[region.unit])
         return (units + self.index * (region.units * lanes) + unit * lanes).load(lanes)
 
-    def half(self, field: str) -> Value:
-        """Converted once, however many parts of the block use it."""
-        if field not in self._halves:
-            self._halves[field] = self.layout.isa.from_half(self.load(field))
-        return self._halves[field]
+    def load_f16(self, field: str) -> Value:
+        """Loads a float16 field as float32. It is converted once, however many sub-blocks use it."""
+        if field not in self._converted:
+            self._converted[field] = self.layout.isa.from_half(self.load(field))
+        return self._converted[field]
 
-    def small(self, field: str, unit: int) -> Value:
-        """A signed byte, as int32."""
+    def load_i8(self, field: str, unit: int) -> Value:
+        """Loads a signed byte as int32."""
         return self.load(field, unit).to(I32)
 
-    def bits(self, field: str, unit: int, start: int, width: int, to: int = 0) -> Value:
-        """`width` bits from each of the unit's four bytes, moved from bit `start` to bit `to`."""
+    def load_bits(self, field: str, unit: int, start: int, width: int, to: int = 0) -> Value:
+        """Loads `width` bits from each of the unit's four bytes, moved from bit `start` to bit `to`."""
         packed = self.load(field, unit)
         moved = packed >> start - to if start >= to else packed << to - start
         return moved & ((1 << width) - 1 << to) * 0x01010101
 
 
-class Run(NamedTuple):
-    """Columns of a panel that share a scale: 32, or half of them. Nothing is loaded until it is asked for.
+class SubBlock(NamedTuple):
+    """Columns of a panel that share a scale: a step's 32, or 16. Nothing is loaded until it is asked for.
 
-    A weight is scale * (integer - zero) + offset. Quads come in pairs that make up eight columns.
+    A weight is scale * (integer - zero_point) + offset.
     """
 
-    quads: Iterator[
-        tuple[int, Value]
-    ]  # a first column of the 32, and four integers from there on in each lane
-    largest: int  # integer, or SIGNED
-    zero: int
+    # Each is a column of the step, and a vector whose lanes hold the four integers from that column on.
+    # They come in pairs that make up eight columns.
+    quads: Iterator[tuple[int, Value]]
+    max_weight: int  # the largest integer, or SIGNED
+    zero_point: int
     scale: Callable[[], Value]
     offset: Callable[[], Value] | None = None
-    half: int | None = None
+    half: int | None = None  # which half of the step, if it has 16 columns
 
 
-def floats(block: Block) -> Value:
-    """One column of a panel."""
+def float_column(block: Block) -> Value:
+    """Loads one column of a panel of F32, F16 or BF16 weights, as float32."""
     bits = block.load("value")
     match block.layout.type.name:
         case "F16":
@@ -70,87 +74,108 @@ def floats(block: Block) -> Value:
     return bits.view(F32)
 
 
-def integers(block: Block, part: int) -> list[Run]:
-    """The block's columns from 32 * part on."""
-    return _UNPACKERS[block.layout.type.name](block, part)
+def sub_blocks(block: Block, step: int) -> list[SubBlock]:
+    """Unpacks 32 columns of a quantized block, from column 32 * step on."""
+    return _UNPACKERS[block.layout.type.name](block, step)
 
 
-# Each unpacker gets a block and `j`, which says which 32 of its weights are wanted.
+# Each unpacker gets a block and `j`, which says which 32 of its weights are wanted. `i` numbers their quads.
 
 
-def _q8_0(block: Block, j: int) -> list[Run]:
-    largest, zero = (SIGNED, 0) if block.layout.isa.signed_weights else (255, 128)
-    return [Run(((4 * i, block.load("q", i)) for i in range(8)), largest, zero, lambda: block.half("d"))]
+def _byte_range(block: Block) -> tuple[int, int]:
+    """Returns `max_weight` and `zero_point` for weights that take a whole byte."""
+    return (SIGNED, 0) if block.layout.isa.signed_weights else (255, 128)
+
+
+def _q8_0(block: Block, j: int) -> list[SubBlock]:
+    max_weight, zero_point = _byte_range(block)
+    quads = ((4 * i, block.load("q", i)) for i in range(8))
+    return [SubBlock(quads, max_weight, zero_point, lambda: block.load_f16("d"))]
 
 
 def _nibbles(block: Block, first_unit: int = 0) -> Iterator[tuple[int, Value]]:
+    """Yields the quads of 16 bytes whose low nibbles are 16 columns, and whose high ones are the next 16."""
     for first in (0, 2):
         units = {i: block.load("q", first_unit + i) for i in (first, first + 1)}
         for shift in (0, 4):
             yield from ((4 * (i + shift), packed >> shift & 0x0F0F0F0F) for i, packed in units.items())
 
 
-def _q4_or_q5(block: Block, j: int) -> list[Run]:
-    quads, largest = _nibbles(block), 15
+def _q4_or_q5(block: Block, j: int) -> list[SubBlock]:
+    quads = _nibbles(block)
+    max_weight = 15
     if "qh" in block.layout.regions:
-        quads, largest = ((at, low | block.bits("qh", 0, at // 4, 1, to=4)) for at, low in quads), 31
+        quads = ((at, low | block.load_bits("qh", 0, at // 4, 1, to=4)) for at, low in quads)
+        max_weight = 31
     if "m" in block.layout.regions:
-        return [Run(quads, largest, 0, lambda: block.half("d"), lambda: block.half("m"))]
-    return [Run(quads, largest, (largest + 1) // 2, lambda: block.half("d"))]
+        return [SubBlock(quads, max_weight, 0, lambda: block.load_f16("d"), lambda: block.load_f16("m"))]
+    return [SubBlock(quads, max_weight, (max_weight + 1) // 2, lambda: block.load_f16("d"))]
 
 
-def _iq4(block: Block, j: int) -> list[Run]:
+def _iq4(block: Block, j: int) -> list[SubBlock]:
     isa = block.layout.isa
-    largest, zero = (SIGNED, 0) if isa.signed_weights else (255, 128)
-    levels = [int(level) + zero for level in IQ4_LEVELS]
+    max_weight, zero_point = _byte_range(block)
+    levels = [int(level) + zero_point for level in IQ4_LEVELS]
     quads = ((at, isa.look_up(levels, indices.view(I8)).view(I32)) for at, indices in _nibbles(block, j * 4))
-    scale = _sub_scale(block, j) if "scales" in block.layout.regions else lambda: block.half("d")
-    return [Run(quads, largest, zero, scale)]
+    scale = _sub_scale(block, j) if "scales" in block.layout.regions else lambda: block.load_f16("d")
+    return [SubBlock(quads, max_weight, zero_point, scale)]
 
 
 def _sub_scale(block: Block, unit: int) -> Callable[[], Value]:
-    return lambda: block.small("scales", unit).to(F32) * block.half("d")
+    return lambda: block.load_i8("scales", unit).to(F32) * block.load_f16("d")
 
 
 def _sub_offset(block: Block, unit: int) -> Callable[[], Value] | None:
     if "minimums" not in block.layout.regions:
         return None
-    return lambda: block.small("minimums", unit).to(F32) * (block.half("dmin") * -1.0)
+    return lambda: block.load_i8("minimums", unit).to(F32) * (block.load_f16("dmin") * -1.0)
 
 
-def _q4_k_or_q5_k(block: Block, j: int) -> list[Run]:
-    quads, largest = ((4 * i, block.bits("q", j // 2 * 8 + i, j % 2 * 4, 4)) for i in range(8)), 15
+def _q4_k_or_q5_k(block: Block, j: int) -> list[SubBlock]:
+    quads = ((4 * i, block.load_bits("q", j // 2 * 8 + i, j % 2 * 4, 4)) for i in range(8))
+    max_weight = 15
     if "qh" in block.layout.regions:
-        quads, largest = ((at, low | block.bits("qh", at // 4, j, 1, to=4)) for at, low in quads), 31
-    return [Run(quads, largest, 0, _sub_scale(block, j), _sub_offset(block, j))]
+        quads = ((at, low | block.load_bits("qh", at // 4, j, 1, to=4)) for at, low in quads)
+        max_weight = 31
+    return [SubBlock(quads, max_weight, 0, _sub_scale(block, j), _sub_offset(block, j))]
 
 
-def _halves(block: Block, j: int, quad: Callable[[int], Value], largest: int, zero: int) -> list[Run]:
-    def run(half: int) -> Run:
-        quads, unit = ((4 * i, quad(i)) for i in range(4 * half, 4 * half + 4)), j * 2 + half
-        return Run(quads, largest, zero, _sub_scale(block, unit), _sub_offset(block, unit), half)
+def _halves(
+    block: Block, j: int, quad: Callable[[int], Value], max_weight: int, zero_point: int
+) -> list[SubBlock]:
+    """Makes the two sub-blocks of a step, for the types that have a scale for every 16 weights."""
 
-    return [run(0), run(1)]
+    def sub_block(half: int) -> SubBlock:
+        quads = ((4 * i, quad(i)) for i in range(4 * half, 4 * half + 4))
+        unit = j * 2 + half
+        return SubBlock(
+            quads, max_weight, zero_point, _sub_scale(block, unit), _sub_offset(block, unit), half
+        )
+
+    return [sub_block(0), sub_block(1)]
 
 
 def _two_bits(block: Block, field: str, j: int, i: int, to: int = 0) -> Value:
-    return block.bits(field, j // 4 * 8 + i, j % 4 * 2, 2, to)
+    return block.load_bits(field, j // 4 * 8 + i, j % 4 * 2, 2, to)
 
 
-def _q2_k(block: Block, j: int) -> list[Run]:
-    return _halves(block, j, lambda i: _two_bits(block, "q", j, i), 3, 0)
+def _q2_k(block: Block, j: int) -> list[SubBlock]:
+    return _halves(block, j, lambda i: _two_bits(block, "q", j, i), max_weight=3, zero_point=0)
 
 
-def _q3_k(block: Block, j: int) -> list[Run]:
-    return _halves(block, j, lambda i: _two_bits(block, "q", j, i) | block.bits("qh", i, j, 1, to=2), 7, 4)
-
-
-def _q6_k(block: Block, j: int) -> list[Run]:
+def _q3_k(block: Block, j: int) -> list[SubBlock]:
     def quad(i: int) -> Value:
-        low = block.bits("q", j // 4 * 16 + j % 2 * 8 + i, j // 2 % 2 * 4, 4)
+        return _two_bits(block, "q", j, i) | block.load_bits("qh", i, j, 1, to=2)
+
+    return _halves(block, j, quad, max_weight=7, zero_point=4)
+
+
+def _q6_k(block: Block, j: int) -> list[SubBlock]:
+    def quad(i: int) -> Value:
+        low = block.load_bits("q", j // 4 * 16 + j % 2 * 8 + i, j // 2 % 2 * 4, 4)
         return low | _two_bits(block, "qh", j, i, to=4)
 
-    return _halves(block, j, quad, 63, 32)
+    return _halves(block, j, quad, max_weight=63, zero_point=32)
 
 
 _UNPACKERS = {

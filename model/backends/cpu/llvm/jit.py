@@ -3,17 +3,27 @@
 import ctypes
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 import llvmlite.binding as llvm
 
-from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.llvm.ir import Module
 
 
-class MachineCode:
-    """Addresses and callables are valid while this object lives."""
+class Target(Protocol):
+    """The part of an instruction set that LLVM needs."""
 
-    def __init__(self, module: Module, isa: InstructionSet) -> None:
+    @property
+    def llvm_cpu(self) -> str: ...
+
+    @property
+    def features(self) -> tuple[str, ...]: ...
+
+
+class MachineCode:
+    """A compiled module. Its addresses and callables are valid while this object lives."""
+
+    def __init__(self, module: Module, isa: Target) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
@@ -27,17 +37,18 @@ class MachineCode:
         return int(self._engine.get_function_address(name))
 
     def function(self, name: str, parameters: int) -> Callable[..., None]:
-        """Calls release the GIL."""
+        """Wraps an emitted function for Python. Calls to it release the GIL."""
         return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(self.address(name))
 
 
-def target_machine(isa: InstructionSet, triple: str, **options: object) -> llvm.TargetMachine:
-    """The target is the instruction set and not the host's model, so what was tested is what runs."""
+def target_machine(isa: Target, triple: str, **options: object) -> llvm.TargetMachine:
+    """Targets the instruction set and not the host's CPU model, so that what was tested is what runs."""
     features = ",".join(f"+{name}" for name in isa.features)
     return llvm.Target.from_triple(triple).create_target_machine(isa.llvm_cpu, features, opt=3, **options)
 
 
 def optimized(module: Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Parses, verifies and optimizes a module."""
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     # Kernels are vectorized and unrolled as written, so a few clean-up passes are all that pays.

@@ -1,119 +1,122 @@
-"""The native loop that runs a program's phases and shares their jobs among threads.
+"""The native loop that runs a program's phases, and shares their jobs among threads by work stealing.
 
-The calling thread leads. It deals each phase's jobs into one range for each thread, works, and goes on when
-all are done. A thread takes jobs from the front of its own range, which keeps its reads sequential, and then
-from the back of the others'. Nobody waits for a thread, only for a job that was begun: a helper that is
-asleep, or has lost its core to the event loop, just gets less of the work.
+The calling thread is the leader. It splits each phase's jobs into one queue for each thread, works, and goes
+on when all are done. A thread takes jobs from the front of its own queue, which keeps its reads sequential,
+and then steals from the back of the others'. There is no barrier. Nobody waits for a thread, only for a job
+that was begun: a worker that is asleep, or has lost its core to the event loop, just gets less of the work.
 """
 
-import ctypes
-import platform
-
+from octavo.model.backends.cpu.isa.spin_wait import SPINS, spin_wait
 from octavo.model.backends.cpu.llvm.emit import Function, Pointer, Value, Variable
-from octavo.model.backends.cpu.llvm.ir import I32, I64, VOID, Module
+from octavo.model.backends.cpu.llvm.ir import I64, Module
 
 # A phase in the program's table, in 64-bit words. Each of its calls is a kernel's address and its arguments'.
 CALLS, CALL_COUNT, COUNT, PER_SLICE, JOBS_PER_SLICE, PHASE_WORDS = range(6)
 
-# The shared state: 64-bit words, each with cache lines to itself. One range for each thread comes last.
+# The shared state: 64-bit words, each with cache lines to itself.
 WORD_SPACING = 16
-STEPPING, UNFINISHED, RANGES = (WORD_SPACING * i for i in range(3))
+STEPPING = 0  # 1 while a step is under way or about to be
+UNFINISHED = WORD_SPACING  # jobs of the current phase
+QUEUES = 2 * WORD_SPACING  # one for each thread
 
-# A range is one word, phase << 48 | end << 24 | next, changed only by compare-and-swap. The word says all
-# about its jobs, so a claim is valid however long ago the thread last looked.
+# A queue is a range of jobs in one word, phase << 48 | end << 24 | next, changed only by compare-and-swap.
+# The word says all about its jobs, so a claim is valid however long ago the thread last looked.
 _JOB_BITS = 24
 _JOB_MASK = (1 << _JOB_BITS) - 1
 MAX_PHASES = 1 << 15
 
-SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-_SPINS = 400  # some microseconds, the usual wait within a step; after that a thread yields its core
-_YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a helper goes to sleep
+_YIELDS = 4000  # some milliseconds, the usual wait between steps; after that a worker goes to sleep
 
 
 def emit_dispatch(module: Module, threads: int) -> None:
-    """Defines `lead(state, table, phases)`, which runs a step, and `assist(state, table, thread)`.
-
-    While the caller keeps the word STEPPING set, `assist` does not return.
-    """
-    work = _emit_work(module, threads)
-    _emit_lead(module, work, threads)
-    _emit_assist(module, work)
+    """Defines `lead` for the calling thread, and `worker_loop` for the others."""
+    run_jobs = _emit_run_jobs(module, threads)
+    _emit_lead(module, run_jobs, threads)
+    _emit_worker_loop(module, run_jobs)
 
 
-def _emit_lead(module: Module, work: Function, threads: int) -> None:
+def _emit_lead(module: Module, run_jobs: Function, threads: int) -> None:
+    """Defines `lead(state, table, num_phases)`, which runs one step."""
     f = Function(module, "lead", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
-    with f.loop(0, f.parameters[2]) as number:
+    num_phases = f.parameters[2]
+    with f.loop(0, num_phases) as number:
         phase = table + number * PHASE_WORDS
         slices = (Pointer(phase[COUNT], I64)[0] + phase[PER_SLICE] - 1) // phase[PER_SLICE]
         jobs = slices * phase[JOBS_PER_SLICE]
-        with f.when(jobs.equals(1)):
+        with f.if_(jobs.equals(1)):
             _run_job(f, phase, f.index(0))
-        with f.when(jobs > 1):
-            (state + UNFINISHED).release(jobs)
+        with f.if_(jobs > 1):
+            (state + UNFINISHED).store_release(jobs)
             with f.loop(0, threads) as thread:
                 first, end = ((jobs * t + threads - 1) // threads for t in (thread, thread + 1))
-                _range(state, thread).release((number << _JOB_BITS | end) << _JOB_BITS | first)
-            f.call(work, state.address, table.address, 0)
-            waited = Variable(f.index(0))
-            with f.while_(lambda: (state + UNFINISHED).acquire() > 0):
-                wait(f, waited)
+                _queue(state, thread).store_release((number << _JOB_BITS | end) << _JOB_BITS | first)
+            f.call(run_jobs, state.address, table.address, 0)
+            turns = Variable(f.index(0))
+            with f.while_(lambda: (state + UNFINISHED).load_acquire() > 0):
+                spin_wait(f, turns)
     f.finish()
 
 
-def _emit_assist(module: Module, work: Function) -> None:
-    """Returns when no step has come for a while."""
-    f = Function(module, "assist", 3)
-    state, thread = Pointer(f.parameters[0], I64), f.parameters[2]
-    waited = Variable(f.index(0))
-    with f.while_(lambda: (waited.get() < _SPINS + _YIELDS) | ((state + STEPPING).acquire() > 0)):
-        wait(f, waited)
-        with f.when(_has_jobs(_range(state, thread).acquire())):
-            f.call(work, *f.parameters)
-            waited.set(0)
+def _emit_worker_loop(module: Module, run_jobs: Function) -> None:
+    """Defines `worker_loop(state, table, thread)`, which runs jobs as they appear in the thread's queue.
+
+    It returns when none has come for a while, but never while the word STEPPING is set.
+    """
+    f = Function(module, "worker_loop", 3)
+    state = Pointer(f.parameters[0], I64)
+    thread = f.parameters[2]
+    turns = Variable(f.index(0))
+    with f.while_(lambda: (turns.get() < SPINS + _YIELDS) | ((state + STEPPING).load_acquire() > 0)):
+        spin_wait(f, turns)
+        with f.if_(_has_jobs(_queue(state, thread).load_acquire())):
+            f.call(run_jobs, *f.parameters)
+            turns.set(0)
     f.finish()
 
 
-def _emit_work(module: Module, threads: int) -> Function:
-    """`work(state, table, thread)` empties the thread's own range, and then each of the others."""
-    f = Function(module, "work", 3)
+def _emit_run_jobs(module: Module, threads: int) -> Function:
+    """Defines `run_jobs(state, table, thread)`, which empties the thread's queue, and then the others."""
+    f = Function(module, "run_jobs", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
+    thread = f.parameters[2]
     with f.loop(0, threads) as distance:
-        cell, own = _range(state, (f.parameters[2] + distance) % threads), distance.equals(0)
-        seen, done = Variable(cell.acquire()), Variable(f.index(0))
-        with f.while_(lambda: _has_jobs(seen.get())):
-            word = seen.get()
-            with f.when(cell.compare_and_swap(word, (word + 1).where(own, word - (1 << _JOB_BITS)))):
-                job = (word & _JOB_MASK).where(own, (word >> _JOB_BITS & _JOB_MASK) - 1)
+        queue = _queue(state, (thread + distance) % threads)
+        is_own = distance.equals(0)
+        last_seen = Variable(queue.load_acquire())
+        done = Variable(f.index(0))
+        with f.while_(lambda: _has_jobs(last_seen.get())):
+            word = last_seen.get()
+            claimed = (word + 1).where(is_own, word - (1 << _JOB_BITS))  # next + 1, or else end - 1
+            with f.if_(queue.compare_and_swap(word, claimed)):
+                job = _next_job(word).where(is_own, _end_job(word) - 1)
                 _run_job(f, table + (word >> 2 * _JOB_BITS) * PHASE_WORDS, job)
                 done.set(done.get() + 1)
-            seen.set(cell.acquire())
-        with f.when(done.get() > 0):  # all of one phase, which cannot end before they are reported
+            last_seen.set(queue.load_acquire())
+        with f.if_(done.get() > 0):  # they are all of one phase, which cannot end before they are reported
             (state + UNFINISHED).atomic_subtract(done.get())
     f.finish()
     return f
 
 
-def _range(state: Pointer, thread: Value) -> Pointer:
-    return state + RANGES + thread * WORD_SPACING
+def _queue(state: Pointer, thread: Value) -> Pointer:
+    return state + QUEUES + thread * WORD_SPACING
+
+
+def _next_job(word: Value) -> Value:
+    return word & _JOB_MASK
+
+
+def _end_job(word: Value) -> Value:
+    return word >> _JOB_BITS & _JOB_MASK
 
 
 def _has_jobs(word: Value) -> Value:
-    return (word & _JOB_MASK) < (word >> _JOB_BITS & _JOB_MASK)
+    return _next_job(word) < _end_job(word)
 
 
 def _run_job(f: Function, phase: Pointer, job: Value) -> None:
+    """Calls each of the phase's kernels in turn, as `kernel(arguments, job)`."""
     calls = Pointer(phase[CALLS], I64)
     with f.loop(0, phase[CALL_COUNT]) as call:
         f.call(calls[call * 2], calls[call * 2 + 1], job)
-
-
-def wait(f: Function, waited: Variable, sched_yield: Value | int = SCHED_YIELD) -> None:
-    with f.when(waited.get() < _SPINS):
-        if platform.machine().lower() in ("x86_64", "amd64"):
-            f.intrinsic("llvm.x86.sse2.pause", VOID)
-        elif platform.machine().lower() in ("aarch64", "arm64"):
-            f.intrinsic("llvm.aarch64.isb", VOID, f.constant(I32, 15))
-    with f.when(waited.get() >= _SPINS):
-        f.call(sched_yield)
-    waited.set(waited.get() + 1)

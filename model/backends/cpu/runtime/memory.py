@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from octavo.model.backends.cpu.panels import CACHE_LINE, round_up
+from octavo.model.backends.cpu.alignment import CACHE_LINE, round_up
 
-_SLAB = 64 << 20
+_MAPPING_BYTES = 64 << 20
 
 
 class Allocator(Protocol):
@@ -18,7 +18,7 @@ class Allocator(Protocol):
 
 
 class Arena:
-    """Cuts arrays from large slabs. A slab is freed with the last of its arrays."""
+    """Cuts arrays from large memory mappings. A mapping is freed with the last of its arrays."""
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
@@ -26,16 +26,17 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
-            self._free = _slab(max(size, _SLAB))
-        array, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+            self._free = _map(max(size, _MAPPING_BYTES))
+        array = self._free[:size]
+        self._free = self._free[round_up(size, CACHE_LINE) :]
         return array.view(dtype).reshape(shape)
 
 
-def _slab(size: int) -> NDArray[np.uint8]:
+def _map(size: int) -> NDArray[np.uint8]:
     try:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot reserve {size:,} bytes") from error
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)

@@ -1,25 +1,33 @@
-"""The threads that help the engine's thread with a step. Between bursts of steps they sleep."""
+"""The worker threads that share a step with the engine's thread. Between bursts of steps they sleep."""
 
 import threading
 from collections.abc import Callable
 
 
-class Helpers:
-    def __init__(self, count: int, assist: Callable[[int], None]) -> None:
-        """`assist(thread)` works on steps until none comes for a while. The leader is thread 0."""
+class ThreadPool:
+    """Runs `worker_loop(thread)` on each worker whenever it is woken.
+
+    `worker_loop` works on steps, and returns when none has come for a while. Workers are numbered from 1,
+    since the leader, which is the caller's own thread, is thread 0.
+    """
+
+    def __init__(self, num_workers: int, worker_loop: Callable[[int], None]) -> None:
+        self._worker_loop = worker_loop
         self._closed = False
-        self._alarms = [threading.Event() for _ in range(count)]
+        self._wakeups = [threading.Event() for _ in range(num_workers)]
         self._threads = [
-            threading.Thread(target=self._run, args=(assist, n, alarm), name=f"octavo-cpu-{n}", daemon=True)
-            for n, alarm in enumerate(self._alarms, start=1)
+            threading.Thread(
+                target=self._run, args=(number, wakeup), name=f"octavo-cpu-{number}", daemon=True
+            )
+            for number, wakeup in enumerate(self._wakeups, start=1)
         ]
         for thread in self._threads:
             thread.start()
 
     def wake(self) -> None:
-        """Makes each helper call `assist` after this, even one that is just now returning from it."""
-        for alarm in self._alarms:
-            alarm.set()
+        """Makes each worker call `worker_loop` after this, even one that is just now returning from it."""
+        for wakeup in self._wakeups:
+            wakeup.set()
 
     def close(self) -> None:
         self._closed = True
@@ -27,9 +35,9 @@ class Helpers:
         for thread in self._threads:
             thread.join()
 
-    def _run(self, assist: Callable[[int], None], number: int, alarm: threading.Event) -> None:
+    def _run(self, number: int, wakeup: threading.Event) -> None:
         while not self._closed:
-            alarm.wait()
-            # Cleared first, so that a wake-up during `assist` is kept. One step can be a whole prompt.
-            alarm.clear()
-            assist(number)
+            wakeup.wait()
+            # Cleared first, so that a wake-up during `worker_loop` is kept. One step can be a whole prompt.
+            wakeup.clear()
+            self._worker_loop(number)

@@ -1,15 +1,15 @@
-"""How keys and values lie in their pages.
+"""The layout of the paged KV cache, and the kernel that writes to it.
 
-The cache is bytes, [pages, KV heads, keys or values, ...]. Keys lie as [head size, slot], so that a lane is
-one key, and values as [slot, head size], so that a lane is one element of the output. In q8, float32 scales
-follow each, as [groups of elements, slot].
+The cache is bytes, [pages, KV heads, keys or values, KV block]. A slot is one token's place in a page. Keys
+lie as [head size, slot], so that a lane is one key, and values as [slot, head size], so that a lane is one
+element of the output. In q8, float32 scales follow each, as [groups of elements, slot].
 """
 
 import math
 from dataclasses import dataclass
 from functools import reduce
 
-from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
+from octavo.model.backends.cpu.kernels.kernel import ROUNDER, ByteArray, F32Array, I32Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I16, I32
 from octavo.model.plan.batch import PAGE_SIZE
@@ -17,71 +17,79 @@ from octavo.model.plan.kv_types import Q8_GROUP, VALUE_LIMITS, KvType, head_byte
 
 
 @dataclass(frozen=True)
-class Heads:
-    count: int
-    kv_count: int
-    size: int
+class HeadLayout:
+    """The heads of one attention layer, and the type in which it caches them."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
     kv_type: KvType
 
     @property
-    def group(self) -> int:
-        """Query heads that share a KV head."""
-        return self.count // self.kv_count
+    def queries_per_kv(self) -> int:
+        """The number of query heads that share a KV head, in grouped-query attention (GQA)."""
+        return self.num_heads // self.num_kv_heads
 
     @property
-    def sheet_bytes(self) -> int:
-        return PAGE_SIZE * head_bytes(self.kv_type, self.size)
+    def kv_block_bytes(self) -> int:
+        return PAGE_SIZE * head_bytes(self.kv_type, self.head_size)
 
 
-class Sheet:
-    """The keys, or the values, of one head in one page."""
+class KVBlock:
+    """The keys, or the values, of one KV head in one page."""
 
-    def __init__(self, k: Kernel, heads: Heads, start: Pointer) -> None:
-        self._k, self._heads, self.start = k, heads, start
+    def __init__(self, k: Kernel, heads: HeadLayout, start: Pointer) -> None:
+        self._k = k
+        self._heads = heads
+        self.start = start
         self._elements = start.cast({"f32": F32, "f16": I16, "q8": I8}[heads.kv_type])
-        self._scales = (self._elements + PAGE_SIZE * heads.size).cast(F32)
+        self._scales = (self._elements + PAGE_SIZE * heads.head_size).cast(F32)
 
     @classmethod
-    def of_keys(cls, k: Kernel, heads: Heads, cache: Pointer, page: Value, head: Value) -> "Sheet":
-        return cls(k, heads, cache + (page * heads.kv_count + head) * (2 * heads.sheet_bytes))
+    def of_keys(cls, k: Kernel, heads: HeadLayout, cache: Pointer, page: Value, kv_head: Value) -> "KVBlock":
+        return cls(k, heads, cache + (page * heads.num_kv_heads + kv_head) * (2 * heads.kv_block_bytes))
 
-    def of_values(self) -> "Sheet":
-        return Sheet(self._k, self._heads, self.start + self._heads.sheet_bytes)
+    def value_block(self) -> "KVBlock":
+        """Returns the values that belong to this block of keys."""
+        return KVBlock(self._k, self._heads, self.start + self._heads.kv_block_bytes)
 
-    def keys(self, element: Value, first_slot: int) -> Value:
-        """One element of a vector's worth of keys."""
+    def load_keys(self, element: Value, first_slot: int) -> Value:
+        """Loads one element of consecutive keys as float32, with a lane for each key."""
         k = self._k
-        loaded = self._widen((self._elements + element * PAGE_SIZE + first_slot).load(k.lanes))
+        loaded = self._to_float((self._elements + element * PAGE_SIZE + first_slot).load(k.lanes))
         if self._heads.kv_type == "q8":
             return loaded * self._scale(element, first_slot).load(k.lanes)
         return loaded
 
-    def value(self, slot: Value, first_element: Value, count: int) -> Value:
+    def load_value(self, slot: Value, first_element: Value, count: int) -> Value:
+        """Loads consecutive elements of one value as float32."""
         k = self._k
-        loaded = self._widen(k.load(self._elements + slot * self._heads.size + first_element, count))
+        loaded = self._to_float(k.load(self._elements + slot * self._heads.head_size + first_element, count))
         if self._heads.kv_type == "q8":
             return loaded * self._scale(first_element, slot).broadcast(k.lanes)
         return loaded
 
     def store(self, slot: Value, source: Pointer, is_faulty: Value, *, as_key: bool) -> None:
-        k, size = self._k, self._heads.size
-        stand_in = k.floats(math.nan if as_key else 0)
-        for first, width in k.spans(size, Q8_GROUP):
-            parts = [(first + at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
-            group = [stand_in.where(is_faulty, k.load(source + at, n)) for at, n in parts]
-            stored = self._narrow(group, self._scale(first, slot))
-            for (at, n), vector in zip(parts, stored, strict=True):
+        """Writes one key or value. If it is faulty, a key is stored as NaN and a value as zeros."""
+        k = self._k
+        head_size = self._heads.head_size
+        replacement = k.floats(math.nan if as_key else 0)
+        for first, width in k.spans(head_size, Q8_GROUP):
+            spans = [(first + at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
+            group = [replacement.where(is_faulty, k.load(source + at, count)) for at, count in spans]
+            encoded = self._encode(group, self._scale(first, slot))
+            for (at, count), vector in zip(spans, encoded, strict=True):
                 if as_key:
                     column = self._elements + at * PAGE_SIZE + slot
-                    for i in range(n):
+                    for i in range(count):
                         (column + i * PAGE_SIZE).store(vector.lane(i))
                 else:
-                    k.store(self._elements + slot * size + at, vector, n)
+                    k.store(self._elements + slot * head_size + at, vector, count)
 
     def _scale(self, element: Value, slot: Value | int) -> Pointer:
         return self._scales + element // Q8_GROUP * PAGE_SIZE + slot
 
-    def _widen(self, stored: Value) -> Value:
+    def _to_float(self, stored: Value) -> Value:
         match self._heads.kv_type:
             case "f16":
                 return self._k.isa.from_half(stored)
@@ -89,26 +97,49 @@ class Sheet:
                 return stored.to(I32).to(F32)
         return stored
 
-    def _narrow(self, group: list[Value], scale: Pointer) -> list[Value]:
-        if self._heads.kv_type != "q8":
-            return [self._k.isa.to_half(each) for each in group] if self._heads.kv_type == "f16" else group
-        peak = reduce(Value.max, map(Value.magnitude, group)).fold(Value.max).view(F32)
-        scale.store((peak / 127.0).lane())
-        inverse = self._k.floats(127) / peak.max(1e-30)
+    def _encode(self, group: list[Value], scale: Pointer) -> list[Value]:
+        """Converts a group of elements to the cache's type. In q8, it also stores the group's scale."""
+        if self._heads.kv_type == "f32":
+            return group
+        if self._heads.kv_type == "f16":
+            return [self._k.isa.to_half(each) for each in group]
+        absmax = reduce(Value.max, map(Value.abs_bits, group)).reduce_lanes(Value.max).view(F32)
+        scale.store((absmax / 127.0).lane())
+        inverse = self._k.floats(127) / absmax.max(1e-30)
         return [(each * inverse + ROUNDER).view(I32).to(I8) for each in group]
 
 
-def store_kv(k: Kernel, heads: Heads) -> None:
-    """A job is one row. See VALUE_LIMITS for what becomes of a value that does not fit."""
-    cache, keys, values, positions, tables, pages = k.arguments(I8, F32, F32, I32, I32, I32)
+def store_kv(
+    k: Kernel,
+    cache: ByteArray,
+    keys: F32Array,
+    values: F32Array,
+    positions: I32Array,
+    table_starts: I32Array,
+    page_tables: I32Array,
+    *,
+    heads: HeadLayout,
+) -> None:
+    """Writes each row's key and value to its slot in the cache, as vLLM's `reshape_and_cache` does.
+
+    Shapes: cache [pages, bytes]; keys and values [rows, KV heads * head size]; positions and table_starts
+        [rows]; page_tables has every sequence's page table, end to end.
+    Job: one row.
+    Loops: KV heads, then the elements: once to check the value, once for the key and once for the value.
+
+    VALUE_LIMITS says what becomes of a value that does not fit.
+    """
     position = positions[k.job]
-    page, slot = pages[tables[k.job] + position // PAGE_SIZE], position % PAGE_SIZE
-    with k.loop(0, heads.kv_count) as head:
-        key, value = (x.row(k.job) + head * heads.size for x in (keys, values))
+    page = page_tables[table_starts[k.job] + position // PAGE_SIZE]
+    slot = position % PAGE_SIZE
+    with k.loop(0, heads.num_kv_heads) as kv_head:
+        key = keys.row(k.job) + kv_head * heads.head_size
+        value = values.row(k.job) + kv_head * heads.head_size
         faults = Variable(k.floats(0))
-        for at, n in k.vectors(heads.size):
-            size = k.load(value + at, n).magnitude().view(F32)
-            faults.set(faults.get().where(size < VALUE_LIMITS[heads.kv_type], 1))
-        sheet, is_faulty = Sheet.of_keys(k, heads, cache, page, head), faults.get().sum().lane() > 0
-        sheet.store(slot, key, is_faulty, as_key=True)
-        sheet.of_values().store(slot, value, is_faulty, as_key=False)
+        for at, count in k.vectors(heads.head_size):
+            magnitude = k.load(value + at, count).abs_bits().view(F32)
+            faults.set(faults.get().where(magnitude < VALUE_LIMITS[heads.kv_type], 1))
+        key_block = KVBlock.of_keys(k, heads, cache, page, kv_head)
+        is_faulty = faults.get().sum().lane() > 0
+        key_block.store(slot, key, is_faulty, as_key=True)
+        key_block.value_block().store(slot, value, is_faulty, as_key=False)

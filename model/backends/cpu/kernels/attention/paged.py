@@ -1,200 +1,276 @@
-"""Paged attention.
+"""Paged attention: softmax(q @ keys.T * scale) @ values, over the pages of each row's sequence.
 
-Keys are taken in blocks that start at fixed positions. Each block gives a query a part of its softmax, and
-the parts are merged in order. A key that a query may not see gets a share of exactly zero. So a query's
-result is the same whichever other queries share its job, and however its blocks are shared among jobs.
+Keys are taken in blocks of KEY_BLOCK, which start at fixed positions and span several pages. Each block gives
+a query a softmax state, and the states are merged in order. A key that a query may not see gets a prob of
+exactly zero. So a query's result is the same whichever other queries share its job, and however its blocks
+are split among jobs.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.kernels.attention import softmax as attention_parts
-from octavo.model.backends.cpu.kernels.attention.kv_cache import Heads, Sheet
-from octavo.model.backends.cpu.kernels.attention.tiles import Multiplier, Product, Strip
-from octavo.model.backends.cpu.kernels.kernel import Array, Kernel
+from octavo.model.backends.cpu.alignment import CACHE_LINE, ceil_div
+from octavo.model.backends.cpu.kernels.attention import softmax
+from octavo.model.backends.cpu.kernels.attention.kv_cache import HeadLayout, KVBlock
+from octavo.model.backends.cpu.kernels.attention.tiles import Operands, Strip, StripMultiplier, StripRows
+from octavo.model.backends.cpu.kernels.kernel import ByteArray, F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
-from octavo.model.backends.cpu.llvm.ir import F32, I8, I32, I64
-from octavo.model.backends.cpu.panels import CACHE_LINE
+from octavo.model.backends.cpu.llvm.ir import F32, I8
 from octavo.model.plan.batch import PAGE_SIZE
 
 KEY_BLOCK = 128
-SPLIT_ROWS = 8  # the most in a batch whose keys are split among jobs
+MAX_SPLIT_ROWS = 8  # in a batch whose keys are split among jobs
 _JOB_QUERIES = 48
 _SCORES_STRIDE = KEY_BLOCK + 16  # an odd number of cache lines
 
 
-class Rules(NamedTuple):
+class AttentionParams(NamedTuple):
     scale: float
-    window: int | None
-    cap: float | None
+    sliding_window: int | None
+    softcap: float | None
     causal: bool
 
     def first_block(self, position: Value) -> Value:
-        return (position + 1 - self.window).max(0) // KEY_BLOCK if self.window else position.like(0)
+        """Finds the first block of keys that the query at a position can see."""
+        if self.sliding_window:
+            return (position + 1 - self.sliding_window).max(0) // KEY_BLOCK
+        return position.like(0)
 
 
-def job_rows(heads: Heads) -> int:
-    return max(1, _JOB_QUERIES // heads.group)
+def rows_per_job(heads: HeadLayout) -> int:
+    return max(1, _JOB_QUERIES // heads.queries_per_kv)
 
 
-def attend(k: Kernel, heads: Heads, rules: Rules) -> None:
-    """A job is one KV head for a run of one sequence's rows. Its queries are [rows, group], flattened.
+def attend(
+    k: Kernel,
+    out: F32Array,
+    q: F32Array,
+    cache: ByteArray,
+    split_states: F32Array,
+    positions: I32Array,
+    chunk_ends: I32Array,
+    table_starts: I32Array,
+    page_tables: I32Array,
+    row_ranges: I32Array,
+    job_counts: I64Array,
+    *,
+    heads: HeadLayout,
+    params: AttentionParams,
+) -> None:
+    """Computes attention for prefill and decode alike.
 
-    With more than one piece, it takes only its piece of the blocks, and leaves their parts to `gather`.
+    Shapes: out and q [rows, heads * head size]; cache [pages, bytes];
+        split_states [blocks, MAX_SPLIT_ROWS, heads, state words]; positions, chunk_ends and table_starts
+        [rows]; page_tables has every sequence's page table, end to end; row_ranges [ranges, 2], as
+        (first row, rows); job_counts [2], as (jobs for each KV head, splits).
+    Job: one KV head, one range of a sequence's rows, and one split of its blocks of keys. Its queries are
+        [rows, queries_per_kv], flattened.
+    Loops: blocks of keys. For each block come the scores, each query's softmax, the weighted values, and
+        each query's merge.
+
+    With more than one split, as in flash decoding, it leaves each block's states for `gather`.
     """
-    out, q, cache, parts, positions, ends, tables, pages, runs, counts = k.arguments(
-        F32, F32, I8, F32, *[I32] * 5, I64
+    head_size = heads.head_size
+    state_words = softmax.state_words(head_size)
+    jobs_per_head = job_counts[0]
+    num_splits = job_counts[1]
+
+    kv_head = k.job // jobs_per_head
+    row_range = row_ranges.row(k.job % jobs_per_head // num_splits)
+    split = k.job % num_splits
+    first_row = row_range[0]
+    num_rows = row_range[1]
+    is_unsplit = num_splits.equals(1)
+    first_position = positions[first_row]
+    num_queries = num_rows * heads.queries_per_kv
+    chunk_end = chunk_ends[first_row]
+    # `gather` reads every block up to the chunk's end, so splits must write them all.
+    context_length = (first_position + num_rows).where(is_unsplit, chunk_end) if params.causal else chunk_end
+
+    next_job = (k.job + 1).min(jobs_per_head * heads.num_kv_heads - 1)
+    next_row = row_ranges.row(next_job % jobs_per_head // num_splits)[0]
+    context = _Context(cache, page_tables + table_starts[first_row], kv_head, context_length)
+    next_context = _Context(
+        cache, page_tables + table_starts[next_row], next_job // jobs_per_head, chunk_ends[next_row]
     )
-    jobs, pieces, size, words = counts[0], counts[1], heads.size, attention_parts.part_words(heads.size)
-    head, run, piece = k.job // jobs, runs.row(k.job % jobs // pieces), k.job % pieces
-    first_row, rows, is_whole = run[0], run[1], pieces.equals(1)
-    start, count, end = positions[first_row], rows * heads.group, ends[first_row]
-    length = (start + rows).where(is_whole, end) if rules.causal else end
-    next_job = (k.job + 1).min(jobs * heads.kv_count - 1)
-    next_row = runs.row(next_job % jobs // pieces)[0]
-    context = _Context(cache, pages + tables[first_row], head, length)
-    job = _Job(
-        k, heads, count, context, _Context(cache, pages + tables[next_row], next_job // jobs, ends[next_row])
-    )
-    wholes = k.scratch(F32, job_rows(heads) * heads.group * words)
+    products = _BlockProducts(k, heads, num_queries, context, next_context)
+    accumulators = k.scratch(F32, rows_per_job(heads) * heads.queries_per_kv * state_words)
 
-    def place(query: Value) -> tuple[Value, Value]:
-        return first_row + query // heads.group, head * heads.group + query % heads.group
+    def row_and_head(query: Value) -> tuple[Value, Value]:
+        row = first_row + query // heads.queries_per_kv
+        head = kv_head * heads.queries_per_kv + query % heads.queries_per_kv
+        return row, head
 
-    with k.loop(0, count) as query:
-        row, column = place(query)
-        for at, n in k.vectors(size):
-            scaled = k.load(q.row(row) + column * size + at, n) * rules.scale
-            (job.queries + query * words + at).store(scaled)
-        attention_parts.clear(k, wholes + query * words, size)
+    with k.loop(0, num_queries) as query:
+        row, head = row_and_head(query)
+        for at, count in k.vectors(head_size):
+            scaled = k.load(q.row(row) + head * head_size + at, count) * params.scale
+            (products.queries + query * state_words + at).store(scaled)
+        softmax.clear_state(k, accumulators + query * state_words, head_size)
 
-    first = rules.first_block(start)
-    blocks = (length + KEY_BLOCK - 1) // KEY_BLOCK - first
-    with k.loop(first + blocks * piece // pieces, first + blocks * (piece + 1) // pieces) as block:
+    first_block = params.first_block(first_position)
+    num_blocks = (context_length + KEY_BLOCK - 1) // KEY_BLOCK - first_block
+    split_start = first_block + num_blocks * split // num_splits
+    split_stop = first_block + num_blocks * (split + 1) // num_splits
+    with k.loop(split_start, split_stop) as block:
         first_key = block * KEY_BLOCK
-        keys = (length - first_key).min(KEY_BLOCK)
-        job.score(first_key, keys)
-        with k.loop(0, count) as query:
-            own = start + query // heads.group - first_key
-            seen = own + 1 - rules.window if rules.window else k.index(0), own if rules.causal else keys - 1
-            scores = job.scores + query * _SCORES_STRIDE
-            attention_parts.soften(
-                k, job.parts + query * words, scores, keys, (seen[0], seen[1].min(keys - 1)), rules.cap
-            )
-        job.mix(first_key, keys)
-        with k.loop(0, count) as query:
-            part = job.parts + query * words
-            with k.when(is_whole):
-                attention_parts.merge(k, wholes + query * words, part, size)
-            with k.when(pieces > 1):
-                _part(parts, heads, block, *place(query)).store(part.load(words))
+        num_keys = (context_length - first_key).min(KEY_BLOCK)
+        products.compute_scores(first_key, num_keys)
+        with k.loop(0, num_queries) as query:
+            own_key = first_position + query // heads.queries_per_kv - first_key  # counted within the block
+            first_visible = own_key + 1 - params.sliding_window if params.sliding_window else k.index(0)
+            last_visible = own_key if params.causal else num_keys - 1
+            scores = products.scores + query * _SCORES_STRIDE
+            state = products.states + query * state_words
+            last_visible = last_visible.min(num_keys - 1)
+            softmax.block_softmax(k, state, scores, num_keys, first_visible, last_visible, params.softcap)
+        products.weighted_values(first_key, num_keys)
+        with k.loop(0, num_queries) as query:
+            state = products.states + query * state_words
+            with k.if_(is_unsplit):
+                softmax.merge_state(k, accumulators + query * state_words, state, head_size)
+            with k.if_(num_splits > 1):
+                row, head = row_and_head(query)
+                _split_state(split_states, heads, block, row, head).store(state.load(state_words))
 
-    with k.when(is_whole), k.loop(0, count) as query:
-        row, column = place(query)
-        attention_parts.finish(k, wholes + query * words, out.row(row) + column * size, size)
-
-
-def gather(k: Kernel, heads: Heads, rules: Rules) -> None:
-    """A job is one row. It merges the parts that `attend` left, if it left any."""
-    out, parts, positions, ends, counts = k.arguments(F32, F32, I32, I32, I64)
-    words = attention_parts.part_words(heads.size)
-    wholes = k.scratch(F32, heads.count * words)
-    with k.when(counts[1] > 1):
-        with k.loop(0, heads.count) as head:
-            attention_parts.clear(k, wholes + head * words, heads.size)
-        blocks = rules.first_block(positions[k.job]), (ends[k.job] + KEY_BLOCK - 1) // KEY_BLOCK
-        with k.loop(*blocks) as block, k.loop(0, heads.count) as head:
-            attention_parts.merge(
-                k, wholes + head * words, _part(parts, heads, block, k.job, head), heads.size
-            )
-        with k.loop(0, heads.count) as head:
-            attention_parts.finish(k, wholes + head * words, out.row(k.job) + head * heads.size, heads.size)
+    with k.if_(is_unsplit), k.loop(0, num_queries) as query:
+        row, head = row_and_head(query)
+        softmax.normalize(k, accumulators + query * state_words, out.row(row) + head * head_size, head_size)
 
 
-def _part(parts: Array, heads: Heads, block: Value, row: Value, head: Value) -> Pointer:
-    """`parts` is [blocks, SPLIT_ROWS, heads, words]."""
-    return parts.row(block) + (row * heads.count + head) * attention_parts.part_words(heads.size)
+def gather(
+    k: Kernel,
+    out: F32Array,
+    split_states: F32Array,
+    positions: I32Array,
+    chunk_ends: I32Array,
+    job_counts: I64Array,
+    *,
+    heads: HeadLayout,
+    params: AttentionParams,
+) -> None:
+    """Merges the softmax states that the splits of `attend` left. It does nothing if there was one split.
+
+    Shapes: as in `attend`.
+    Job: one row.
+    Loops: blocks of keys, in the order in which a single job would merge them, then heads.
+    """
+    head_size = heads.head_size
+    state_words = softmax.state_words(head_size)
+    accumulators = k.scratch(F32, heads.num_heads * state_words)
+    num_splits = job_counts[1]
+    with k.if_(num_splits > 1):
+        with k.loop(0, heads.num_heads) as head:
+            softmax.clear_state(k, accumulators + head * state_words, head_size)
+        first_block = params.first_block(positions[k.job])
+        end_block = (chunk_ends[k.job] + KEY_BLOCK - 1) // KEY_BLOCK
+        with k.loop(first_block, end_block) as block, k.loop(0, heads.num_heads) as head:
+            accumulator = accumulators + head * state_words
+            state = _split_state(split_states, heads, block, k.job, head)
+            softmax.merge_state(k, accumulator, state, head_size)
+        with k.loop(0, heads.num_heads) as head:
+            accumulator = accumulators + head * state_words
+            softmax.normalize(k, accumulator, out.row(k.job) + head * head_size, head_size)
+
+
+def _split_state(split_states: F32Array, heads: HeadLayout, block: Value, row: Value, head: Value) -> Pointer:
+    return split_states.row(block) + (row * heads.num_heads + head) * softmax.state_words(heads.head_size)
 
 
 class _Context(NamedTuple):
     """One sequence's keys and values, for one KV head."""
 
     cache: Pointer
-    table: Pointer
-    head: Value
+    page_table: Pointer
+    kv_head: Value
     length: Value
 
-    def sheet(self, k: Kernel, heads: Heads, position: Value) -> Sheet:
-        """Of the page that holds a position. Past the end, where scores are masked, it is the last page."""
-        page = self.table[position.min(self.length - 1) // PAGE_SIZE]
-        return Sheet.of_keys(k, heads, self.cache, page, self.head)
+    def keys_at(self, k: Kernel, heads: HeadLayout, position: Value) -> KVBlock:
+        """Finds the keys of a position's page. Past the end, where scores are masked, it takes the last."""
+        page = self.page_table[position.min(self.length - 1) // PAGE_SIZE]
+        return KVBlock.of_keys(k, heads, self.cache, page, self.kv_head)
 
 
-class _Job:
-    """The two products of a block: queries by keys, and shares by values.
+class _BlockProducts:
+    """The two matrix products for a block of keys: queries @ keys.T, and probs @ values.
 
-    A decode waits on memory, so each product fetches what the next one reads, even if that is the next job's.
+    A decode waits on memory, so each product prefetches what the next one reads, even if that is the next
+    job's.
     """
 
-    def __init__(self, k: Kernel, heads: Heads, count: Value, context: _Context, following: _Context) -> None:
-        self._k, self._heads, self._context, self._following = k, heads, context, following
-        most, self._words = job_rows(heads) * heads.group, attention_parts.part_words(heads.size)
-        self.queries, self.parts = (k.scratch(F32, most * self._words) for _ in range(2))
-        self.scores = k.scratch(F32, most * _SCORES_STRIDE)  # and then shares
-        self._multiplier = Multiplier(k, count, heads.group, depth=max(KEY_BLOCK, heads.size))
+    def __init__(
+        self, k: Kernel, heads: HeadLayout, num_queries: Value, context: _Context, next_context: _Context
+    ) -> None:
+        self._k = k
+        self._heads = heads
+        self._context = context
+        self._next_context = next_context
+        self._state_words = softmax.state_words(heads.head_size)
+        max_queries = rows_per_job(heads) * heads.queries_per_kv
+        self.queries = k.scratch(F32, max_queries * self._state_words)  # scaled, and as far apart as states
+        self.states = k.scratch(F32, max_queries * self._state_words)  # of the current block
+        self.scores = k.scratch(F32, max_queries * _SCORES_STRIDE)  # the softmax turns them into probs
+        max_strip_rows = max(KEY_BLOCK, heads.head_size)
+        self._multiplier = StripMultiplier(k, num_queries, heads.queries_per_kv, max_strip_rows)
 
-    def score(self, first_key: Value, keys: Value) -> None:
-        k, product = self._k, Product(self.queries, self._words, self.scores, _SCORES_STRIDE)
-        for way in self._multiplier.ways():
-            with k.loop(0, keys, way.vectors * k.lanes) as key:
-                source = partial(self._keys, first_key + key, way.vectors)
-                way.multiply(product, Strip(source, k.index(self._heads.size), way.vectors, key))
-
-    def mix(self, first_key: Value, keys: Value) -> None:
-        k, mixed = self._k, self.parts + attention_parts.MIXED
-        product = Product(self.scores, _SCORES_STRIDE, mixed, self._words)
-        for way in self._multiplier.ways():
-            for first, width in k.spans(self._heads.size, way.vectors * k.lanes):
-                source = partial(self._values, first_key, keys, first, width)
-                way.multiply(product, Strip(source, keys, -(-width // k.lanes), first))
-
-    def _keys(self, first_key: Value, vectors: int) -> Iterator[tuple[Value, list[Value]]]:
-        """Each element of some keys."""
-        k, heads, span = self._k, self._heads, vectors * self._k.lanes
-        sheets = [self._context.sheet(k, heads, first_key + at) for at in range(0, span, PAGE_SIZE)]
-        upcoming = [sheet.of_values() for sheet in sheets]
-        pace = -(-heads.sheet_bytes // heads.size)
-        for first, count in k.spans(heads.size, max(1, CACHE_LINE // pace)):
-            for sheet in upcoming:
-                (sheet.start + first * pace).prefetch()
-            for element in (first + i for i in range(count)):
-                yield (
-                    element,
-                    [sheet.keys(element, at) for sheet in sheets for at in range(0, PAGE_SIZE, k.lanes)],
+    def compute_scores(self, first_key: Value, num_keys: Value) -> None:
+        """Fills `scores`, [queries, keys]. Loops: strips of keys, tiles of queries, elements of the head."""
+        k = self._k
+        operands = Operands(self.queries, self._state_words, self.scores, _SCORES_STRIDE)
+        for branch in self._multiplier.branches():
+            with k.loop(0, num_keys, branch.max_vectors * k.lanes) as key:
+                rows = partial(self._key_rows, first_key + key, branch.max_vectors)
+                branch.multiply(
+                    operands, Strip(rows, k.index(self._heads.head_size), branch.max_vectors, key)
                 )
 
-    def _values(
-        self, first_key: Value, keys: Value, first: Value, width: int
-    ) -> Iterator[tuple[Value, list[Value]]]:
-        """Some elements of each value."""
-        k, heads = self._k, self._heads
-        pace = heads.sheet_bytes // (PAGE_SIZE * heads.size)  # bytes for an element, leaving out any scales
-        with k.loop(0, keys, PAGE_SIZE) as key:
-            sheet = self._context.sheet(k, heads, first_key + key).of_values()
-            upcoming = self._upcoming_keys(first_key, key) + first * (PAGE_SIZE * pace)
+    def weighted_values(self, first_key: Value, num_keys: Value) -> None:
+        """Puts probs @ values in `states`. Loops: strips of the head's elements, tiles of queries, keys."""
+        k = self._k
+        operands = Operands(
+            self.scores, _SCORES_STRIDE, self.states + softmax.WEIGHTED_VALUES, self._state_words
+        )
+        for branch in self._multiplier.branches():
+            for first_element, width in k.spans(self._heads.head_size, branch.max_vectors * k.lanes):
+                rows = partial(self._value_rows, first_key, num_keys, first_element, width)
+                branch.multiply(operands, Strip(rows, num_keys, ceil_div(width, k.lanes), first_element))
+
+    def _key_rows(self, first_key: Value, vectors: int) -> StripRows:
+        """Yields each element of some keys, and prefetches their values."""
+        k = self._k
+        heads = self._heads
+        page_starts = range(0, vectors * k.lanes, PAGE_SIZE)
+        key_blocks = [self._context.keys_at(k, heads, first_key + at) for at in page_starts]
+        value_blocks = [block.value_block() for block in key_blocks]
+        bytes_per_row = ceil_div(heads.kv_block_bytes, heads.head_size)
+        slots = range(0, PAGE_SIZE, k.lanes)
+        for first, count in k.spans(heads.head_size, max(1, CACHE_LINE // bytes_per_row)):
+            for block in value_blocks:
+                (block.start + first * bytes_per_row).prefetch()
+            for i in range(count):
+                element = first + i
+                yield element, [block.load_keys(element, slot) for block in key_blocks for slot in slots]
+
+    def _value_rows(self, first_key: Value, num_keys: Value, first_element: Value, width: int) -> StripRows:
+        """Yields some elements of each value, and prefetches the next block's keys."""
+        k = self._k
+        heads = self._heads
+        element_bytes = heads.kv_block_bytes // (PAGE_SIZE * heads.head_size)  # leaving out any scales
+        spans = [(at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
+        with k.loop(0, num_keys, PAGE_SIZE) as key:
+            block = self._context.keys_at(k, heads, first_key + key).value_block()
+            upcoming = self._upcoming_keys(first_key, key) + first_element * (PAGE_SIZE * element_bytes)
             # Slots past the sequence's end hold another's old values, which may not be finite.
-            with k.loop(0, (keys - key).min(PAGE_SIZE)) as slot:
-                for line in range(0, width * pace, CACHE_LINE):
-                    (upcoming + slot * (width * pace) + line).prefetch()
-                parts = range(0, width, k.lanes)
-                yield key + slot, [sheet.value(slot, first + at, min(k.lanes, width - at)) for at in parts]
+            with k.loop(0, (num_keys - key).min(PAGE_SIZE)) as slot:
+                for line in range(0, width * element_bytes, CACHE_LINE):
+                    (upcoming + slot * (width * element_bytes) + line).prefetch()
+                yield key + slot, [block.load_value(slot, first_element + at, count) for at, count in spans]
 
     def _upcoming_keys(self, first_key: Value, key: Value) -> Pointer:
-        """The sheet with that key of the next block."""
-        k, next_key = self._k, first_key + KEY_BLOCK
-        own, others = (
-            self._context.sheet(k, self._heads, next_key + key),
-            self._following.sheet(k, self._heads, key),
+        """Finds the page with that key of the next block: this job's, or else the next job's first."""
+        next_block = first_key + KEY_BLOCK
+        own = self._context.keys_at(self._k, self._heads, next_block + key)
+        next_jobs = self._next_context.keys_at(self._k, self._heads, key)
+        return Pointer(
+            own.start.address.where(next_block < self._context.length, next_jobs.start.address), I8
         )
-        return Pointer(own.start.address.where(next_key < self._context.length, others.start.address), I8)

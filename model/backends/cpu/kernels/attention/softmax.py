@@ -1,69 +1,100 @@
-"""The softmax of attention, in parts that can be made apart and then merged.
+"""The softmax of attention: an online softmax, as in FlashAttention, over one block of keys at a time.
 
-A part is what one query has from some keys: the highest score, the sum of the shares relative to that, and
-the sum of share * value.
+A state is what one query has from some keys: the highest score, the sum of the probs, and the sum of
+prob * value. A prob is exp(score - highest score), so nothing is normalized until the end. Each block's state
+is made by itself, and then merged into the query's accumulator, which is a state too.
 """
 
 import math
 
+from octavo.model.backends.cpu.alignment import round_up
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
-from octavo.model.backends.cpu.llvm.ir import F32, I32, vector
-from octavo.model.backends.cpu.panels import round_up
+from octavo.model.backends.cpu.llvm.ir import F32, I32
 
-_PEAK, _TOTAL, MIXED = 0, 1, 16
-_LOWEST = -3e38  # finite, since it is subtracted from -inf
+# The floats of a state. The weighted values, [head size], start on a cache line of their own.
+_MAX_SCORE = 0
+_PROB_SUM = 1
+WEIGHTED_VALUES = 16
 
-
-def part_words(head_size: int) -> int:
-    return MIXED + round_up(head_size, 16)
-
-
-def clear(k: Kernel, part: Pointer, size: int) -> None:
-    (part + _PEAK).store(k.constant(F32, _LOWEST))
-    (part + _TOTAL).store(k.constant(F32, 0))
-    for at in range(0, size, k.lanes):
-        (part + MIXED + at).store(k.floats(0))
+_LOWEST_SCORE = -3e38  # finite, since it is subtracted from -inf
 
 
-def soften(
-    k: Kernel, part: Pointer, scores: Pointer, keys: Value, seen: tuple[Value, Value], cap: float | None
+def state_words(head_size: int) -> int:
+    return WEIGHTED_VALUES + round_up(head_size, 16)
+
+
+def clear_state(k: Kernel, state: Pointer, head_size: int) -> None:
+    """Writes the state of a query that has seen no key."""
+    (state + _MAX_SCORE).store(k.constant(F32, _LOWEST_SCORE))
+    (state + _PROB_SUM).store(k.constant(F32, 0))
+    for at in range(0, head_size, k.lanes):
+        (state + WEIGHTED_VALUES + at).store(k.floats(0))
+
+
+def block_softmax(
+    k: Kernel,
+    state: Pointer,
+    scores: Pointer,
+    num_keys: Value,
+    first_visible: Value,
+    last_visible: Value,
+    softcap: float | None,
 ) -> None:
-    """Turns scores into shares, in place. The query sees the keys from the first of `seen` to the last."""
-    first, last = seen
-    if cap:
-        with k.loop(0, keys, k.lanes) as at:
-            (scores + at).store(k.tanh((scores + at).load(k.lanes) * (1 / cap)) * cap)
-    with k.when((first > 0) | (last + 1 < (keys + k.lanes - 1 & -k.lanes))), k.loop(0, keys, k.lanes) as at:
-        numbers = k.constant(vector(I32, k.lanes), list(range(k.lanes))) + at.to(I32).splat(k.lanes)
-        is_seen = (numbers >= first.to(I32).splat(k.lanes)) & (numbers <= last.to(I32).splat(k.lanes))
-        (scores + at).store((scores + at).load(k.lanes).where(is_seen, -math.inf))
-    peaks, total = Variable(k.floats(_LOWEST)), Variable(k.floats(0))
-    with k.loop(0, keys, k.lanes) as at:
-        peaks.set(peaks.get().max((scores + at).load(k.lanes)))
-    peak = peaks.get().fold(Value.max)
-    with k.loop(0, keys, k.lanes) as at:
-        share = k.bounded_exp((scores + at).load(k.lanes) - peak)
-        (scores + at).store(share)
-        total.set(total.get() + share)
-    (part + _PEAK).store(peak.lane())
-    (part + _TOTAL).store(total.get().sum().lane())
+    """Turns one query's scores for a block into probs, in place, and puts their maximum and sum in `state`.
+
+    Shapes: scores [num_keys], padded to whole vectors. Keys outside the visible range get a prob of zero.
+    Loops: a pass over the vectors for each of the soft cap, the mask, the maximum and the exponentials.
+    """
+    if softcap:
+        with k.loop(0, num_keys, k.lanes) as at:
+            (scores + at).store(k.tanh((scores + at).load(k.lanes) * (1 / softcap)) * softcap)
+
+    needs_mask = (first_visible > 0) | (last_visible + 1 < (num_keys + k.lanes - 1 & -k.lanes))
+    with k.if_(needs_mask), k.loop(0, num_keys, k.lanes) as at:
+        keys = k.arange(at)
+        is_from_first = keys >= first_visible.to(I32).splat(k.lanes)
+        is_up_to_last = keys <= last_visible.to(I32).splat(k.lanes)
+        is_visible = is_from_first & is_up_to_last
+        (scores + at).store((scores + at).load(k.lanes).where(is_visible, -math.inf))
+
+    maxima = Variable(k.floats(_LOWEST_SCORE))
+    sums = Variable(k.floats(0))
+    with k.loop(0, num_keys, k.lanes) as at:
+        maxima.set(maxima.get().max((scores + at).load(k.lanes)))
+    max_score = maxima.get().reduce_lanes(Value.max)
+    with k.loop(0, num_keys, k.lanes) as at:
+        probs = k.bounded_exp((scores + at).load(k.lanes) - max_score)
+        (scores + at).store(probs)
+        sums.set(sums.get() + probs)
+    (state + _MAX_SCORE).store(max_score.lane())
+    (state + _PROB_SUM).store(sums.get().sum().lane())
 
 
-def merge(k: Kernel, whole: Pointer, part: Pointer, size: int) -> None:
-    """A part that saw no key changes no bit of the whole."""
-    old, new = ((each + _PEAK).broadcast(k.lanes) for each in (whole, part))
-    peak = old.max(new)
-    both = k.bounded_exp(old.shuffle([0] + [k.lanes] * (k.lanes - 1), new) - peak)
-    kept, added = (both.shuffle([lane] * k.lanes) for lane in (0, 1))
-    (whole + _PEAK).store(peak.lane())
-    (whole + _TOTAL).store(whole[_TOTAL] * kept.lane() + part[_TOTAL] * added.lane())
-    for at in range(MIXED, MIXED + size, k.lanes):
-        (whole + at).store(
-            k.multiply_add((part + at).load(k.lanes), added, (whole + at).load(k.lanes) * kept)
-        )
+def merge_state(k: Kernel, accumulator: Pointer, state: Pointer, head_size: int) -> None:
+    """Adds a state to an accumulator, with both rescaled to the higher maximum.
+
+    A state that saw no key changes no bit of the accumulator.
+    """
+    old_max = (accumulator + _MAX_SCORE).broadcast(k.lanes)
+    new_max = (state + _MAX_SCORE).broadcast(k.lanes)
+    max_score = old_max.max(new_max)
+    # One exponential serves both: the old maximum goes in the first lane, and the new one in the others.
+    factors = k.bounded_exp(old_max.shuffle([0] + [k.lanes] * (k.lanes - 1), new_max) - max_score)
+    old_factor = factors.shuffle([0] * k.lanes)
+    new_factor = factors.shuffle([1] * k.lanes)
+    (accumulator + _MAX_SCORE).store(max_score.lane())
+    prob_sum = accumulator[_PROB_SUM] * old_factor.lane() + state[_PROB_SUM] * new_factor.lane()
+    (accumulator + _PROB_SUM).store(prob_sum)
+    for at in range(WEIGHTED_VALUES, WEIGHTED_VALUES + head_size, k.lanes):
+        new = (state + at).load(k.lanes)
+        old = (accumulator + at).load(k.lanes)
+        (accumulator + at).store(k.multiply_add(new, new_factor, old * old_factor))
 
 
-def finish(k: Kernel, whole: Pointer, target: Pointer, size: int) -> None:
-    for at, n in k.vectors(size):
-        k.store(target + at, (whole + MIXED + at).load(k.lanes) / (whole + _TOTAL).broadcast(k.lanes), n)
+def normalize(k: Kernel, accumulator: Pointer, out: Pointer, head_size: int) -> None:
+    """Writes a head's output: the weighted values, divided by the sum of the probs."""
+    for at, count in k.vectors(head_size):
+        target = out + at
+        weighted_values = (accumulator + WEIGHTED_VALUES + at).load(k.lanes)
+        k.store(target, weighted_values / (accumulator + _PROB_SUM).broadcast(k.lanes), count)

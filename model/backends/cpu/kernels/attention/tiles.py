@@ -1,83 +1,102 @@
-"""The inner loops of attention: some queries' rows of floats, times a strip of keys or of values."""
+"""The microkernel of attention: some queries' rows of floats, times a strip of keys or of values."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from octavo.model.backends.cpu.alignment import ceil_div
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32
 from octavo.model.plan.batch import PAGE_SIZE
 
+# Iterating emits a loop over a strip's rows, and yields each row's number and its vectors.
+StripRows: TypeAlias = Iterator[tuple[Value, list[Value]]]
 
-class Product(NamedTuple):
-    """out = factors @ strips. Each has a row for each query."""
 
-    factors: Pointer
-    factor_stride: int
+class Operands(NamedTuple):
+    """Two of the matrices in out = left @ right. Each has a row for each query."""
+
+    left: Pointer
+    left_stride: int
     out: Pointer
     out_stride: int
 
 
 class Strip(NamedTuple):
-    """Some columns of the right-hand matrix."""
+    """Some columns of the right-hand matrix, which lies in the KV cache."""
 
-    rows: Callable[[], Iterator[tuple[Value, list[Value]]]]  # emits a loop of (number, vectors)
-    depth: Value  # how many rows
+    rows: Callable[[], StripRows]
+    num_rows: Value
     vectors: int  # in a row
     first_column: Value
 
 
-class Way(NamedTuple):
-    vectors: int  # the widest strip that it takes
-    multiply: Callable[[Product, Strip], None]
+class Branch(NamedTuple):
+    """One way to multiply, which suits some numbers of queries."""
+
+    max_vectors: int  # the widest strip that it takes
+    multiply: Callable[[Operands, Strip], None]
 
 
-class Multiplier:
-    """One token's queries read the cache as it lies. More share the work of widening each strip."""
+class StripMultiplier:
+    """Multiplies a job's queries, or their probs, by strips of the cache.
 
-    def __init__(self, k: Kernel, queries: Value, group: int, depth: int) -> None:
-        """A token has `group` queries, and no strip is deeper than `depth`."""
-        self._k, self._queries, self._group = k, queries, group
-        self._vectors = max(2, PAGE_SIZE // k.lanes)  # of a widened strip: whole pages of keys
-        self._widened = k.scratch(F32, depth * self._vectors * k.lanes)
+    One token's queries read the cache directly. More share the work of converting each strip to float32.
+    """
 
-    def ways(self) -> Iterator[Way]:
-        """What the caller emits for a way runs only if that way suits the number of queries."""
-        fitting = [n for n in (8, 4, 2) if n >= self._vectors and n * self._group <= self._k.isa.accumulators]
+    def __init__(self, k: Kernel, num_queries: Value, queries_per_token: int, max_strip_rows: int) -> None:
+        self._k = k
+        self._num_queries = num_queries
+        self._queries_per_token = queries_per_token
+        self._vectors = max(2, PAGE_SIZE // k.lanes)  # of a converted strip: whole pages of keys
+        self._converted = k.scratch(F32, max_strip_rows * self._vectors * k.lanes)
+
+    def branches(self) -> Iterator[Branch]:
+        """Yields each branch. What the caller emits for one runs only if it suits the number of queries."""
+        k = self._k
+        fitting = [
+            vectors
+            for vectors in (8, 4, 2)
+            if vectors >= self._vectors and vectors * self._queries_per_token <= k.isa.accumulators
+        ]
         if fitting:
-            with self._k.when(self._queries.equals(self._group)):
-                yield Way(fitting[0], self._directly)
-        with self._k.when(self._queries > (self._group if fitting else 0)):
-            yield Way(self._vectors, self._widening_once)
+            with k.if_(self._num_queries.equals(self._queries_per_token)):
+                yield Branch(fitting[0], self._multiply_direct)
+        with k.if_(self._num_queries > (self._queries_per_token if fitting else 0)):
+            yield Branch(self._vectors, self._multiply_converted)
 
-    def _directly(self, product: Product, strip: Strip) -> None:
-        self._tile(product, strip, self._k.index(0), self._group)
+    def _multiply_direct(self, operands: Operands, strip: Strip) -> None:
+        self._multiply_tile(operands, strip, self._k.index(0), self._queries_per_token)
 
-    def _widening_once(self, product: Product, strip: Strip) -> None:
-        k, width = self._k, self._vectors * self._k.lanes
-        for number, loaded in strip.rows():
-            for v, vector in enumerate(loaded):
-                (self._widened + number * width + v * k.lanes).store(vector)
+    def _multiply_converted(self, operands: Operands, strip: Strip) -> None:
+        k = self._k
+        width = self._vectors * k.lanes
+        for number, vectors in strip.rows():
+            for v, vector in enumerate(vectors):
+                (self._converted + number * width + v * k.lanes).store(vector)
 
-        def rows() -> Iterator[tuple[Value, list[Value]]]:
-            for start, count in k.tiles(0, strip.depth, [4, 1]):
+        def converted_rows() -> StripRows:
+            for start, count in k.tiles(0, strip.num_rows, [4, 1]):
                 for i in range(count):
-                    row = self._widened + start * width + i * width
+                    row = self._converted + start * width + i * width
                     yield start + i, [(row + v * k.lanes).load(k.lanes) for v in range(strip.vectors)]
 
-        widest = k.isa.accumulators // self._vectors
-        for first, queries in k.tiles(0, self._queries, sorted({widest, -(-widest // 2), 1}, reverse=True)):
-            self._tile(product, strip._replace(rows=rows), first, queries)
+        max_queries = k.isa.accumulators // self._vectors
+        tile_sizes = sorted({max_queries, ceil_div(max_queries, 2), 1}, reverse=True)
+        for first_query, count in k.tiles(0, self._num_queries, tile_sizes):
+            self._multiply_tile(operands, strip._replace(rows=converted_rows), first_query, count)
 
-    def _tile(self, product: Product, strip: Strip, first: Value, queries: int) -> None:
-        k, factors = self._k, product.factors + first * product.factor_stride
-        sums = [[Variable(k.floats(0)) for _ in range(strip.vectors)] for _ in range(queries)]
-        for number, loaded in strip.rows():
-            for i, row in enumerate(sums):
-                factor = (factors + number + i * product.factor_stride).broadcast(k.lanes)
-                for total, vector in zip(row, loaded, strict=True):
+    def _multiply_tile(self, operands: Operands, strip: Strip, first_query: Value, num_queries: int) -> None:
+        """Multiplies some queries by the strip, with all their sums in registers as [query][vector]."""
+        k = self._k
+        left = operands.left + first_query * operands.left_stride
+        sums = [[Variable(k.floats(0)) for _ in range(strip.vectors)] for _ in range(num_queries)]
+        for number, vectors in strip.rows():
+            for query, row in enumerate(sums):
+                factor = (left + number + query * operands.left_stride).broadcast(k.lanes)
+                for total, vector in zip(row, vectors, strict=True):
                     total.set(k.multiply_add(factor, vector, total.get()))
-        out = product.out + first * product.out_stride + strip.first_column
-        for i, row in enumerate(sums):
+        out = operands.out + first_query * operands.out_stride + strip.first_column
+        for query, row in enumerate(sums):
             for v, total in enumerate(row):
-                (out + (i * product.out_stride + v * k.lanes)).store(total.get())
+                (out + (query * operands.out_stride + v * k.lanes)).store(total.get())
