@@ -60,7 +60,7 @@ class ShardedBackend:
                 self._ranks.check()
 
     def _forward(self, chunks: Sequence[Chunk]) -> Floats:
-        logits = self._own.forward(list(map(self._shard.own, chunks)))
+        logits = self._own.forward(list(map(self._shard.local_chunk, chunks)))
         self._ranks.check()
         return logits
 

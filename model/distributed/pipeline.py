@@ -1,62 +1,79 @@
-"""Splits a plan by layers. The stages form a ring, so the first has both the embedding and the head.
+"""Pipeline parallelism: splits a plan by layers.
 
-Tied weights then exist once, and what comes back over the network is hidden states, far smaller than logits.
+The stages form a ring, so the first has both the embedding and the head. Tied weights then exist once, and
+what comes back over the network is hidden states, which are far smaller than logits.
 """
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Attention, Buffer, Op, Receive, Rows, Send, inputs_of
+from octavo.model.plan.caches import KvCache
+from octavo.model.plan.ops import Buffer, Op, Receive, Rows, Send
 
 
-def first_layers(plan: Plan, stages: int) -> list[int]:
-    """Of each stage, so that they hold about as many bytes."""
-    if stages == 1:
-        return [0]
-    layers = [_bytes(plan, start, stop) for start, stop in pairwise(_cuts(plan))]
-    total = _bytes(plan, 0, len(plan.ops))
-    layers[0] += total - sum(layers)  # the head
-    before, firsts = [0, *accumulate(layers)], [0]
+def supports(op: Op) -> bool:
+    """Whether a stage can hold the op. Ranks know how to share out KV pages, and no other kind of cache."""
+    return all(isinstance(cache, KvCache) for cache in op.caches)
+
+
+def max_ranks(plan: Plan) -> tuple[int, str]:
+    """Returns the most stages that the plan splits into, and what sets that limit."""
+    return len(_layer_boundaries(plan)) - 1, "its layers"
+
+
+def partition_layers(plan: Plan, stages: int) -> list[int]:
+    """Chooses the first layer of each stage, so that the stages hold about equal bytes of weights."""
+    layer_bytes = [_weight_bytes(plan, start, stop) for start, stop in pairwise(_layer_boundaries(plan))]
+    total = _weight_bytes(plan, 0, len(plan.ops))
+    layer_bytes[0] += total - sum(layer_bytes)  # the head is on the first stage
+    bytes_before = [0, *accumulate(layer_bytes)]
+    first_layers = [0]
     for stage in range(1, stages):
-        choices = range(firsts[-1] + 1, len(layers) - (stages - stage) + 1)
-        share = before[firsts[-1]] + (total - before[firsts[-1]]) / (stages - stage + 1)
-        firsts.append(min((abs(before[layer] - share), layer) for layer in choices)[1])
-    return firsts
+        previous = first_layers[-1]
+        stages_left = stages - stage
+        candidates = range(previous + 1, len(layer_bytes) - stages_left + 1)  # each stage gets a layer
+        target = bytes_before[previous] + (total - bytes_before[previous]) / (stages_left + 1)
+        first_layers.append(min((abs(bytes_before[layer] - target), layer) for layer in candidates)[1])
+    return first_layers
 
 
-def stage(plan: Plan, firsts: list[int], ring: tuple[int, ...], number: int) -> Plan:
-    cuts = _cuts(plan)
-    start, stop = (cuts[layer] for layer in [*firsts, -1][number : number + 2])
+def stage_plan(plan: Plan, first_layers: list[int], ring: tuple[int, ...], stage: int) -> Plan:
+    """Returns the plan of one stage. `ring` has the rank of each stage."""
+    boundaries = _layer_boundaries(plan)
+    head_start = boundaries[-1]
+    stage_starts = [boundaries[layer] for layer in first_layers]
+    start, stop = [*stage_starts, head_start][stage : stage + 2]
 
-    def received(cut: int) -> Op:
-        return Receive(plan.ops[cut - 1].out, ring[number - 1])
+    def receive(boundary: int) -> Op:
+        return Receive(plan.ops[boundary - 1].out, ring[stage - 1])
 
-    sent = Send(Buffer("sent", Rows.OUTPUTS, 1), plan.ops[stop - 1].out, ring[(number + 1) % len(ring)])
-    if number == 0:
-        return replace(plan, ops=(*plan.ops[:stop], sent, received(cuts[-1]), *plan.ops[cuts[-1] :]))
-    return replace(plan, ops=(received(start), *plan.ops[start:stop], sent), hidden=sent.out)
+    send = Send(Buffer("sent", Rows.OUTPUTS, 1), plan.ops[stop - 1].out, ring[(stage + 1) % len(ring)])
+    if stage == 0:
+        return replace(plan, ops=(*plan.ops[:stop], send, receive(head_start), *plan.ops[head_start:]))
+    return replace(plan, ops=(receive(start), *plan.ops[start:stop], send), hidden=send.out)
 
 
-def _cuts(plan: Plan) -> list[int]:
-    """The op with which each layer starts, and then the head.
+def _layer_boundaries(plan: Plan) -> list[int]:
+    """Lists the index of the op with which each layer starts, and then that of the head.
 
-    A layer starts at the last place before its attention where later ops need only the newest buffer.
+    A plan can be cut where later ops need only the newest buffer, since that is all that a stage sends on.
+    A layer starts at the last such cut before an op with a cache. Ops with no cut between them share a layer.
     """
-    last_read = {buffer: number for number, op in enumerate(plan.ops) for buffer in inputs_of(op)}
-    cuts: list[int] = []
-    narrowest = reach = 0
-    for number, op in enumerate(plan.ops):
-        if isinstance(op, Attention):
-            assert not cuts or narrowest > cuts[-1]
-            cuts.append(narrowest if cuts else 0)
-        if reach <= number:
-            narrowest = number + 1
-        reach = max(reach, last_read.get(op.out, 0))
+    last_read = {buffer: index for index, op in enumerate(plan.ops) for buffer in op.inputs}
+    starts: list[int] = []
+    latest_cut = 0
+    live_until = 0  # the last op that reads the output of any op before this one
+    for index, op in enumerate(plan.ops):
+        if op.caches and latest_cut not in starts:
+            starts.append(latest_cut)
+        if live_until <= index:
+            latest_cut = index + 1
+        live_until = max(live_until, last_read.get(op.out, 0))
         if op.out is plan.hidden:
             break
-    return [*cuts, narrowest]
+    return [0, *starts[1:], latest_cut]  # the first layer also has the embedding
 
 
-def _bytes(plan: Plan, start: int, stop: int) -> int:
+def _weight_bytes(plan: Plan, start: int, stop: int) -> int:
     return sum(tensor.nbytes for tensor in replace(plan, ops=plan.ops[start:stop]).tensors())

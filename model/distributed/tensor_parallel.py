@@ -1,123 +1,169 @@
-"""Splits a plan by heads, by feed-forward columns and by vocabulary.
+"""Tensor parallelism: splits a plan by heads, by feed-forward columns and by vocabulary, as Megatron does.
 
-A product that leads into a split part keeps some of its rows. The product that leads out keeps the matching
-columns, and so gives a partial sum, which an all-reduce completes. Every rank does all the rest.
+A linear that leads into a split region keeps some of its outputs (column-parallel). The linear that leads out
+keeps the matching inputs (row-parallel), and so gives a partial sum, which an all-reduce completes. The rest
+of the plan is replicated on every rank.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from octavo.model.plan import Plan, ops
-from octavo.model.plan.ops import Buffer, Op, Rows, inputs_of
+from octavo.model.plan.ops import Buffer, Op, Rows
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes
 
-_ELEMENTWISE = (ops.Rotary, ops.Norm, ops.Activation, ops.Scale, ops.SelectRows)  # or head by head
+
+class _Rule(Enum):
+    """How an op is split."""
+
+    WEIGHTS = auto()  # `split` cuts its weights
+    COLUMNS = auto()  # it works element by element or head by head, so it runs on the columns that it gets
+    REPLICATED = auto()  # it works on the residual stream, of which every rank has the whole
 
 
-class _Part(NamedTuple):
-    """Buffers whose columns are dealt out together, in `units` that cannot be cut."""
+# A model with any other op is refused.
+_RULES: dict[type[Op], _Rule] = {
+    ops.Embed: _Rule.WEIGHTS,
+    ops.Linear: _Rule.WEIGHTS,
+    ops.Experts: _Rule.WEIGHTS,
+    ops.Norm: _Rule.COLUMNS,
+    ops.Rotary: _Rule.COLUMNS,
+    ops.Attention: _Rule.COLUMNS,
+    ops.Activation: _Rule.COLUMNS,
+    ops.Scale: _Rule.COLUMNS,
+    ops.SelectRows: _Rule.COLUMNS,
+    ops.Add: _Rule.REPLICATED,
+}
+
+
+class _Region(NamedTuple):
+    """Buffers whose columns are divided among the ranks together, in `units` that cannot be cut."""
 
     buffers: list[Buffer]
     units: int
-    name: str
+    description: str  # of the units, for an error
 
 
-def most_ranks(plan: Plan) -> tuple[int, str]:
-    """And what sets that limit."""
-    return min((part.units, part.name) for part in _parts(plan))
+def supports(op: Op) -> bool:
+    return type(op) in _RULES
 
 
-def split(plan: Plan, group: tuple[int, ...], place: int) -> tuple[Plan, range]:
-    """Also returns the tokens that this rank embeds."""
-    spans = {
-        buffer: _shares(buffer.width, part.units, len(group))[place]
-        for part in _parts(plan)
-        for buffer in part.buffers
+def max_ranks(plan: Plan) -> tuple[int, str]:
+    """Returns the most ranks that the plan splits among, and what sets that limit."""
+    return min((region.units, region.description) for region in _regions(plan))
+
+
+def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range]:
+    """Returns the plan of rank `group[tp_rank]`, and the tokens that it embeds."""
+    columns = {
+        buffer: _partition(buffer.width, region.units, len(group))[tp_rank]
+        for region in _regions(plan)
+        for buffer in region.buffers
     }
-    vocabulary = _shares(plan.vocab_size, plan.vocab_size, len(group))
-    tables: dict[Tensor, Tensor] = {}
-    own: dict[Buffer, Buffer] = {buffer: replace(buffer, width=len(span)) for buffer, span in spans.items()}
-    result: list[Op] = []
+    local_buffers = {buffer: replace(buffer, width=len(span)) for buffer, span in columns.items()}
+    vocabularies = _partition(plan.vocab_size, plan.vocab_size, len(group))
+    vocabulary = vocabularies[tp_rank]
+    local_tables: dict[Tensor, Tensor] = {}  # so that tied weights stay one tensor
+    local_ops: list[Op] = []
 
-    def of_vocabulary(table: Tensor) -> Tensor:
-        return tables.setdefault(table, _with_zero_row(_outputs(table, vocabulary[place])))
+    def vocab_parallel(table: Tensor) -> Tensor:
+        return local_tables.setdefault(table, _with_zero_row(_outputs(table, vocabulary)))
 
-    def summed(op: ops.Embed | ops.Linear | ops.Experts) -> None:
-        part = replace(op.out, name=f"part of {op.out.name}")
-        result.extend([replace(op, out=part), ops.AllReduce(op.out, part, group)])
+    def add_with_all_reduce(op: Op) -> None:
+        partial_sum = replace(op.out, name=f"part of {op.out.name}")
+        local_ops.append(replace(op, out=partial_sum))
+        local_ops.append(ops.AllReduce(op.out, partial_sum, group))
 
-    for whole in plan.ops:
-        op = replace(whole, **{k: own.get(v, v) for k, v in vars(whole).items() if isinstance(v, Buffer)})  # type: ignore[arg-type]
-        if isinstance(op, ops.Embed) and op.index == "tokens":
-            summed(replace(op, table=of_vocabulary(op.table)))
-        elif isinstance(op, ops.Experts):
-            span = _shares(op.gates[0].rows, _expert_units(op), len(group))[place]
-            gates, ups = (tuple(_outputs(each, span) for each in kind) for kind in (op.gates, op.ups))
-            summed(replace(op, gates=gates, ups=ups, downs=tuple(each.inputs(span) for each in op.downs)))
-        elif not (isinstance(op, ops.Linear) and isinstance(whole, ops.Linear)):
-            result.append(op)
-        elif whole.x in spans:
-            summed(replace(op, weight=op.weight.inputs(spans[whole.x]), bias=None if place else op.bias))
-        elif whole.out in spans:
-            span = spans[whole.out]
-            result.append(
-                replace(op, weight=_outputs(op.weight, span), bias=op.bias and _outputs(op.bias, span))
-            )
-        elif op.x is plan.hidden and plan.generates:
-            assert op.bias is None and op.weight.rows == plan.vocab_size
-            logits = replace(op.out, width=len(vocabulary[place]) + 1)
-            result.append(replace(op, out=logits, weight=of_vocabulary(op.weight)))
-            if place:
-                result.append(ops.Send(Buffer("sent", Rows.OUTPUTS, 1), logits, group[0]))
-                break
-            result.append(ops.Gather(op.out, logits, group, tuple(map(len, vocabulary))))
-        else:
-            result.append(op)
-    return replace(plan, ops=tuple(result)), vocabulary[place]
+    for op in plan.ops:
+        match op:
+            case ops.Embed(index="tokens"):
+                add_with_all_reduce(replace(op, table=vocab_parallel(op.table)))
+            case ops.Experts():
+                span = _partition(op.gates[0].rows, _expert_units(op), len(group))[tp_rank]
+                add_with_all_reduce(_split_experts(op, span))
+            case ops.Linear() if op.x in columns:  # row-parallel
+                weight = op.weight.inputs(columns[op.x])
+                bias = op.bias if tp_rank == 0 else None  # the sum must have it once
+                add_with_all_reduce(replace(op.with_buffers(local_buffers), weight=weight, bias=bias))
+            case ops.Linear() if op.out in columns:  # column-parallel
+                slices = {weight: _outputs(weight, columns[op.out]) for weight in op.weights}
+                local_ops.append(op.with_buffers(local_buffers).with_weights(slices))
+            case ops.Linear() if op.x is plan.hidden and plan.generates:  # the LM head
+                assert op.bias is None and op.weight.rows == plan.vocab_size
+                logits = replace(op.out, width=len(vocabulary) + 1)
+                local_ops.append(replace(op, out=logits, weight=vocab_parallel(op.weight)))
+                if tp_rank > 0:
+                    local_ops.append(ops.Send(Buffer("sent", Rows.OUTPUTS, 1), logits, group[0]))
+                    break
+                local_ops.append(ops.Gather(op.out, logits, group, tuple(map(len, vocabularies))))
+            case _:
+                local_ops.append(op.with_buffers(local_buffers))
+    return replace(plan, ops=tuple(local_ops)), vocabulary
 
 
-def _parts(plan: Plan) -> Iterator[_Part]:
-    """Each layer's attention and feed-forward network. A classifier's head is too small to be worth it."""
-    maker = {op.out: op for op in plan.ops}
+def _regions(plan: Plan) -> Iterator[_Region]:
+    """Finds each layer's attention and MLP. A classifier's head is too small to be worth splitting."""
+    producers = {op.out: op for op in plan.ops}
 
-    def sources(buffer: Buffer) -> Iterator[Op]:
-        """The ops between the products that lead to the buffer, and it."""
-        if isinstance(op := maker[buffer], (*_ELEMENTWISE, ops.Attention)):
+    def column_ops(buffer: Buffer) -> Iterator[Op]:
+        """Walks back from the buffer through the ops that can run on some of their columns."""
+        op = producers[buffer]
+        if _RULES[type(op)] is _Rule.COLUMNS:
             yield op
-            for each in inputs_of(op):
-                yield from sources(each)
+            for each in op.inputs:
+                yield from column_ops(each)
 
     for op in plan.ops:
         if op.out is plan.hidden:
             return
         if isinstance(op, ops.Experts):
-            yield _Part([], _expert_units(op), f"its experts' columns, in blocks of {op.downs[0].type.name},")
-        if not isinstance(op, ops.Linear):
-            continue
-        between, kind = list(sources(op.x)), op.weight.type
-        buffers = [buffer for each in between for buffer in (each.out, *inputs_of(each))]
-        blocks = op.x.width // kind.block_size
-        for each in between:
-            if isinstance(each, ops.Attention):
-                units = math.gcd(each.kv_heads, blocks) if not kind.is_float else each.kv_heads
-                reason = f", in whole blocks of {kind.name}," * (units < each.kv_heads)
-                yield _Part(buffers, units, f"this model's KV heads{reason}")
-        if between and isinstance(between[0], ops.Activation):
-            yield _Part(buffers, blocks, f"this model's feed-forward columns, in blocks of {kind.name},")
+            description = f"its experts' columns, in blocks of {op.downs[0].type.name},"
+            yield _Region([], _expert_units(op), description)
+        elif isinstance(op, ops.Linear):
+            yield from _regions_before(op, list(column_ops(op.x)))
+
+
+def _regions_before(linear: ops.Linear, inner: list[Op]) -> Iterator[_Region]:
+    """Yields the region that `linear` leads out of, if any. `inner` are the ops before it, nearest first."""
+    buffers = [buffer for op in inner for buffer in (op.out, *op.inputs)]
+    weight_type = linear.weight.type
+    blocks = linear.x.width // weight_type.block_size
+    for attention in (op for op in inner if isinstance(op, ops.Attention)):
+        kv_heads = attention.kv_heads
+        units = kv_heads if weight_type.is_float else math.gcd(kv_heads, blocks)
+        if any(isinstance(op, ops.Norm) and op.weight.columns > attention.head_size for op in inner):
+            yield _Region(buffers, 1, "this model's heads, which are normalized together,")
+        elif units < kv_heads:
+            yield _Region(buffers, units, f"this model's KV heads, in whole blocks of {weight_type.name},")
+        else:
+            yield _Region(buffers, units, "this model's KV heads")
+    if inner and isinstance(inner[0], ops.Activation):
+        yield _Region(buffers, blocks, f"this model's feed-forward columns, in blocks of {weight_type.name},")
 
 
 def _expert_units(op: ops.Experts) -> int:
     return op.downs[0].columns // op.downs[0].type.block_size
 
 
-def _shares(width: int, units: int, ranks: int) -> list[range]:
-    """Later ranks get any that are over, since the first also serves HTTP."""
+def _split_experts(op: ops.Experts, span: range) -> ops.Experts:
+    """Keeps these feed-forward columns of every expert."""
+    return replace(
+        op,
+        gates=tuple(_outputs(gate, span) for gate in op.gates),
+        ups=tuple(_outputs(up, span) for up in op.ups),
+        downs=tuple(down.inputs(span) for down in op.downs),
+    )
+
+
+def _partition(width: int, units: int, ranks: int) -> list[range]:
+    """Divides columns among ranks in whole units. Later ranks get any extra, since the first serves HTTP."""
     edges = (units * rank // ranks * (width // units) for rank in range(ranks + 1))
     return [range(start, stop) for start, stop in pairwise(edges)]
 
@@ -127,7 +173,7 @@ def _outputs(tensor: Tensor, span: range) -> Tensor:
 
 
 def _with_zero_row(table: Tensor) -> Tensor:
-    """In every weight type, bytes that are all zero mean zeros."""
+    """Appends a row of zeros. In every weight type, bytes that are all zero mean zeros."""
 
     def read(start: int, stop: int) -> Bytes:
         rows = np.zeros((stop - start, table.type.nbytes(table.columns)), np.uint8)

@@ -1,24 +1,25 @@
-"""A model as a list of coarse ops: all that passes between an architecture and a back end."""
+"""A model as a list of coarse ops. It is all that passes between a family and a back end."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from octavo.model.plan.kv_types import KvType, head_bytes
-from octavo.model.plan.ops import Attention, Buffer, Embed, Op, inputs_of
+from octavo.model.plan.kv_types import KvType
+from octavo.model.plan.ops import Attention, Buffer, Op, WeightUse
 from octavo.model.weights.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The ops of one forward pass, in the order in which they run."""
+
     ops: tuple[Op, ...]
     context_length: int
-    hidden: Buffer  # what a text's embedding is pooled from
+    hidden: Buffer  # the final hidden states, from which a text's embedding is pooled
 
     @property
     def output(self) -> Buffer:
-        """Logits: of the next token, or of a classifier's labels. With no head, it ends at `hidden`."""
+        """The logits of the next token, or of a classifier's labels. With no head, it is `hidden`."""
         return self.ops[-1].out
 
     @property
@@ -31,13 +32,13 @@ class Plan:
 
     @property
     def vocab_size(self) -> int:
-        """A shard that embeds no tokens takes any."""
-        tables = (op.table for op in self.ops if isinstance(op, Embed) and op.index == "tokens")
+        """How many token ids the plan can embed. A shard that embeds no tokens takes any id."""
+        tables = (table for op in self.ops for table in op.weights_for(WeightUse.TOKEN_EMBEDDING))
         return min((table.rows for table in tables), default=2**31)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(2 * op.kv_heads * head_bytes(op.kv_type, op.head_size) for op in self.attentions())
+        return sum(cache.bytes_per_token for op in self.ops for cache in op.caches)
 
     @property
     def doubling_depth(self) -> float:
@@ -50,26 +51,20 @@ class Plan:
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
 
-    def with_kv_type(self, kind: KvType) -> "Plan":
-        ops = tuple(replace(op, kv_type=kind) if isinstance(op, Attention) else op for op in self.ops)
-        return replace(self, ops=ops)
+    def tensors(self) -> Iterator[Tensor]:
+        """Yields each weight once, in the order of first use."""
+        return iter(dict.fromkeys(weight for op in self.ops for weight in op.weights))
 
     def last_reads(self) -> dict[Op, list[Buffer]]:
-        """For each op, the inputs that neither a later op nor the caller needs."""
-        last = {buffer: op for op in self.ops for buffer in inputs_of(op)}
-        return {op: [b for b in inputs_of(op) if last[b] is op and b is not self.hidden] for op in self.ops}
+        """Lists for each op the inputs that it frees: those that neither a later op nor the caller needs."""
+        last_reader = {buffer: op for op in self.ops for buffer in op.inputs}
+        return {
+            op: [buffer for buffer in op.inputs if last_reader[buffer] is op and buffer is not self.hidden]
+            for op in self.ops
+        }
+
+    def with_kv_type(self, kv_type: KvType) -> "Plan":
+        return replace(self, ops=tuple(op.with_kv_type(kv_type) for op in self.ops))
 
     def with_tensors(self, changes: Mapping[Tensor, Tensor]) -> "Plan":
-        def changed(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(changed, value))
-            return changes.get(value, value) if isinstance(value, Tensor) else value
-
-        ops = (replace(op, **{name: changed(value) for name, value in vars(op).items()}) for op in self.ops)
-        return replace(self, ops=tuple(ops))
-
-    def tensors(self) -> Iterator[Tensor]:
-        """Each weight, once."""
-        fields = (value for op in self.ops for value in vars(op).values())
-        values = (value for field in fields for value in (field if isinstance(field, tuple) else [field]))
-        return iter(dict.fromkeys(value for value in values if isinstance(value, Tensor)))
+        return replace(self, ops=tuple(op.with_weights(changes) for op in self.ops))

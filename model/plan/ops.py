@@ -119,6 +119,12 @@ class BaseOp(ABC):
         """Returns a copy in which the weights are replaced, where `changes` has them."""
         return self._substituted(changes, *self.weight_fields)
 
+    def with_kv_type(self, kv_type: KvType) -> Self:
+        """Returns a copy that caches keys and values as this type. An op with a KvCache needs the field."""
+        if not any(isinstance(cache, KvCache) for cache in self.caches):
+            return self
+        return replace(self, kv_type=kv_type)  # type: ignore[call-arg]
+
     def _held_in(self, *names: str) -> tuple[Any, ...]:
         return tuple(dict.fromkeys(each for name in names for each in _members(getattr(self, name))))
 
@@ -401,7 +407,3 @@ Collective: TypeAlias = AllReduce | Send | Receive | Gather  # only in a shard's
 Op: TypeAlias = (
     Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows | Collective
 )
-
-
-def inputs_of(op: Op) -> list[Buffer]:
-    return list(op.inputs)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, assert_never
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from octavo.model.backends.webgpu.kernels import Kernels, Launch, padded
 from octavo.model.backends.webgpu.weights import RowLayout, Weights, pieces
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
-from octavo.model.plan.ops import Buffer, Op, Rows
+from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
 from octavo.model.weights.tensor import Tensor
 
 _THREADS, _PRODUCT_THREADS = 64, 128
@@ -122,10 +122,8 @@ class Lowering:
                 self._elementwise("add", op.out, op.x, {"y": memory[op.y]})
             case ops.SelectRows():
                 self._elementwise("select_rows", op.out, op.x, {"batch": inputs.rows})
-            case ops.AllReduce() | ops.Send() | ops.Receive() | ops.Gather():
-                raise ValueError("a shard cannot run on webgpu")
             case _:
-                assert_never(op)
+                raise unsupported_op("--backend webgpu", op)
 
     def _norm(self, op: ops.Norm) -> None:
         weight, runs = op.weight.values(), op.x.width // op.weight.columns

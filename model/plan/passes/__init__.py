@@ -1,1 +1,1 @@
-"""Passes over a plan. Each goes by what the ops declare, and changes no result that a caller reads."""
+"""Passes over a plan. Each goes by what the ops declare, so a new op needs no change here."""

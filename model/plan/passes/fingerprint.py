@@ -1,4 +1,7 @@
-"""A digest of everything that decides the bits of a model's keys and values."""
+"""A digest of everything that decides the bits of a model's keys and values.
+
+KV pages on disk are named by it, so a change to its value turns them all into misses.
+"""
 
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,42 +13,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Buffer, Rope
+from octavo.model.plan.ops import Buffer, Op, Rope
 from octavo.model.weights.tensor import Tensor
 
-_AT_ONCE = 8  # arrays, since a back end may read each only to have it hashed
+_ARRAYS_AT_ONCE = 8  # a back end may read each array only to have it hashed, so few are held at a time
 
 
 def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) -> bytes:
-    """`weights` are as a back end holds them, and `arithmetic` stands for how it computes."""
-    numbers: dict[Hashable, int] = {}
-
-    def described(value: object) -> object:
-        match value:
-            case Buffer():
-                return numbers.setdefault(value, len(numbers)), value.rows.name, value.width
-            case Tensor():
-                return numbers.setdefault(value, len(numbers)), value.type.name, value.shape
-            case Rope():
-                return value.frequencies.tolist(), value.magnitude
-            case tuple():
-                return list(map(described, value))
-        return value
-
-    ops = [(type(op).__name__, described(tuple(vars(op).values()))) for op in plan.ops]
+    """Hashes the ops, the `weights` as a back end holds them, and a name for that back end's `arithmetic`."""
+    ids: dict[Hashable, int] = {}
+    ops = [_describe_op(op, ids) for op in plan.ops]
     digests: list[bytes] = []
     pending = iter(weights)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        while arrays := list(islice(pending, _AT_ONCE)):
+    with ThreadPoolExecutor(_ARRAYS_AT_ONCE) as pool:
+        while arrays := list(islice(pending, _ARRAYS_AT_ONCE)):
             digests += pool.map(lambda array: sha256(np.ascontiguousarray(array).data).digest(), arrays)
     return sha256(repr((ops, digests, arithmetic)).encode()).digest()
 
 
 def sampled_fingerprint(plan: Plan) -> bytes:
-    """From three rows of each weight. That tells models and their fine-tunes apart, at next to no cost."""
+    """Hashes the ops and three rows of each weight, which cheaply tells a model from its fine-tunes."""
 
     def sample(tensor: Tensor) -> NDArray[Any]:
         rows = [0] if tensor.indivisible else [0, tensor.rows // 2, tensor.rows - 1]
         return np.concatenate([tensor.read(row, row + 1) for row in rows])
 
     return fingerprint(plan, map(sample, plan.tensors()), "")
+
+
+def _describe_op(op: Op, ids: dict[Hashable, int]) -> object:
+    """Turns an op into plain values. `ids` numbers buffers and weights, whose names depend on the file."""
+
+    def describe(value: object) -> object:
+        match value:
+            case Buffer():
+                return ids.setdefault(value, len(ids)), value.rows.name, value.width
+            case Tensor():
+                return ids.setdefault(value, len(ids)), value.type.name, value.shape
+            case Rope():
+                return value.frequencies.tolist(), value.magnitude
+            case tuple():
+                return list(map(describe, value))
+            case None | int() | float() | str() | np.generic():
+                return value
+        # The repr of anything else may hold an address, or leave values out as a long array's does.
+        raise TypeError(f"cannot fingerprint the {type(value).__name__} in {type(op).__name__}")
+
+    operands = (getattr(op, name) for name in (*op.input_fields, *op.weight_fields))
+    return type(op).__name__, describe((op.out, *operands, *op.attributes.values()))

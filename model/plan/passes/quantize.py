@@ -1,23 +1,23 @@
 """Chooses each weight's type. The conversion itself happens as a back end reads the weight."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Embed, Experts, Linear
+from octavo.model.plan.ops import Op, WeightUse
+from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import F16, Q8_0, WeightType
 
 
-def quantize(plan: Plan, kind: WeightType) -> Plan:
-    """Stores the matrices as `kind` where they can bear it. No weight ever grows."""
-    linears = [op for op in plan.ops if isinstance(op, Linear)]
-    targets = dict.fromkeys((op.weight for op in linears), kind)
-    for op in plan.ops:
-        if isinstance(op, Experts):
-            targets |= dict.fromkeys((*op.gates, *op.ups, *op.downs), kind)
-    # Nothing follows the head to average its errors out, and an embedding is read one row at a time.
-    targets |= {op.table: Q8_0 for op in plan.ops if isinstance(op, Embed) and op.index == "tokens"}
-    targets |= {op.weight: Q8_0 for op in linears if op.x is plan.hidden}
-    targets |= {op.weight: F16 for op in linears if op.sensitive}
+def quantize(plan: Plan, weight_type: WeightType) -> Plan:
+    """Stores the matrices as `weight_type`, except those that need more bits. No weight ever grows."""
+    head = [op for op in plan.ops if plan.hidden in op.inputs]
+    # Where a weight has two uses, the later line wins.
+    targets = dict.fromkeys(_weights(plan.ops, WeightUse.MATMUL), weight_type)
+    # An embedding is read one row at a time, and nothing follows the head to average its errors out.
+    targets |= dict.fromkeys(_weights(plan.ops, WeightUse.TOKEN_EMBEDDING), Q8_0)
+    targets |= dict.fromkeys(_weights(head, WeightUse.MATMUL), Q8_0)
+    targets |= dict.fromkeys(_weights(plan.ops, WeightUse.SENSITIVE_MATMUL), F16)
     converted = {
         tensor: tensor.converted(target)
         for tensor, target in targets.items()
@@ -27,9 +27,13 @@ def quantize(plan: Plan, kind: WeightType) -> Plan:
 
 
 def weight_types(plan: Plan) -> list[str]:
-    """The names of the matrices' types, the one with the most weights first."""
+    """Names the types of the plan's matrices, the one with the most weights first."""
     counts: Counter[str] = Counter()
     for tensor in plan.tensors():
         if len(tensor.shape) > 1:
             counts[tensor.type.name] += tensor.rows * tensor.columns
     return [name for name, _ in counts.most_common()]
+
+
+def _weights(ops: Iterable[Op], use: WeightUse) -> list[Tensor]:
+    return [weight for op in ops for weight in op.weights_for(use)]

@@ -13,11 +13,11 @@ from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
-from octavo.model.plan.ops import AllReduce
+from octavo.model.plan.ops import AllReduce, Norm, Rotary
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import one_sequence
-from tests.support.ops import rows, stored
+from tests.support.ops import normal, rows, stored, tensor
 from tests.support.real import SMOLLM
 
 CAPACITY = one_sequence(32)
@@ -25,7 +25,8 @@ CAPACITY = one_sequence(32)
 
 class QueueLink:
     def __init__(self, rank, queues):
-        self.rank, self._queues = rank, queues
+        self.rank = rank
+        self._queues = queues
 
     def transfer(self, sends, receives):
         for rank, sent in sends.items():
@@ -45,13 +46,13 @@ def steps(plan, vocab_size):
 def assert_same(plan, layout):
     queues = {pair: queue.SimpleQueue() for pair in product(range(layout.size), repeat=2)}
 
-    def run(backend, own=lambda chunk: chunk):
+    def run(backend, local_chunk=lambda chunk: chunk):
         chunks = steps(plan, plan.vocab_size)
-        return np.concatenate([np.c_[backend.forward([own(chunk)]), backend.hidden()] for chunk in chunks])
+        return np.concatenate([np.c_[backend.forward([local_chunk(c)]), backend.hidden()] for c in chunks])
 
     def rank(number):
         shard = shard_of(plan, layout, number)
-        return run(ReferenceBackend(shard.plan, CAPACITY, QueueLink(number, queues)), shard.own)
+        return run(ReferenceBackend(shard.plan, CAPACITY, QueueLink(number, queues)), shard.local_chunk)
 
     with ThreadPoolExecutor(layout.size) as pool:
         actual, *_ = pool.map(rank, range(layout.size))
@@ -60,10 +61,18 @@ def assert_same(plan, layout):
     assert all(each.empty() for each in queues.values())
 
 
+def normalizes_heads_together(plan):
+    """Whether a norm of the queries or the keys is wider than a head. Those heads must stay on one rank."""
+    rotated = {op.x for op in plan.ops if isinstance(op, Rotary)}
+    norms = [op for op in plan.ops if isinstance(op, Norm) and op.out in rotated]
+    return any(op.weight.columns > plan.attentions()[0].head_size for op in norms)
+
+
 @pytest.mark.parametrize("case", tiny.families())
 def test_every_family_splits_or_says_why_not(tmp_path, case):
     plan = load_model(str(tiny.write_model(tmp_path, case)), "none", kv_type="f32").plan
-    layers, kv_heads = len(plan.attentions()), plan.attentions()[0].kv_heads
+    layers = len(plan.attentions())
+    kv_heads = 1 if normalizes_heads_together(plan) else plan.attentions()[0].kv_heads
     for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), 2)}:
         assert_same(plan, layout)
     for layout, most in [(Layout(kv_heads + 1, 1), kv_heads), (Layout(1, layers + 1), layers)]:
@@ -74,7 +83,8 @@ def test_every_family_splits_or_says_why_not(tmp_path, case):
 @pytest.mark.parametrize(("name", "most"), [("Q8_0", 6), ("Q4_K", 3)])
 def test_uneven_splits_fall_on_blocks(name, most):
     """Six KV heads make 768 columns, which are three blocks of Q4_K."""
-    b, kind = PlanBuilder(), WEIGHT_TYPES[name]
+    b = PlanBuilder()
+    kind = WEIGHT_TYPES[name]
 
     def linear(x, label, outputs):
         weight = stored(label, kind, outputs, x.width)
@@ -96,6 +106,16 @@ def test_uneven_splits_fall_on_blocks(name, most):
         assert_same(plan, Layout(size))
     with pytest.raises(ModelError, match=f"sizes 1 to {most} work"):
         check_layout(plan, Layout(most + 1))
+
+
+def test_heads_that_are_normalized_together_are_not_split():
+    b = PlanBuilder()
+    x = rows(b, "x", 64)
+    q, k, v = (b.linear(x, tensor(normal(name, 64, 64))) for name in "qkv")
+    q = b.norm(q, tensor(normal("q_norm", 64)), None, 1e-6, centered=False)
+    b.select_rows(b.linear(b.attention(q, k, v, 16, 0.25), tensor(normal("o", 64, 64))))
+    with pytest.raises(ModelError, match=r"normalized together.*only size 1 works"):
+        check_layout(b.finish(32), Layout(2))
 
 
 def test_a_real_models_weights_are_shared_out():
