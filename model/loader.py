@@ -1,4 +1,4 @@
-"""From a path or a hub name to a plan and a tokenizer, and from a plan to a running back end."""
+"""Loads a path or a hub name as a plan and a tokenizer, and starts a back end on a plan."""
 
 import os
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from octavo.model.weights.types import Q8_0, WEIGHT_TYPES
 
 @dataclass(frozen=True)
 class Model:
-    """Checked and ready to run, though no weight has been read yet."""
+    """A model that is checked and ready to run, though no weight has been read yet."""
 
     name: str  # a hub name, or a file's or folder's own name
     checkpoint: Checkpoint
@@ -34,15 +34,16 @@ class Model:
 
     @property
     def label_count(self) -> int:
-        """Of its classifier; 0 if it has none."""
+        """The number of its classifier's labels, or 0 if it has no classifier."""
         return 0 if self.plan.causal or self.plan.output is self.plan.hidden else self.plan.output.width
 
     def limited_to(self, context: int) -> "Model":
-        """Some models turn positions differently when they know that sequences will be short."""
+        """Returns the model for a shorter context. LongRoPE's frequencies depend on that limit."""
         if context == (self.checkpoint.context_limit or self.plan.context_length):
             return self
         checkpoint = replace(self.checkpoint, context_limit=context)
-        return replace(self, checkpoint=checkpoint, plan=_plan(checkpoint, self.quantization, self.kv_type))
+        plan = _quantized_plan(checkpoint, self.quantization, self.kv_type)
+        return replace(self, checkpoint=checkpoint, plan=plan)
 
 
 def load_model(
@@ -73,17 +74,18 @@ def load_model(
         notes = located.notes
     checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
     checkpoint.notes.extend(notes)
-    plan = _plan(checkpoint, quantization, kv_type)
+    plan = _quantized_plan(checkpoint, quantization, kv_type)
     return Model(
         name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization, kv_type
     )
 
 
 def expanded(name: str) -> Path:
+    """Expands a leading `~` in a path."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
-def _plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
+def _quantized_plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
     plan = build_plan(checkpoint).with_kv_type(kv_type)
     if quantization == "auto":
         return quantize(plan, Q8_0) if checkpoint.as_trained and plan.causal else plan
@@ -93,13 +95,14 @@ def _plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
 def start_backend(
     name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str = "auto"
 ) -> Backend:
+    """Starts the named back end on a whole model, which reads the weights."""
     return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None)
 
 
 def start_shard(
     name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str, link: Link | None
 ) -> Backend:
-    """Runs the plan as it is."""
+    """Starts the named back end on the plan as it is, with no further pass. `link` reaches other ranks."""
     if name == "numpy":
         return ReferenceBackend(plan, capacity, link)
     if name == "webgpu":

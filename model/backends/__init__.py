@@ -9,7 +9,10 @@ from octavo.model.weights.types import Floats
 
 
 class Backend(Protocol):
-    """Owns the weights and the contents of the KV pages. One thread uses it at a time."""
+    """Owns the weights and the contents of the KV pages. One thread uses it at a time.
+
+    Starting one on a plan with an op that it lacks raises the error of `unsupported_op`.
+    """
 
     capacity: Capacity
     description: str  # for the banner
@@ -26,16 +29,16 @@ class Backend(Protocol):
         """
 
     def hidden(self) -> Floats:
-        """The plan's hidden states for the rows that `forward` last returned, and valid as long as those."""
+        """Returns the hidden states of the rows that `forward` last returned, valid as long as those."""
 
     def read_page(self, page: int) -> bytes:
-        """A copy of a KV page, in the back end's own layout."""
+        """Returns a copy of a KV page, in the back end's own layout."""
 
     def write_page(self, page: int, contents: bytes) -> None:
-        """Takes what `read_page` gave, on a back end with the same fingerprint."""
+        """Fills a KV page with what `read_page` gave, on any back end with the same fingerprint."""
 
     def fingerprint(self) -> bytes:
-        """A digest of the plan, the weights and the arithmetic. It takes a pass over the weights."""
+        """Hashes the plan, the weights and the arithmetic. That takes a pass over the weights."""
 
     def close(self) -> None:
         """Stops any threads."""

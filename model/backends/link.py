@@ -10,18 +10,20 @@ from octavo.model.weights.types import Floats
 
 
 class Native:
-    """The words through which emitted code reaches MPI: three functions, two handles and a flag."""
+    """Indices into `Link.native`, by which emitted code calls MPI: three functions, two handles, a flag."""
 
     ISEND, IRECV, TEST, COMMUNICATOR, FLOAT = range(5)
     BROKEN = 5  # set by either side once a rank is lost, after which no transfer waits
 
 
-ROWS_TAG = 0  # of the messages of collective ops
+ROWS_TAG = 0  # the MPI tag of collective ops' messages
 
 
 class Link(Protocol):
+    """One rank's connection to the others."""
+
     rank: int
     native: NDArray[np.int64]
 
     def transfer(self, sends: Mapping[int, Floats], receives: Mapping[int, Floats]) -> None:
-        """To and from these ranks, all at once. The arrays are contiguous. Raises BackendLost."""
+        """Sends and receives contiguous arrays, keyed by rank, all at once. Raises BackendLost."""

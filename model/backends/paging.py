@@ -14,4 +14,6 @@ def read_page(caches: Iterable[Bytes], page: int) -> bytes:
 def write_page(caches: Iterable[Bytes], page: int, contents: bytes) -> None:
     rest = np.frombuffer(contents, np.uint8)
     for cache in caches:
-        cache[page], rest = rest[: cache[page].size].reshape(cache.shape[1:]), rest[cache[page].size :]
+        size = cache[page].size
+        cache[page] = rest[:size].reshape(cache.shape[1:])
+        rest = rest[size:]

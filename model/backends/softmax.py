@@ -4,18 +4,21 @@ import numpy as np
 
 from octavo.model.weights.types import Floats
 
-BLOCK = 256  # tokens
+BLOCK = 256  # tokens whose weights are summed together
 
 
 class Softmax:
     def weigh(self, logits: Floats, peak: float, scale: float) -> Floats:
-        """Overwrites the logits with weights, exp((logit - peak) * scale). Returns each block's sum."""
+        """Overwrites the logits with unnormalized probabilities, and returns each block's sum of them.
+
+        These weights are exp((logit - peak) * scale), where `peak` is the largest logit.
+        """
         logits -= peak
         logits *= scale
         return block_sums(np.exp(logits, out=logits))
 
     def mass_before(self, weights: Floats, token: int) -> float:
-        """Of the tokens that are likelier, or as likely with a lower id."""
+        """Sums the weights of the tokens that are likelier than `token`, or as likely with a lower id."""
         weight = weights[token]
         ties = int(np.count_nonzero(weights[:token] == weight))
         return float((weights * (weights > weight)).sum()) + float(weight) * ties

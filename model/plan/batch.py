@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_SIZE = 16  # tokens in a KV page
+PAGE_SIZE = 16  # tokens in a KV page, which vLLM calls a block
 
 
 def pages_for(tokens: int) -> int:
@@ -16,7 +16,7 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a back end is asked for. It sizes its buffers by this, once."""
+    """The limits of a batch and of the KV pool. A back end sizes its buffers by them, once."""
 
     tokens: int  # in a batch
     outputs: int  # rows of logits in a batch
@@ -37,17 +37,20 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """The chunks of one step, end to end, with a row for each token."""
+
     spans: list[range]  # each chunk's rows
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
     ends: NDArray[np.int32]  # [rows]: the position after the last of the row's chunk
     segments: NDArray[np.int32]  # [rows]: 1 in the second text of a pair, else 0
-    tables: NDArray[np.int32]  # [rows]: where the row's page table starts in `pages`
+    tables: NDArray[np.int32]  # [rows]: where the row's page table (vLLM's block table) starts in `pages`
     pages: NDArray[np.int32]  # the page tables, end to end
     output_rows: NDArray[np.int32]  # [outputs]
 
     @classmethod
     def build(cls, chunks: Iterable[Chunk], vocab_size: int, capacity: Capacity) -> "Batch":
+        """Flattens the chunks. Raises ValueError if any token, position or page is out of range."""
         # Lists, because a decode step has so few numbers that each NumPy call would cost more than it saves.
         tokens: list[int] = []
         positions: list[int] = []
@@ -58,7 +61,8 @@ class Batch:
         output_rows: list[int] = []
         spans = []
         for chunk in chunks:
-            count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
+            count = len(chunk.tokens)
+            end = chunk.start + count
             _require(0 <= chunk.start < end <= capacity.context, "a chunk is empty or outside the context")
             _require(len(chunk.pages) >= pages_for(end), "a page table is too short")
             _require(0 <= chunk.outputs <= count, "a chunk wants more logits than it has tokens")
@@ -66,8 +70,8 @@ class Batch:
             tokens += chunk.tokens
             positions += range(chunk.start, end)
             ends += [end] * count
-            second = 0 if chunk.second_text is None else min(max(end - chunk.second_text, 0), count)
-            segments += [0] * (count - second) + [1] * second
+            in_second = 0 if chunk.second_text is None else min(max(end - chunk.second_text, 0), count)
+            segments += [0] * (count - in_second) + [1] * in_second
             tables += [len(pages)] * count
             pages += chunk.pages[: pages_for(end)]
             output_rows += range(len(tokens) - chunk.outputs, len(tokens))

@@ -34,20 +34,16 @@ class PlanBuilder:
         return self._append(Embed(self._buffer(table.name, Rows.TOKENS, table.columns), table, index))
 
     def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, *, centered: bool) -> Buffer:
-        assert (
-            weight.rows == 1
-            and x.width % weight.columns == 0
-            and (bias is None or bias.shape == weight.shape)
-        )
+        assert weight.rows == 1 and x.width % weight.columns == 0
+        assert bias is None or bias.shape == weight.shape
         return self._append(Norm(self._like(x, weight.name), x, weight, bias, eps, centered))
 
     def linear(
         self, x: Buffer, weight: Tensor, bias: Tensor | None = None, *, sensitive: bool = False
     ) -> Buffer:
         assert weight.columns == x.width and (bias is None or bias.shape == (weight.rows,))
-        return self._append(
-            Linear(self._buffer(weight.name, x.rows, weight.rows), x, weight, bias, sensitive)
-        )
+        out = self._buffer(weight.name, x.rows, weight.rows)
+        return self._append(Linear(out, x, weight, bias, sensitive))
 
     def rotary(self, x: Buffer, head_size: int, rope: Rope) -> Buffer:
         assert x.rows is Rows.TOKENS and x.width % head_size == 0 and 2 * len(rope.frequencies) <= head_size
@@ -74,16 +70,15 @@ class PlanBuilder:
         *,
         normalized: bool,
     ) -> Buffer:
-        """`weights` has the gates, the ups and the downs."""
+        """Appends a mixture of experts. `weights` has the gates, the ups and the downs."""
         gates, ups, downs = weights
         assert x.rows is scores.rows is Rows.TOKENS and 0 < used <= scores.width
-        assert all(
-            len(each) == scores.width and len({(t.type, t.shape) for t in each}) == 1 for each in weights
-        )
+        for stack in weights:
+            assert len(stack) == scores.width
+            assert len({(tensor.type, tensor.shape) for tensor in stack}) == 1
         assert gates[0].shape == ups[0].shape == downs[0].shape[::-1] and gates[0].columns == x.width
-        return self._append(
-            Experts(self._like(x, "experts"), x, scores, gates, ups, downs, function, used, normalized)
-        )
+        out = self._like(x, "experts")
+        return self._append(Experts(out, x, scores, gates, ups, downs, function, used, normalized))
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
         return x if factor == 1 else self._append(Scale(self._like(x, "scale"), x, factor))
@@ -97,11 +92,11 @@ class PlanBuilder:
         return self._append(SelectRows(self._buffer("select_rows", Rows.OUTPUTS, x.width), x))
 
     def finish(self, context_length: int, hidden: Buffer | None = None) -> Plan:
-        """The last op's output is the plan's."""
+        """Returns the plan. Its output is the last op's, and so are its hidden states by default."""
         hidden = hidden or self._ops[-1].out
         assert self._ops[-1].out.rows is hidden.rows is Rows.OUTPUTS
-        needed = {"tokens": 1, "positions": context_length, "segments": 2}
-        assert all(op.table.rows >= needed[op.index] for op in self._ops if isinstance(op, Embed))
+        rows_needed = {"tokens": 1, "positions": context_length, "segments": 2}
+        assert all(op.table.rows >= rows_needed[op.index] for op in self._ops if isinstance(op, Embed))
         return Plan(tuple(self._ops), context_length, hidden)
 
     def _buffer(self, name: str, rows: Rows, width: int) -> Buffer:

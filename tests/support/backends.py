@@ -21,13 +21,14 @@ HALF_CACHE_ERROR = 0.005  # with them in float16. That would hide a wrong GELU o
 
 
 def _unsigned_dot(steps, largest):
-    """By the host's own dot product, a piece at a time. Bytes above 127 become signed, less 128."""
-    host, steps, pieces = isa.supported()[0], list(steps), []
+    """Mimics VNNI by the host's dot, a piece at a time. Bytes above 127 become signed, less 128."""
+    host = isa.supported()[0]
+    steps = list(steps)
+    pieces = []
     flips = largest == 255 and host.signed_weights
+    sign_bits = 0x80808080 if flips else 0
     for lanes in (range(at, at + host.lanes) for at in range(0, 16, host.lanes)):
-        narrow = [
-            s._replace(weights=[w.shuffle(lanes) ^ 0x80808080 * flips for w in s.weights]) for s in steps
-        ]
+        narrow = [s._replace(weights=[w.shuffle(lanes) ^ sign_bits for w in s.weights]) for s in steps]
         sums = host.dot(narrow, SIGNED if flips else largest)
         if flips:
             (ones,) = host.dot([s._replace(weights=[s.weights[0].like(0x01010101)]) for s in narrow], 1)
@@ -61,11 +62,11 @@ WIDE = replace(
     tiles={2: 2, 1: 2},
     **_HOST,
 )
-INSTRUCTION_SETS = isa.supported() + [WIDE] * (AVX512_VNNI not in isa.supported())
+INSTRUCTION_SETS = isa.supported() if AVX512_VNNI in isa.supported() else [*isa.supported(), WIDE]
 
 
 class GuardedMemory:
-    """Each array ends where a forbidden page begins, and follows marked bytes. So an overrun shows."""
+    """Allocates each array between marked bytes and a forbidden page, so that an overrun shows."""
 
     def __init__(self):
         self._margins = []
@@ -88,7 +89,7 @@ def one_sequence(length):
 
 
 def all_logits(plan, tokens, backend="numpy"):
-    """Or an encoder's hidden states."""
+    """Returns the logits of every token, or an encoder's hidden states."""
     capacity = one_sequence(len(tokens))
     with closing(start_backend(backend, plan, capacity, threads=2)) as started:
         logits = started.forward([Chunk(tokens, 0, range(capacity.pages), len(tokens))])
@@ -96,7 +97,7 @@ def all_logits(plan, tokens, backend="numpy"):
 
 
 def logit_error(path, case, backend="numpy", kv_type="f32", tokenizer=None):
-    """The largest difference from transformers on a small random model, as a share of the spread."""
+    """Returns a small random model's largest difference from transformers, as a share of the spread."""
     expected = np.load(tiny.GOLDEN / "families.npz")[case]
     plan = load_model(str(path), "none", tokenizer=tokenizer, kv_type=kv_type).plan
     return np.abs(all_logits(plan, tiny.tokens(50), backend)[:, ::10] - expected).max() / expected.std()

@@ -1,4 +1,7 @@
-"""When a driver loses its device, wgpu aborts the process. Python cannot catch that, but it can say why."""
+"""Says why the process is ending when wgpu aborts it, as it does when a driver loses its device.
+
+Python cannot catch or prevent the abort.
+"""
 
 import ctypes
 import os
@@ -9,36 +12,39 @@ from contextlib import contextmanager, suppress
 
 _libc = ctypes.CDLL(None)
 # The process has one handler, which all threads and devices share.
-_earlier = ctypes.create_string_buffer(256)  # more than `struct sigaction` takes anywhere
+_previous_action = ctypes.create_string_buffer(256)  # more than `struct sigaction` takes anywhere
 _notices: list[bytes] = []
-_changing = threading.Lock()
+_lock = threading.Lock()
 
 
 @contextmanager
 def abort_notice(text: str) -> Iterator[None]:
-    """If the process aborts during the block, it first writes `text` to standard error."""
+    """Writes `text` to standard error if the process aborts during the block."""
     line = f"{text}\n".encode(errors="replace")
-    with _changing:
+    with _lock:
         _notices.append(line)
         if len(_notices) == 1:
-            _libc.sigaction(signal.SIGABRT, None, _earlier)
+            _libc.sigaction(signal.SIGABRT, None, _previous_action)
             _libc.signal(signal.SIGABRT, _HANDLER)
     try:
         yield
     finally:
-        with _changing:
+        with _lock:
             if len(_notices) == 1:
-                _libc.sigaction(signal.SIGABRT, _earlier, None)
+                _libc.sigaction(signal.SIGABRT, _previous_action, None)
             _notices.remove(line)
 
 
-def _tell_and_pass_on(number: int) -> None:
-    """Merely returning would skip `faulthandler`, and would swallow a signal that a watchdog sent."""
+def _on_abort(signal_number: int) -> None:
+    """Writes the notices, and raises the signal again for the previous handler.
+
+    Merely returning would skip `faulthandler`, and would swallow a signal that a watchdog sent.
+    """
     with suppress(OSError):
         os.write(2, b"".join(dict.fromkeys(_notices)))
-    _libc.sigaction(number, _earlier, None)
-    signal.raise_signal(number)
+    _libc.sigaction(signal_number, _previous_action, None)
+    signal.raise_signal(signal_number)
 
 
 # A C callback, since a handler from `signal` would run only after the process had ended.
-_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_tell_and_pass_on)
+_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_abort)

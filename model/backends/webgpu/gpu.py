@@ -16,62 +16,67 @@ from octavo.model.weights.types import Bytes
 Memory: TypeAlias = wgpu.GPUBuffer
 
 _USAGE = wgpu.BufferUsage
-_LARGEST_PIECE = 1 << 30  # bytes, so that a kernel's 32-bit indices cannot overflow
+_MAX_BINDING_BYTES = 1 << 30  # bytes, so that a kernel's 32-bit indices cannot overflow
 _SOURCE = "--backend webgpu"
 
 
 class Gpu:
+    """An open WebGPU device. Tests lower its limits and turn off its features, to mimic a lesser adapter."""
+
     def __init__(self) -> None:
-        """Tests lower the limits and turn off the features afterwards, to stand in for a lesser adapter."""
         adapter = _adapter()
         self.name = f"{adapter.info['device']} on {adapter.info['backend_type']}"
         self.is_software = adapter.info["adapter_type"] == "CPU"
-        self._last_words = (
+        self._abort_notice = (
             f"octavo: aborted while in wgpu. Most likely the GPU, {self.name}, was lost, as when its "
             "driver resets. Start again, or use --backend cpu."
         )
         features = {"shader-f16", "subgroup"} & set(adapter.features)
         with self.starting():
             self.device = adapter.request_device_sync(required_features=sorted(features))
-        self.f16, self.subgroups = "shader-f16" in features, "subgroup" in features
+        self.f16 = "shader-f16" in features
+        self.subgroups = "subgroup" in features
         limits = self.device.limits
-        self.binding_bytes: int = min(
-            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PIECE
+        self.max_binding_bytes: int = min(
+            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _MAX_BINDING_BYTES
         )
-        self.grid_length: int = limits["max-compute-workgroups-per-dimension"]
+        self.max_workgroups: int = limits["max-compute-workgroups-per-dimension"]
         self.keys_per_split = 1024 if self.is_software else 128  # in attention; a CPU has few cores to fill
         self.allocated = 0
         self._buffers: list[Memory] = []
         self._staging: Memory | None = None
 
-    def zeros(self, size: int, what: str, way_out: str = "a smaller model") -> Memory:
-        if size > self.binding_bytes:
-            sizes = f"{what} take {size:,} bytes, but {self.name} binds at most {self.binding_bytes:,}"
-            raise ModelError(_SOURCE, f"unsupported: {sizes}; try {way_out}")
+    def zeros(self, size: int, what: str, remedy: str = "a smaller model") -> Memory:
+        """Allocates `size` bytes. If no binding holds that many, the error names `what` and the `remedy`."""
+        if size > self.max_binding_bytes:
+            sizes = f"{what} take {size:,} bytes, but {self.name} binds at most {self.max_binding_bytes:,}"
+            raise ModelError(_SOURCE, f"unsupported: {sizes}; try {remedy}")
         usage = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
         self.allocated += size
         self._buffers.append(self.device.create_buffer(size=size + -size % 16, usage=usage, label=what))
         return self._buffers[-1]
 
-    def holding(self, array: NDArray[Any], what: str) -> Memory:
-        self.write(memory := self.zeros(array.nbytes, what), array)
+    def upload(self, array: NDArray[Any], what: str) -> Memory:
+        """Allocates a buffer that holds a copy of the array."""
+        memory = self.zeros(array.nbytes, what)
+        self.write(memory, array)
         return memory
 
     def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
-        """It takes effect before the next submission."""
+        """Queues a copy of the array to the device. It takes effect before the next submission."""
         if array.size:
             self.device.queue.write_buffer(memory, offset, np.ascontiguousarray(array))
 
     def staging(self, size: int) -> Memory:
-        """Where results are copied to, for `collect`."""
+        """Returns a buffer of at least this size that the host can read, with `read_staging`."""
         if self._staging is None or self._staging.size < size:
             self._staging = self.device.create_buffer(
                 size=max(size, 16), usage=_USAGE.MAP_READ | _USAGE.COPY_DST
             )
         return self._staging
 
-    def collect(self, staging: Memory, size: int) -> Bytes:
-        """Waits for all that was submitted."""
+    def read_staging(self, staging: Memory, size: int) -> Bytes:
+        """Waits for all the work that was submitted, and then reads the staging buffer."""
         staging.map_sync("READ_NOSYNC", 0, max(size, 16))  # plain READ makes a submission of its own
         try:
             return np.frombuffer(staging.read_mapped(0, max(size, 16)), np.uint8)[:size]
@@ -79,19 +84,22 @@ class Gpu:
             staging.unmap()
 
     def read(self, parts: list[tuple[Memory, int, int]]) -> Bytes:
-        """Each part is a buffer, an offset and a size."""
+        """Copies parts of buffers to the host, end to end. Each part is a buffer, an offset and a size."""
         total = sum(size for *_, size in parts)
-        staging, encoder, at = self.staging(total), self.device.create_command_encoder(), 0
+        staging = self.staging(total)
+        encoder = self.device.create_command_encoder()
+        at = 0
         for memory, offset, size in parts:
             encoder.copy_buffer_to_buffer(memory, offset, staging, at, size)
             at += size
         self.device.queue.submit([encoder.finish()])
-        return self.collect(staging, total)
+        return self.read_staging(staging, total)
 
     @contextmanager
     def starting(self) -> Iterator[None]:
+        """Turns wgpu's errors in the block into a ModelError that says what to try."""
         try:
-            with abort_notice(self._last_words):
+            with abort_notice(self._abort_notice):
                 yield
         except (wgpu.GPUError, RuntimeError) as error:
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in str(error):
@@ -103,15 +111,21 @@ class Gpu:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Batches are checked and memory is taken beforehand, so an error means that the device is gone."""
+        """Turns wgpu's errors in the block into BackendLost.
+
+        Batches are checked and memory is allocated beforehand, so an error means that the device is gone.
+        """
         try:
-            with abort_notice(self._last_words):
+            with abort_notice(self._abort_notice):
                 yield
         except (wgpu.GPUError, RuntimeError) as error:
             raise BackendLost(f"The GPU, {self.name}, was lost: {_reason(error)}.") from error
 
     def close(self) -> None:
-        """The device goes too. That ends its thread, and makes later use an error instead of an abort."""
+        """Destroys the buffers and the device.
+
+        That ends the device's thread, and makes later use an error instead of an abort.
+        """
         self.device.destroy()
         while self._buffers:
             self._buffers.pop().destroy()
@@ -120,7 +134,7 @@ class Gpu:
 
 
 def _adapter() -> wgpu.GPUAdapter:
-    """The fastest kind, unless wgpu's own variable names one."""
+    """Finds the fastest kind of adapter, unless wgpu's own environment variable names one."""
     try:
         adapter: wgpu.GPUAdapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except (RuntimeError, ValueError):
@@ -133,5 +147,5 @@ def _adapter() -> wgpu.GPUAdapter:
 
 
 def _reason(error: Exception) -> str:
-    """wgpu lists causes from the outermost to the innermost."""
+    """Returns the innermost cause of an error, which wgpu puts on the last line."""
     return str(error).strip().rpartition("\n")[2].strip().rstrip(".")[:300]

@@ -3,58 +3,63 @@
 import numpy as np
 
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
+from octavo.model.backends.webgpu.kernels import ceil_div
 from octavo.model.plan.batch import Batch, Capacity, pages_for
 from octavo.model.plan.ops import Rope
 
-QUERIES = 4  # in a job of attention
+QUERIES_PER_JOB = 4  # an attention job is this many queries at most, which share a sequence and a KV head
 
 
-def most_attention_jobs(tokens: int, sharing: int, capacity: Capacity) -> int:
-    """Each sequence may end in a job that is not full."""
-    return min(tokens * -(-sharing // QUERIES), tokens * sharing // QUERIES + capacity.sequences)
+def max_attention_jobs(tokens: int, group_size: int, capacity: Capacity) -> int:
+    """Bounds the jobs of one KV head in a step. Each sequence may end in a job that is not full."""
+    return min(
+        tokens * ceil_div(group_size, QUERIES_PER_JOB),
+        tokens * group_size // QUERIES_PER_JOB + capacity.sequences,
+    )
 
 
 class Inputs:
-    """`shaders/prelude.wgsl` declares the structures."""
+    """The batch on the device, rewritten for each step. `shaders/prelude.wgsl` declares the structures."""
 
     def __init__(self, gpu: Gpu, capacity: Capacity) -> None:
-        self._gpu, self._capacity = gpu, capacity
-        self.step, self.rows = (
-            gpu.zeros(16, "the step's counts"),
-            gpu.zeros(24 * capacity.tokens, "a batch's rows"),
-        )
-        tables = 4 * capacity.sequences * pages_for(capacity.context)
-        self.pages = gpu.zeros(tables, "the page tables", "a lower --max-num-seqs")
+        self._gpu = gpu
+        self._capacity = capacity
+        self.step = gpu.zeros(16, "the step's counts")
+        self.rows = gpu.zeros(24 * capacity.tokens, "a batch's rows")
+        table_bytes = 4 * capacity.sequences * pages_for(capacity.context)
+        self.pages = gpu.zeros(table_bytes, "the page tables", "a lower --max-num-seqs")
         self.experts_used = 0
-        self._turns: dict[Rope, Memory] = {}
+        self._cos_sin: dict[Rope, Memory] = {}
         self._jobs: dict[int, Memory] = {}
 
-    def turns(self, rope: Rope) -> Memory:
-        if rope not in self._turns:
-            self._turns[rope] = self._gpu.zeros(
-                8 * self._capacity.tokens * len(rope.frequencies), "RoPE's turns"
-            )
-        return self._turns[rope]
+    def cos_sin(self, rope: Rope) -> Memory:
+        """Returns the buffer for this RoPE's cosines and sines at the batch's positions."""
+        if rope not in self._cos_sin:
+            size = 8 * self._capacity.tokens * len(rope.frequencies)
+            self._cos_sin[rope] = self._gpu.zeros(size, "RoPE's cosines and sines")
+        return self._cos_sin[rope]
 
-    def attention_jobs(self, sharing: int) -> Memory:
-        """For layers in which this many heads share a KV head."""
-        if sharing not in self._jobs:
-            most = most_attention_jobs(self._capacity.tokens, sharing, self._capacity)
-            self._jobs[sharing] = self._gpu.zeros(8 * (1 + most), "attention's jobs")
-        return self._jobs[sharing]
+    def attention_jobs(self, group_size: int) -> Memory:
+        """Returns the buffer for the jobs of layers in which `group_size` query heads share a KV head."""
+        if group_size not in self._jobs:
+            max_jobs = max_attention_jobs(self._capacity.tokens, group_size, self._capacity)
+            self._jobs[group_size] = self._gpu.zeros(8 * (1 + max_jobs), "attention's jobs")
+        return self._jobs[group_size]
 
     def fill(self, batch: Batch) -> None:
-        write, tokens, outputs = self._gpu.write, len(batch.tokens), len(batch.output_rows)
+        write = self._gpu.write
+        tokens = len(batch.tokens)
+        outputs = len(batch.output_rows)
         write(self.step, np.array([tokens, outputs, tokens * self.experts_used], np.uint32))
         columns = batch.tokens, batch.positions, batch.segments, batch.ends, batch.tables
         write(self.rows, np.stack([*columns, np.resize(batch.output_rows, tokens)], axis=1))
         write(self.pages, batch.pages)
-        for rope, memory in self._turns.items():
+        for rope, memory in self._cos_sin.items():
             write(memory, rope.table(batch.positions))
-        for sharing, memory in self._jobs.items():
+        for group_size, memory in self._jobs.items():
             jobs = [
-                (first, min(QUERIES, rows.stop * sharing - first))
+                (first, min(QUERIES_PER_JOB, rows.stop * group_size - first))
                 for rows in batch.spans
-                for first in range(rows.start * sharing, rows.stop * sharing, QUERIES)
+                for first in range(rows.start * group_size, rows.stop * group_size, QUERIES_PER_JOB)
             ]
             write(memory, np.array([(len(jobs), 0), *jobs], np.uint32))

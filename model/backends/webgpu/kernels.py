@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jinja2
 import wgpu
@@ -13,6 +13,10 @@ import wgpu
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.plan.batch import PAGE_SIZE
 
+# Counts a dispatch's workgroups from a step's numbers of tokens and outputs. With none, it is skipped.
+Workgroups: TypeAlias = Callable[[int, int], int]
+
+# Templates declare a binding by calling one of these. Each has its address space, and its type in a layout.
 _ACCESS = {
     "read": ("storage, read", "read-only-storage"),
     "write": ("storage, read_write", "storage"),
@@ -20,27 +24,36 @@ _ACCESS = {
 }
 
 
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
+
+
 def padded(width: int) -> int:
-    """The floats from one row of a buffer to the next. Those beyond its width are always zero."""
+    """Returns the stride of a buffer's rows, in floats. Those beyond its width are always zero."""
     return width + -width % 32
 
 
 class Launch(NamedTuple):
+    """One dispatch of a step: a kernel with its buffers bound."""
+
     pipeline: wgpu.GPUComputePipeline
     bindings: wgpu.GPUBindGroup
-    groups: Callable[[int, int], int]  # workgroups for a step's tokens and outputs; with none it is skipped
+    workgroups: Workgroups
 
 
 @dataclass(frozen=True)
 class _Kernel:
     pipeline: wgpu.GPUComputePipeline
     layout: wgpu.GPUBindGroupLayout
-    names: list[str]
+    names: list[str]  # of its bindings, in order
 
 
 class Kernels:
+    """Compiles each shader once for each set of constants."""
+
     def __init__(self, gpu: Gpu, step: Memory) -> None:
-        self._gpu, self._step = gpu, step
+        self._gpu = gpu
+        self._step = step
         self._compiled: dict[Hashable, _Kernel] = {}
         self.digest = sha256()  # of all the code so far
         self._templates = jinja2.Environment(
@@ -54,24 +67,27 @@ class Kernels:
         self,
         name: str,
         buffers: Mapping[str, Memory],
-        groups: Callable[[int, int], int],
+        workgroups: Workgroups,
         **constants: Hashable,
     ) -> Launch:
-        """Launches that agree in name and constants share their code."""
+        """Binds buffers by name to the shader `name`, which it compiles for these constants if need be."""
         key = name, tuple(constants.items())
-        kernel = self._compiled[key] = self._compiled.get(key) or self._compile(name, constants)
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(name, constants)
+        kernel = self._compiled[key]
         named = {"step": self._step, **buffers}
         entries = [{"binding": n, "resource": {"buffer": named[each]}} for n, each in enumerate(kernel.names)]
-        return Launch(
-            kernel.pipeline, self._gpu.device.create_bind_group(layout=kernel.layout, entries=entries), groups
-        )
+        bindings = self._gpu.device.create_bind_group(layout=kernel.layout, entries=entries)
+        return Launch(kernel.pipeline, bindings, workgroups)
 
     def _compile(self, name: str, constants: Mapping[str, Hashable]) -> _Kernel:
-        gpu, device = self._gpu, self._gpu.device
+        gpu = self._gpu
+        device = gpu.device
         declared: dict[str, str] = {}
 
         def declare(access: str, variable: str, kind: str) -> str:
-            space, declared[variable] = _ACCESS[access]
+            space, binding_type = _ACCESS[access]
+            declared[variable] = binding_type
             return f"@group(0) @binding({len(declared) - 1}) var<{space}> {variable}: {kind};"
 
         values = {

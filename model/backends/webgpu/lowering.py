@@ -1,27 +1,31 @@
 """Chooses the kernels for a plan's ops, and gives each buffer its memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
-from octavo.model.backends.webgpu.inputs import Inputs, most_attention_jobs
-from octavo.model.backends.webgpu.kernels import Kernels, Launch, padded
-from octavo.model.backends.webgpu.weights import RowLayout, Weights, pieces
+from octavo.model.backends.webgpu.inputs import Inputs, max_attention_jobs
+from octavo.model.backends.webgpu.kernels import Kernels, Launch, Workgroups, ceil_div, padded
+from octavo.model.backends.webgpu.weights import RowLayout, Weights, allocate_pieces
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
 from octavo.model.weights.tensor import Tensor
 
-_THREADS, _PRODUCT_THREADS = 64, 128
-_FEW_ROWS, _MOST_SPLITS = 16, 16  # a step of so few rows splits each query's keys among workgroups
+_THREADS = 64  # in a workgroup
+_MATMUL_THREADS = 128
+_MAX_SPLIT_ROWS = (
+    16  # a step of so few rows splits each query's keys among workgroups, as flash decoding does
+)
+_MAX_SPLITS = 16
 
 
 class Tile(NamedTuple):
-    """A matrix product's kernel, a workgroup's share, and the numbers of rows that it is used for."""
+    """A matmul kernel, the outputs and tokens of one workgroup, and the batch sizes that it is used for."""
 
     kernel: str
     outputs: int
@@ -37,6 +41,8 @@ _TILES = (
 
 
 class Routing(NamedTuple):
+    """The sizes of a mixture of experts that its shaders are compiled for."""
+
     experts: int
     used: int
     tiles: int  # the most that a step has
@@ -44,6 +50,8 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Heads:
+    """The sizes of an attention op that its shaders are compiled for."""
+
     count: int
     kv_count: int
     size: int
@@ -51,64 +59,57 @@ class Heads:
 
     @property
     def quads(self) -> int:
-        return _parts(self.size, 4)
+        """The number of four-element vectors in a head. The last is padded with zeros."""
+        return ceil_div(self.size, 4)
 
     @property
     def words(self) -> int:
-        """Of one key or one value."""
+        """The number of 32-bit words in one cached key or value."""
         return kv_types.head_bytes(self.kv_type, 4 * self.quads) // 4
 
 
-def _parts(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 class Lowering:
+    """A plan as `launches`, with all of their memory allocated.
+
+    A matmul has a launch for each tile, of which a step runs only the one that suits its number of rows.
+    """
+
     def __init__(self, plan: Plan, capacity: Capacity, gpu: Gpu) -> None:
-        self._gpu, self._capacity = gpu, capacity
-        self.inputs, self.weights = Inputs(gpu, capacity), Weights(gpu)
+        self._gpu = gpu
+        self._capacity = capacity
+        self.inputs = Inputs(gpu, capacity)
+        self.weights = Weights(gpu)
         self.kernels = Kernels(gpu, self.inputs.step)
         self.launches: list[Launch] = []
         self.caches: list[Memory] = []  # each is [pages, bytes]
         self.memory: dict[Buffer, Memory] = {}
-        self._spare: dict[tuple[Rows, int], list[Memory]] = defaultdict(list)
-        self._sorting: dict[Routing, tuple[Memory, Memory]] = {}
+        self._free: dict[tuple[Rows, int], list[Memory]] = defaultdict(list)
+        self._route_buffers: dict[Routing, dict[str, Memory]] = {}
         self._split_results: dict[int, Memory] = {}  # by size
         self.inputs.experts_used = max((op.used for op in plan.ops if isinstance(op, ops.Experts)), default=0)
 
         last_reads = plan.last_reads()
         for op in plan.ops:
-            self._lower(op, self._place(op.out))
+            self._allocate(op.out)
+            self._lower(op)
             self._release(*last_reads[op])
 
-    def _lower(self, op: Op, out: Memory) -> None:
-        memory, inputs = self.memory, self.inputs
+    def _lower(self, op: Op) -> None:
+        memory = self.memory
+        inputs = self.inputs
         match op:
             case ops.Embed():
-                layout = RowLayout(op.table.type, op.table.columns)
-                for piece in self.weights.matrix(op.table):
-                    buffers = {
-                        "out": out,
-                        "rows": inputs.rows,
-                        "weights": piece.memory,
-                        "piece": piece.bounds,
-                    }
-                    self._add(
-                        "embed",
-                        buffers,
-                        self._threads(Rows.TOKENS, layout.units),
-                        layout=layout,
-                        index=op.index,
-                    )
+                self._embed(op)
             case ops.Norm():
                 self._norm(op)
             case ops.Linear():
-                bias = {"bias": self._gpu.holding(op.bias.values(), "biases")} if op.bias else {}
+                bias = {"bias": self._gpu.upload(op.bias.values(), "biases")} if op.bias else {}
                 for tile in _TILES:
-                    self._product(op.out, op.x, (op.weight,), tile, bias)
+                    self._matmul(op.out, op.x, (op.weight,), tile, bias)
             case ops.Rotary():
-                turns, pairs = {"turns": inputs.turns(op.rope)}, len(op.rope.frequencies)
-                self._elementwise("rotary", op.out, op.x, turns, head_size=op.head_size, pairs=pairs)
+                cos_sin = {"cos_sin": inputs.cos_sin(op.rope)}
+                pairs = len(op.rope.frequencies)
+                self._elementwise("rotary", op.out, op.x, cos_sin, head_size=op.head_size, pairs=pairs)
             case ops.Attention():
                 self._attention(op)
             case ops.Activation():
@@ -125,17 +126,26 @@ class Lowering:
             case _:
                 raise unsupported_op("--backend webgpu", op)
 
+    def _embed(self, op: ops.Embed) -> None:
+        layout = RowLayout(op.table.type, op.table.columns)
+        groups = self._groups_for(Rows.TOKENS, layout.units)
+        buffers = {"out": self.memory[op.out], "rows": self.inputs.rows}
+        for piece in self.weights.matrix(op.table):
+            buffers |= {"weights": piece.memory, "piece": piece.bounds}
+            self._launch("embed", buffers, groups, layout=layout, index=op.index)
+
     def _norm(self, op: ops.Norm) -> None:
-        weight, runs = op.weight.values(), op.x.width // op.weight.columns
+        weight = op.weight.values()
+        runs = op.x.width // op.weight.columns
         affine = np.stack([weight, op.bias.values() if op.bias else np.zeros_like(weight)], axis=-1)
-        self._add(
+        self._launch(
             "norm",
             {
                 "out": self.memory[op.out],
                 "x": self.memory[op.x],
-                "affine": self._gpu.holding(affine, "norms"),
+                "affine": self._gpu.upload(affine, "norms"),
             },
-            self._threads(op.x.rows, runs * _THREADS),
+            self._groups_for(op.x.rows, runs * _THREADS),
             rows=op.x.rows.name.lower(),
             width=op.x.width,
             size=op.weight.columns,
@@ -147,10 +157,10 @@ class Lowering:
         self, name: str, out: Buffer, x: Buffer, others: dict[str, Memory], **constants: Hashable
     ) -> None:
         buffers = {"out": self.memory[out], "x": self.memory[x], **others}
-        groups = self._threads(out.rows, padded(out.width) // 4)
-        self._add(name, buffers, groups, rows=out.rows.name.lower(), width=out.width, **constants)
+        groups = self._groups_for(out.rows, padded(out.width) // 4)
+        self._launch(name, buffers, groups, rows=out.rows.name.lower(), width=out.width, **constants)
 
-    def _product(
+    def _matmul(
         self,
         out: Buffer,
         x: Buffer,
@@ -159,6 +169,7 @@ class Lowering:
         others: dict[str, Memory],
         routing: Routing | None = None,
     ) -> None:
+        """Adds one tile's launches of a matmul. With `routing`, `stack` has a matrix for each expert."""
         for piece in self.weights.matrix(*stack):
 
             def groups(tokens: int, outputs: int, count: int = piece.count) -> int:
@@ -166,8 +177,9 @@ class Lowering:
                 if rows not in tile.rows:
                     return 0
                 if routing:
-                    return _most_tiles(rows, len(stack), routing.used, tile) * _parts(out.width, tile.outputs)
-                return _parts(rows, tile.tokens) * _parts(count, tile.outputs)
+                    tiles = _max_tiles(rows, len(stack), routing.used, tile)
+                    return tiles * ceil_div(out.width, tile.outputs)
+                return ceil_div(rows, tile.tokens) * ceil_div(count, tile.outputs)
 
             buffers = {
                 "out": self.memory[out],
@@ -175,11 +187,11 @@ class Lowering:
                 "weights": piece.memory,
                 "piece": piece.bounds,
             }
-            self._add(
+            self._launch(
                 tile.kernel,
                 buffers | others,
                 groups,
-                threads=_PRODUCT_THREADS,
+                threads=_MATMUL_THREADS,
                 tile=tile,
                 layout=RowLayout(stack[0].type, stack[0].columns),
                 rows=out.rows.name.lower(),
@@ -191,75 +203,77 @@ class Lowering:
             )
 
     def _experts(self, op: ops.Experts) -> None:
-        count, tokens = op.scores.width, self._capacity.tokens
-        tiles = max(_most_tiles(min(tokens, tile.rows[-1]), count, op.used, tile) for tile in _TILES)
+        """Routes the tokens, sorts the routes by expert, runs the MLPs and combines their outputs."""
+        count = op.scores.width
+        tokens = self._capacity.tokens
+        tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, op.used, tile) for tile in _TILES)
         routing = Routing(count, op.used, tiles)
-        if routing not in self._sorting:
-            sizes = 8 * tokens * op.used, 4 + 12 * tiles + 4 * count * tokens
-            self._sorting[routing] = self._gpu.zeros(sizes[0], "routes"), self._gpu.zeros(sizes[1], "routes")
-        routes = dict(zip(("choices", "sorted"), self._sorting[routing], strict=True))
+        if routing not in self._route_buffers:
+            self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
+                "choices": self._gpu.zeros(8 * tokens * op.used, "routes"),
+                "sorted": self._gpu.zeros(4 + 12 * tiles + 4 * count * tokens, "routes"),
+            }
+        routes = self._route_buffers[routing]
         scores = {"scores": self.memory[op.scores]}
-        self._add(
-            "route", routes | scores, self._threads(Rows.TOKENS, 1), routing=routing, normalized=op.normalized
-        )
+        groups = self._groups_for(Rows.TOKENS, 1)
+        self._launch("route", routes | scores, groups, routing=routing, normalized=op.normalized)
 
-        gate, up, activated = (
-            Buffer(name, Rows.ROUTES, op.gates[0].rows) for name in ("gate", "up", "activated")
-        )
+        gate = Buffer("gate", Rows.ROUTES, op.gates[0].rows)
+        up = Buffer("up", Rows.ROUTES, gate.width)
+        activated = Buffer("activated", Rows.ROUTES, gate.width)
         down = Buffer("down", Rows.ROUTES, op.x.width)
         for buffer in (gate, up, activated, down):
-            self._place(buffer)
+            self._allocate(buffer)
         for tile in _TILES:
 
-            def once(tokens: int, _: int, tile: Tile = tile) -> int:
-                return tokens in tile.rows
+            def one_group(tokens: int, _: int, tile: Tile = tile) -> int:
+                return 1 if tokens in tile.rows else 0
 
-            self._add("sort", routes, once, routing=routing, tile=tile)
-            self._product(gate, op.x, op.gates, tile, routes, routing)
-            self._product(up, op.x, op.ups, tile, routes, routing)
+            self._launch("sort", routes, one_group, routing=routing, tile=tile)
+            self._matmul(gate, op.x, op.gates, tile, routes, routing)
+            self._matmul(up, op.x, op.ups, tile, routes, routing)
         self._elementwise(
             "activation", activated, gate, {"up": self.memory[up]}, function=op.function, gated=True
         )
         for tile in _TILES:
-            self._product(down, activated, op.downs, tile, routes, routing)
+            self._matmul(down, activated, op.downs, tile, routes, routing)
         self._elementwise("combine", op.out, down, routes, routing=routing)
         self._release(gate, up, activated, down)
 
     def _attention(self, op: ops.Attention) -> None:
-        heads, capacity = Heads(op.heads, op.kv_heads, op.head_size, op.kv_type), self._capacity
-        sharing, head_bytes = op.heads // op.kv_heads, capacity.pages * PAGE_SIZE * 2 * 4 * heads.words
+        """Allocates the KV cache, stores the new keys and values, attends, and merges any splits."""
+        capacity = self._capacity
+        heads = Heads(op.heads, op.kv_heads, op.head_size, op.kv_type)
+        group_size = op.heads // op.kv_heads
         buffers = {name: self.memory[getattr(op, name)] for name in ("out", "q", "k", "v")}
         buffers |= {
             "rows": self.inputs.rows,
             "pages": self.inputs.pages,
-            "jobs": self.inputs.attention_jobs(sharing),
+            "jobs": self.inputs.attention_jobs(group_size),
         }
         keys = min(op.window if op.window and op.causal else capacity.context, capacity.context)
-        splits = min(_parts(keys, self._gpu.keys_per_split), _MOST_SPLITS)
+        splits = min(ceil_div(keys, self._gpu.keys_per_split), _MAX_SPLITS)
         if splits > 1:
-            size = 4 * _FEW_ROWS * op.heads * splits * (op.head_size + 2)
+            size = 4 * _MAX_SPLIT_ROWS * op.heads * splits * (op.head_size + 2)
             if size not in self._split_results:
                 self._split_results[size] = self._gpu.zeros(size, "attention's partial results")
             buffers["parts"] = self._split_results[size]
-        for piece in pieces(
+        head_bytes = capacity.pages * PAGE_SIZE * 2 * 4 * heads.words
+        pieces = allocate_pieces(
             self._gpu, op.kv_heads, head_bytes, "one head's keys and values", "fewer --kv-cache-tokens"
-        ):
+        )
+        for piece in pieces:
             self.caches.append(piece.memory)
             buffers |= {"cache": piece.memory, "piece": piece.bounds}
             limit = kv_types.VALUE_LIMITS[op.kv_type]
-            self._add(
-                "store_kv",
-                buffers,
-                self._threads(Rows.TOKENS, 2 * piece.count),
-                heads=heads,
-                value_limit=limit,
-            )
+            store_groups = self._groups_for(Rows.TOKENS, 2 * piece.count)
+            self._launch("store_kv", buffers, store_groups, heads=heads, value_limit=limit)
 
             def groups(tokens: int, _: int, count: int = piece.count) -> int:
-                jobs = count * most_attention_jobs(tokens, sharing, capacity)
-                return jobs * splits if tokens <= _FEW_ROWS else jobs
+                jobs = count * max_attention_jobs(tokens, group_size, capacity)
+                return jobs * splits if tokens <= _MAX_SPLIT_ROWS else jobs
 
-            self._add(
+            self._launch(
                 "attention",
                 buffers,
                 groups,
@@ -270,45 +284,45 @@ class Lowering:
                 cap=op.cap and float(op.cap),
                 causal=op.causal,
                 splits=splits,
-                few_rows=_FEW_ROWS,
+                max_split_rows=_MAX_SPLIT_ROWS,
             )
 
-        def merging(tokens: int, _: int) -> int:
-            return _parts(tokens * op.out.width, _THREADS) if tokens <= _FEW_ROWS else 0
+        def merge_groups(tokens: int, _: int) -> int:
+            return ceil_div(tokens * op.out.width, _THREADS) if tokens <= _MAX_SPLIT_ROWS else 0
 
         if splits > 1:
-            self._add("merge", buffers, merging, heads=heads, splits=splits)
+            self._launch("merge", buffers, merge_groups, heads=heads, splits=splits)
 
-    def _add(
-        self, name: str, buffers: dict[str, Memory], groups: Callable[[int, int], int], **constants: Hashable
+    def _launch(
+        self, name: str, buffers: dict[str, Memory], groups: Workgroups, **constants: Hashable
     ) -> None:
-        self.launches.append(self.kernels.launch(name, buffers, groups, **{"threads": _THREADS, **constants}))
+        constants.setdefault("threads", _THREADS)
+        self.launches.append(self.kernels.launch(name, buffers, groups, **constants))
 
-    def _threads(self, rows: Rows, each: int) -> Callable[[int, int], int]:
-        """Enough workgroups for this many threads a row."""
-        return lambda tokens, outputs: _parts(self._count(rows, tokens, outputs) * each, _THREADS)
+    def _groups_for(self, rows: Rows, per_row: int) -> Workgroups:
+        """Counts enough workgroups to give each row this many threads."""
+        return lambda tokens, outputs: ceil_div(self._row_count(rows, tokens, outputs) * per_row, _THREADS)
 
-    def _count(self, rows: Rows, tokens: int, outputs: int) -> int:
+    def _row_count(self, rows: Rows, tokens: int, outputs: int) -> int:
         if rows is Rows.ROUTES:
             return tokens * self.inputs.experts_used
         return outputs if rows is Rows.OUTPUTS else tokens
 
-    def _place(self, buffer: Buffer) -> Memory:
-        """Memory passes only between buffers of one width, so that its padding stays zero."""
-        if spare := self._spare[buffer.rows, buffer.width]:
-            self.memory[buffer] = spare.pop()
+    def _allocate(self, buffer: Buffer) -> None:
+        """Gives a buffer memory. That is reused only at the same width, so that its padding stays zero."""
+        if free := self._free[buffer.rows, buffer.width]:
+            self.memory[buffer] = free.pop()
         else:
-            rows = self._count(buffer.rows, self._capacity.tokens, self._capacity.outputs)
+            rows = self._row_count(buffer.rows, self._capacity.tokens, self._capacity.outputs)
             size = 4 * rows * padded(buffer.width)
-            way_out = "a lower --max-num-seqs or --max-model-len"
-            self.memory[buffer] = self._gpu.zeros(size, f"a step's rows of width {buffer.width:,}", way_out)
-        return self.memory[buffer]
+            remedy = "a lower --max-num-seqs or --max-model-len"
+            self.memory[buffer] = self._gpu.zeros(size, f"a step's rows of width {buffer.width:,}", remedy)
 
     def _release(self, *buffers: Buffer) -> None:
         for buffer in buffers:
-            self._spare[buffer.rows, buffer.width].append(self.memory[buffer])
+            self._free[buffer.rows, buffer.width].append(self.memory[buffer])
 
 
-def _most_tiles(tokens: int, experts: int, used: int, tile: Tile) -> int:
-    """Each expert's last tile may not be full."""
+def _max_tiles(tokens: int, experts: int, used: int, tile: Tile) -> int:
+    """Bounds the tiles of a step's routes. Each expert's last tile may not be full."""
     return min(tokens * used, tokens * used // tile.tokens + experts)

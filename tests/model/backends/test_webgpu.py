@@ -33,7 +33,10 @@ def gpu():
 def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
     """The table, the products, the experts and the cache are each split, and nearly every grid is folded."""
     gpu.keys_per_split = 128
-    gpu.f16, gpu.subgroups, gpu.grid_length, gpu.binding_bytes = False, False, 7, 81_000
+    gpu.f16 = False
+    gpu.subgroups = False
+    gpu.max_workgroups = 7
+    gpu.max_binding_bytes = 81_000
     b = PlanBuilder()
     x = b.add(rows(b, "x", 128), b.embed(tensor(normal("positions", 400, 128)), "positions"))
     x = b.norm(x, tensor(normal("weight", 128)), None, 0.01, centered=True)
@@ -46,29 +49,36 @@ def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
 
 
 def test_a_product_beyond_one_binding_and_rows_that_cannot_be_split(gpu):
-    b, gpu.binding_bytes = PlanBuilder(), 100_000
+    gpu.max_binding_bytes = 100_000
+    b = PlanBuilder()
     b.select_rows(b.linear(rows(b, "x", 1024), stored("head", WEIGHT_TYPES["Q8_0"], 700, 1024)))
-    plan, chunks = b.finish(160), [Chunk(range(12), 0, [0], 12), Chunk([3], 12, [0], 1)]
+    plan = b.finish(160)
+    chunks = [Chunk(range(12), 0, [0], 12), Chunk([3], 12, [0], 1)]
     with closing(gpus.on_gpu(plan, one_sequence(16), gpu)) as backend:
         for chunk in chunks:
             expected = ReferenceBackend(plan, one_sequence(16)).forward([chunk])
             assert np.abs(backend.forward([chunk]) - expected).max() < 1e-5 * np.abs(expected).max()
     other = gpus.usual()
-    other.binding_bytes = 100_000
+    other.max_binding_bytes = 100_000
     with pytest.raises(ModelError, match=r"binds at most 100,000; try a lower --max-num-seqs"):
         gpus.on_gpu(plan, CAPACITY, other)
 
 
 def test_a_long_context_in_one_submission_a_step(gpu, monkeypatch):
-    b, length = PlanBuilder(), 1500
+    b = PlanBuilder()
+    length = 1500
     b.select_rows(b.attention(rows(b, "q", 64), rows(b, "k", 64), rows(b, "v", 64), 64, 0.2))
-    plan, capacity = b.finish(length), one_sequence(length)
-    tokens, pages = [n * n % VOCABULARY for n in range(length)], range(capacity.pages)
+    plan = b.finish(length)
+    capacity = one_sequence(length)
+    tokens = [n * n % VOCABULARY for n in range(length)]
+    pages = range(capacity.pages)
     chunks = [
         Chunk(tokens[:-2], 0, pages, 0),
         *(Chunk([tokens[at]], at, pages, 1) for at in (length - 2, length - 1)),
     ]
-    reference, submissions, submit = ReferenceBackend(plan, capacity), [], gpu.device.queue.submit
+    reference = ReferenceBackend(plan, capacity)
+    submissions = []
+    submit = gpu.device.queue.submit
     with closing(gpus.on_gpu(plan, capacity, gpu)) as backend:
         monkeypatch.setattr(gpu.device.queue, "submit", lambda buffers: submissions.append(submit(buffers)))
         for chunk in chunks:
@@ -80,7 +90,8 @@ def test_an_interrupted_step_and_use_after_closing_do_not_abort_the_process(monk
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    b, step = PlanBuilder(), [Chunk([1], 0, [0], 1)]
+    b = PlanBuilder()
+    step = [Chunk([1], 0, [0], 1)]
     b.select_rows(rows(b, "x", 32))
     with closing(gpus.on_gpu(b.finish(160), CAPACITY, gpus.usual())) as backend:
         expected = backend.forward(step)
@@ -131,7 +142,8 @@ def last_words(code):
     ],
 )
 def test_an_abort_names_the_gpu_only_if_it_came_during_its_work(gpu, code, is_blamed):
-    error, blame = last_words(code), f"{gpu.name}, was lost"
+    error = last_words(code)
+    blame = f"{gpu.name}, was lost"
     assert error.count(blame) == error.rpartition("\n")[2].count(blame) == is_blamed
 
 
@@ -140,23 +152,23 @@ def test_an_abort_still_reaches_faulthandler(gpu):
     assert "Fatal Python error: Aborted" in error.partition(f"{gpu.name}, was lost")[2]
 
 
-def test_the_trial_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):
+def test_the_selftest_tells_good_kernels_from_faulty_ones(tiny_llama, monkeypatch):
     def as_if_real():
         gpu = gpus.usual()
-        gpu.is_software, gpu.keys_per_split = False, 128
+        gpu.is_software = False
+        gpu.keys_per_split = 128
         return gpu
 
     gpus.require()
-    from octavo.model.backends.webgpu import selftest as trial
-    from octavo.model.backends.webgpu import weights
+    from octavo.model.backends.webgpu import selftest, weights
 
     plan = loader.load_model(str(tiny_llama)).plan
-    monkeypatch.setattr(trial, "Gpu", as_if_real)
-    with closing(trial.start(plan, CAPACITY)) as backend:
+    monkeypatch.setattr(selftest, "Gpu", as_if_real)
+    with closing(selftest.start(plan, CAPACITY)) as backend:
         assert not backend.warning
     monkeypatch.setitem(weights._CODINGS, "Q8_0", weights.Coding((8, 16), zero=127))
     with pytest.raises(ModelError, match="gave wrong results"):
-        trial.start(plan, CAPACITY)
+        selftest.start(plan, CAPACITY)
 
 
 def test_what_is_missing_is_named(gpu, tiny_llama, monkeypatch):
@@ -178,10 +190,8 @@ def test_what_is_missing_is_named(gpu, tiny_llama, monkeypatch):
 
 
 def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, tmp_path, server):
-    prompt, settings = (
-        "A prompt that fills more than two pages of the cache.",
-        {"kv_cache_dir": str(tmp_path)},
-    )
+    prompt = "A prompt that fills more than two pages of the cache."
+    settings = {"kv_cache_dir": str(tmp_path)}
     with serving(tiny_llama, backend="webgpu", **settings) as first:
         expected = first.complete(prompt, logprobs=0).choices[0].logprobs.token_logprobs
         ours, theirs = (
@@ -213,7 +223,8 @@ def test_real_models_serve_concurrent_streams(gpu, name):
     with serving(name, backend="webgpu", kv_cache_tokens=256) as server, ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(stream, PROMPTS))
     model = server.runtime.model
-    capacity, token_of = one_sequence(32), {piece: n for n, piece in enumerate(model.tokenizer.token_bytes)}
+    capacity = one_sequence(32)
+    token_of = {piece: n for n, piece in enumerate(model.tokenizer.token_bytes)}
     reference = ReferenceBackend(model.plan, capacity)
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         made = [token_of[text.encode()] for text, _ in reply]

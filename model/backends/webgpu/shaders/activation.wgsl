@@ -1,5 +1,6 @@
 {% extends "elementwise.wgsl" %}
 {% block value %}
+// Applies the activation function, and multiplies by `up` if it is gated.
 {% if gated %}
 {{ read("up", "array<vec4f>") }}
 {% endif %}
@@ -12,7 +13,7 @@ fn activated(v: vec4f) -> vec4f {
 {% elif function == "gelu_tanh" %}
     return v / (1.0 + exp(min(-1.5957691216 * (v + 0.044715 * v * v * v), vec4f(80.0))));
 {% else %}
-    // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun.
+    // Exact GELU needs the normal distribution's tail, which comes from formula 7.1.26 of Abramowitz and Stegun.
     let t = 1.0 / (1.0 + 0.3275911 * 0.7071067812 * abs(v));
     let series = 0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
     let tail = 0.5 * t * series * exp(-0.5 * v * v);
@@ -20,5 +21,5 @@ fn activated(v: vec4f) -> vec4f {
 {% endif %}
 }
 
-fn value(row: u32, at: u32) -> vec4f { return activated(x[at]){{ " * up[at]" * gated }}; }
+fn value(row: u32, at: u32) -> vec4f { return activated(x[at]){{ " * up[at]" if gated else "" }}; }
 {% endblock %}

@@ -1,22 +1,23 @@
 // Paged attention with an online softmax. A workgroup takes up to four queries that share a sequence and a
 // KV head, one in each component of a vector, so a key or a value is read once for all four.
 //
-// It walks the keys in blocks of THREADS. First a thread scores one key. Then it takes one quad of the head,
-// and adds that up over every TEAMS-th value of the block.
+// It walks the keys in blocks of THREADS. First a thread scores one key. Then it takes four elements of the
+// head (a quad), and sums those, weighted, over every TEAMS-th value of the block.
 //
-// A step of few rows would leave most of a GPU idle. So there several workgroups take a stretch of the keys
-// each, and `merge.wgsl` joins their results.
+// A step of few rows would leave most of a GPU idle. In such a step several workgroups take one split of the
+// keys each, as in flash decoding, and `merge.wgsl` joins their results.
 
 {% set sources = ["q"] %}
 {% include "kv_cache.wgsl" %}
 {{ write("out", "array<f32>") }}
-// Their count, then each one's first query and number of queries. A query is row * SHARING + head in its group.
+// The number of jobs, and then each job's first query and number of queries.
+// Queries are numbered row * GROUP_SIZE + the head's place in its group.
 {{ read("jobs", "array<vec2u>") }}
 
 const LANES = THREADS;
 const TEAMS = THREADS / QUADS;
-const SHARING = {{ heads.count // heads.kv_count }}u;
-const HIDDEN = -3e38;
+const GROUP_SIZE = {{ heads.count // heads.kv_count }}u;  // query heads that share a KV head
+const MASKED = -3e38;
 {% include "reduce.wgsl" %}
 {% if splits > 1 %}
 {{ write("parts", "array<f32>") }}  // as `merge.wgsl` reads them
@@ -43,36 +44,36 @@ fn cached(at: u32, quad: u32) -> vec4f {
 {% endif %}
 
 var<workgroup> queries: array<mat4x4f, QUADS>;  // [quad, query, element]
-var<workgroup> shares: array<vec4f, THREADS>;
-var<workgroup> values: array<u32, THREADS>;  // where each of the block's starts
+var<workgroup> probs: array<vec4f, THREADS>;
+var<workgroup> value_starts: array<u32, THREADS>;  // where each of the block's values starts in the cache
 
 fn run(workgroup_number: u32, thread: u32) {
-    let splits = select(1u, {{ splits }}u, step.tokens <= {{ few_rows }}u);
+    let splits = select(1u, {{ splits }}u, step.tokens <= {{ max_split_rows }}u);
     let group = workgroup_number / splits;
     let split = workgroup_number % splits;
     if group / piece.count >= jobs[0].x { return; }
     let job = jobs[1u + group / piece.count];
     let head = group % piece.count;
-    let asked = job.x + min(vec4u(0u, 1u, 2u, 3u), vec4u(job.y - 1u));
-    let row = asked / SHARING;
-    let asking = (piece.first + head) * SHARING + asked % SHARING;
-    let starts = row * {{ padded(heads.count * heads.size) }}u + asking * SIZE;
+    let query_ids = job.x + min(vec4u(0u, 1u, 2u, 3u), vec4u(job.y - 1u));
+    let row = query_ids / GROUP_SIZE;
+    let query_heads = (piece.first + head) * GROUP_SIZE + query_ids % GROUP_SIZE;
+    let starts = row * {{ padded(heads.count * heads.size) }}u + query_heads * SIZE;
     if thread < QUADS {
         queries[thread] = mat4x4f({% for i in "xyzw" %}q_quad(starts.{{ i }}, thread), {% endfor %});
     }
-    let nexts = vec4u({% for i in "xyzw" %}rows[row.{{ i }}].positions, {% endfor %}) + 1u;
-    let ends = {{ "nexts" if causal else "vec4u(rows[row.x].end)" }};
-    let firsts = {% if window %}nexts - min(nexts, vec4u({{ window }}u)){% else %}vec4u(){% endif %};
-    let stretch = ((ends.w - firsts.x - 1u) / (splits * THREADS) + 1u) * THREADS;
-    let first = firsts.x + split * stretch;
+    let causal_ends = vec4u({% for i in "xyzw" %}rows[row.{{ i }}].positions, {% endfor %}) + 1u;
+    let ends = {{ "causal_ends" if causal else "vec4u(rows[row.x].end)" }};
+    let firsts = {% if window %}causal_ends - min(causal_ends, vec4u({{ window }}u)){% else %}vec4u(){% endif %};
+    let split_keys = ((ends.w - firsts.x - 1u) / (splits * THREADS) + 1u) * THREADS;
+    let first = firsts.x + split * split_keys;
     workgroupBarrier();
 
-    var peak = vec4f(HIDDEN);
+    var running_max = vec4f(MASKED);
     var total = vec4f();
-    var mixed = mat4x4f();  // [query, element of this thread's quad]
-    for (var block = first; block < min(first + stretch, ends.w); block += THREADS) {
+    var accumulators = mat4x4f();  // [query, element of this thread's quad]
+    for (var block = first; block < min(first + split_keys, ends.w); block += THREADS) {
         let position = block + thread;
-        let key = record(rows[row.x].table, min(position, ends.w - 1u), head);
+        let key = key_start(rows[row.x].table, min(position, ends.w - 1u), head);
         var scores = vec4f();
         for (var quad = 0u; quad < QUADS && position < ends.w; quad++) {
             scores += cached(key, quad) * queries[quad];
@@ -81,42 +82,43 @@ fn run(workgroup_number: u32, thread: u32) {
 {% if cap %}
         scores = {{ cap }}f * safe_tanh(scores / {{ cap }}f);
 {% endif %}
-        let is_seen = (vec4u(position) >= firsts) & (vec4u(position) < ends);
-        let higher = max(peak, lanes_max(select(vec4f(HIDDEN), scores, is_seen), thread));
-        let fade = exp(max(peak - higher, vec4f(-200.0)));
-        peak = higher;
-        let raised = select(exp(scores - peak), scores, is_nan(scores));  // `exp` may hide a NaN
-        shares[thread] = select(vec4f(), raised, is_seen);
-        values[thread] = key + WORDS;
-        total = total * fade + shares[thread];
+        let is_visible = (vec4u(position) >= firsts) & (vec4u(position) < ends);
+        let new_max = max(running_max, lanes_max(select(vec4f(MASKED), scores, is_visible), thread));
+        let rescale = exp(max(running_max - new_max, vec4f(-200.0)));
+        running_max = new_max;
+        let exponentials = select(exp(scores - running_max), scores, is_nan(scores));  // `exp` may hide a NaN
+        probs[thread] = select(vec4f(), exponentials, is_visible);
+        value_starts[thread] = key + WORDS;
+        total = total * rescale + probs[thread];
         workgroupBarrier();
 
-        mixed = mat4x4f({% for i in range(4) %}mixed[{{ i }}] * fade[{{ i }}], {% endfor %});
+        accumulators = mat4x4f({% for i in range(4) %}accumulators[{{ i }}] * rescale[{{ i }}], {% endfor %});
         let count = select(0u, min(THREADS, ends.w - block), thread < TEAMS * QUADS);
         for (var number = thread / QUADS; number < count; number += TEAMS) {
-            let value = cached(values[number], thread % QUADS);
-            let share = shares[number];
-            mixed += mat4x4f(value * share.x, value * share.y, value * share.z, value * share.w);
+            let value = cached(value_starts[number], thread % QUADS);
+            let prob = probs[number];
+            accumulators += mat4x4f(value * prob.x, value * prob.y, value * prob.z, value * prob.w);
         }
         workgroupBarrier();
     }
 
     total = lanes_sum(total, thread);
     for (var query = 0u; query < job.y; query++) {
-        shares[thread] = mixed[0];
-        mixed = mat4x4f(mixed[1], mixed[2], mixed[3], vec4f());  // a varying index would cost it its registers
+        probs[thread] = accumulators[0];
+        // Shifted, because indexing by `query` would move the accumulators out of registers.
+        accumulators = mat4x4f(accumulators[1], accumulators[2], accumulators[3], vec4f());
         workgroupBarrier();
 {% if splits > 1 %}
-        let part = ((row[query] * {{ heads.count }}u + asking[query]) * splits + split) * (SIZE + 2u);
+        let part = ((row[query] * {{ heads.count }}u + query_heads[query]) * splits + split) * (SIZE + 2u);
         if splits > 1u && thread == 0u {
-            parts[part + SIZE] = peak[query];
+            parts[part + SIZE] = running_max[query];
             parts[part + SIZE + 1u] = total[query];
         }
 {% endif %}
         for (var element = thread; element < SIZE; element += THREADS) {
             var sum = 0.0;
             for (var team = 0u; team < TEAMS; team++) {
-                sum += shares[team * QUADS + element / 4u][element % 4u];
+                sum += probs[team * QUADS + element / 4u][element % 4u];
             }
 {% if splits > 1 %}
             if splits > 1u {

@@ -7,7 +7,7 @@
 fn value(row: u32, at: u32) -> vec4f {
     var total = vec4f();
     for (var route = row * {{ routing.used }}u; route < (row + 1u) * {{ routing.used }}u; route++) {
-        total += choices[route].share * x[route * STRIDE + at % STRIDE];
+        total += choices[route].weight * x[route * STRIDE + at % STRIDE];
     }
     return total;
 }

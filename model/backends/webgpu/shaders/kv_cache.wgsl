@@ -2,14 +2,14 @@
 
 {{ read("rows", "array<Row>") }}
 {{ read("pages", "array<u32>") }}
-{{ uniform("piece", "Piece") }}  // of the heads
+{{ uniform("piece", "Piece") }}  // which KV heads this binding holds
 
 const SIZE = {{ heads.size }}u;
-const QUADS = {{ heads.quads }}u;  // a head's elements in fours, the last of which is padded with zeros
-const WORDS = {{ heads.words }}u;
+const QUADS = {{ heads.quads }}u;  // four-element vectors in a head; the last is padded with zeros
+const WORDS = {{ heads.words }}u;  // in one cached key or value
 
-// Where the key starts. The value follows it.
-fn record(table: u32, position: u32, head: u32) -> u32 {
+// Returns the word at which a key starts in the cache. Its value follows it.
+fn key_start(table: u32, position: u32, head: u32) -> u32 {
     let slot = pages[table + position / PAGE] * PAGE + position % PAGE;
     return (slot * piece.count + head) * 2u * WORDS;
 }
@@ -17,6 +17,7 @@ fn record(table: u32, position: u32, head: u32) -> u32 {
 {% for name in sources %}
 {{ read(name, "array<f32>") }}
 
+// Reads four elements of the head that begins at `start`, with zeros beyond its end.
 fn {{ name }}_quad(start: u32, quad: u32) -> vec4f {
     let places = vec4u(0u, 1u, 2u, 3u) + quad * 4u;
     let at = start + min(places, vec4u(SIZE - 1u));

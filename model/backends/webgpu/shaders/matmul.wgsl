@@ -1,13 +1,13 @@
-// For prompts. The workgroup decodes a tile of weights and fetches a tile of inputs, 32 columns at a time.
-// Each thread then has 4 outputs for 4 inputs in registers. Its outputs lie ACROSS apart, so that
-// neighbouring threads read different banks.
+// The tiled matmul, for prefill. The workgroup dequantizes a tile of weights and fetches a tile of inputs,
+// 32 columns at a time. Each thread then sums 4 outputs for 4 inputs in registers. Its outputs lie ACROSS
+// apart, so that neighbouring threads read different banks.
 
 {% include "product.wgsl" %}
 
 const ACROSS = OUTPUTS / 4u;
 const_assert THREADS == 2u * OUTPUTS && THREADS == ACROSS * TOKENS / 4u;
 
-// Half the workgroup memory and its traffic, where that loses nothing.
+// F16 weights are staged as f16, which halves their workgroup memory and its traffic, and loses nothing.
 alias Staged = vec4<{{ "f16" if f16 and layout.type.name == "F16" else "f32" }}>;
 var<workgroup> w_tile: array<Staged, 8u * OUTPUTS>;  // [four columns, output]
 var<workgroup> x_tile: array<vec4f, 8u * TOKENS>;  // [input, four columns]
@@ -21,7 +21,7 @@ fn run(group: u32, thread: u32) {
     let input = thread / ACROSS * 4u;
     var sums = mat4x4f();  // [input, output]
     for (var unit = 0u; unit < UNITS; unit += 2u) {
-        let decoded = sixteen(row, unit + thread % 2u);
+        let decoded = dequantize(row, unit + thread % 2u);
 {% for i in range(4) %}
         w_tile[(thread % 2u * 4u + {{ i }}u) * OUTPUTS + thread / 2u] = Staged(decoded[{{ i }}]);
 {% endfor %}

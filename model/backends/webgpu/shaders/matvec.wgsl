@@ -1,5 +1,5 @@
-// For decoding, where reading the weights is the cost. LANES threads walk one row side by side, so that
-// their reads are adjacent, and each weight serves up to four inputs.
+// The matrix-vector kernel, for decoding, where reading the weights is the cost. LANES threads walk one row
+// side by side, so that their reads are adjacent, and each weight serves up to four inputs.
 
 {% include "product.wgsl" %}
 const LANES = THREADS / OUTPUTS;
@@ -16,7 +16,7 @@ fn run(group: u32, thread: u32) {
     let starts = vec4u({% for i in range(tile.tokens) %}x_start(job, {{ i }}u), {% endfor %}{{ "0u, " * (4 - tile.tokens) }});
     var sums = vec4f();
     for (var unit = thread % LANES; unit < UNITS; unit += LANES) {
-        let w = sixteen(row, unit);
+        let w = dequantize(row, unit);
 {% for i in range(tile.tokens) %}
         sums[{{ i }}] += product(w, starts[{{ i }}] + unit * 4u);
 {% endfor %}

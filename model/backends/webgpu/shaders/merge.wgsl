@@ -1,7 +1,7 @@
-// Joins the stretches of an attention that was split. A thread computes one element of one head.
+// Joins the partial results of an attention whose keys were split. A thread computes one element of one head.
 
 {{ write("out", "array<f32>") }}
-// [row, head, stretch]: the weighted sum of its values, then its highest score and the sum of its weights.
+// [row, head, split]: the weighted sum of its values, then its highest score and the sum of its weights.
 {{ read("parts", "array<f32>") }}
 
 const SIZE = {{ heads.size }}u;
@@ -13,14 +13,14 @@ fn run(group: u32, thread: u32) {
     if at >= step.tokens * WIDTH { return; }
     let first = at / SIZE * {{ splits }}u * PART;
     let end = first + {{ splits }}u * PART;
-    var peak = parts[first + SIZE];
-    for (var part = first + PART; part < end; part += PART) { peak = max(peak, parts[part + SIZE]); }
+    var max_score = parts[first + SIZE];
+    for (var part = first + PART; part < end; part += PART) { max_score = max(max_score, parts[part + SIZE]); }
     var sum = 0.0;
     var total = 0.0;
     for (var part = first; part < end; part += PART) {
-        let fade = exp(max(parts[part + SIZE] - peak, -200.0));
-        sum += fade * parts[part + at % SIZE];
-        total += fade * parts[part + SIZE + 1u];
+        let rescale = exp(max(parts[part + SIZE] - max_score, -200.0));
+        sum += rescale * parts[part + at % SIZE];
+        total += rescale * parts[part + SIZE + 1u];
     }
     out[at / WIDTH * {{ padded(heads.count * heads.size) }}u + at % WIDTH] = sum / total;
 }

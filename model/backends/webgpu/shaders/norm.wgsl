@@ -1,4 +1,4 @@
-// A workgroup normalizes one run of SIZE elements: a whole row, or one head.
+// RMSNorm or LayerNorm. A workgroup normalizes one run of SIZE elements: a whole row, or one head.
 
 {{ write("out", "array<f32>") }}
 {{ read("x", "array<f32>") }}
@@ -19,8 +19,8 @@ fn run(group: u32, thread: u32) {
 {% endif %}
     var squares = 0.0;
     for (var i = thread; i < SIZE; i += THREADS) { squares += (x[start + i] - mean) * (x[start + i] - mean); }
-    let spread = sqrt(lanes_sum(vec4f(squares), thread).x / f32(SIZE) + {{ eps }}f);
+    let rms = sqrt(lanes_sum(vec4f(squares), thread).x / f32(SIZE) + {{ eps }}f);
     for (var i = thread; i < SIZE; i += THREADS) {
-        out[start + i] = (x[start + i] - mean) / spread * affine[i].x + affine[i].y;
+        out[start + i] = (x[start + i] - mean) / rms * affine[i].x + affine[i].y;
     }
 }

@@ -1,4 +1,4 @@
-// What every kernel starts with. Shaders are Jinja templates, filled with the plan's exact sizes.
+// Every kernel starts with this. Shaders are Jinja templates, filled with the plan's exact sizes.
 
 {% if f16 %}
 enable f16;
@@ -9,9 +9,9 @@ const PAGE = {{ page_size }}u;
 
 // How many rows of each kind this step has.
 struct Step { tokens: u32, outputs: u32, routes: u32 }
-// A row of the batch. `output_row` belongs to the output with this number instead.
+// A row of the batch. `output_row` is indexed by output instead: entry n has the row of the n-th output.
 struct Row { tokens: u32, positions: u32, segments: u32, end: u32, table: u32, output_row: u32 }
-// The rows of a matrix that one binding holds.
+// The rows of a matrix, or the heads of a KV cache, that one binding holds.
 struct Piece { first: u32, count: u32 }
 
 {{ uniform("step", "Step") }}
@@ -34,12 +34,13 @@ fn main(
     run(place.y * grid.x + place.x, thread);
 }
 
-// By its bits, which no compiler's assumptions about NaN can change.
+// Tests for NaN by the bits, which no compiler's assumptions about NaN can change.
 fn is_nan(x: vec4f) -> vec4<bool> {
     return (bitcast<vec4u>(x) & vec4u(0x7FFFFFFFu)) > vec4u(0x7F800000u);
 }
 
-// Some GPUs give NaN where the exponentials inside `tanh` overflow. Others clamp, which hides a NaN.
+// Computes tanh for any input. Some GPUs give NaN where the exponentials inside their own `tanh` overflow,
+// and others clamp, which hides a NaN.
 fn safe_tanh(x: vec4f) -> vec4f {
     return select(select(tanh(x), sign(x), abs(x) > vec4f(10.0)), x, is_nan(x));
 }

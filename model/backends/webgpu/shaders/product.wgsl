@@ -1,4 +1,5 @@
-// What both matrix products share: a workgroup's job is OUTPUTS rows of weights for up to TOKENS inputs.
+// `matmul.wgsl` and `matvec.wgsl` share this.
+// A workgroup's job is OUTPUTS rows of weights for up to TOKENS inputs.
 
 {% include "unpack.wgsl" %}
 {{ write("out", "array<f32>") }}
@@ -39,7 +40,8 @@ fn job_of(group: u32) -> Job {
 fn out_row(input: u32) -> u32 { return input; }
 {% endif %}
 
-// Beyond the job's inputs or the piece's rows these repeat the last, whose result is not stored.
+// These two locate an input and a row of weights. Beyond the job's inputs or the piece's rows they repeat
+// the last one, and `store` drops that result.
 fn x_start(job: Job, number: u32) -> u32 {
     return out_row(job.input + min(number, job.inputs - 1u)) / {{ fan_out }}u * UNITS * 4u;
 }
@@ -51,6 +53,6 @@ fn weight_row(job: Job, number: u32) -> u32 {
 fn store(job: Job, input: u32, number: u32, sum: f32) {
     let output = job.output + number;
     if input < job.inputs && output < WIDTH && job.base + output - piece.first < piece.count {
-        out[out_row(job.input + input) * {{ padded(width) }}u + output] = sum{{ " + bias[output]" * biased }};
+        out[out_row(job.input + input) * {{ padded(width) }}u + output] = sum{{ " + bias[output]" if biased else "" }};
     }
 }

@@ -1,4 +1,4 @@
-// One workgroup gathers each expert's routes, so that a product reads an expert's weights once for many.
+// One workgroup gathers each expert's routes, so that a matmul reads its weights once for many tokens.
 
 {% include "routes.wgsl" %}
 {{ write("sorted", "Sorted") }}

@@ -1,4 +1,5 @@
-// `sixteen(row, unit)` decodes weights 16 * unit and on, four to a column. `weights.py` has the layout.
+// `dequantize(row, unit)` returns the sixteen weights from 16 * unit on, four to a column.
+// `weights.py` has the layout.
 
 {{ uniform("piece", "Piece") }}
 {{ read("weights", "array<vec4u>") }}
@@ -18,13 +19,15 @@ fn signed_byte(start: u32, index: u32) -> f32 {
     return f32(bitcast<i32>(word(start, index / 4u) << (24u - index % 4u * 8u)) >> 24u);
 }
 
-// Sixteen integers of `width` bits, a byte each. Of every `span` vectors the lowest bits come first.
+// Unpacks sixteen integers of `width` bits into a byte each. Within each `span` vectors, the integers in the
+// lowest bits of all the bytes come first.
 fn plane(start: u32, unit: u32, width: u32, span: u32) -> vec4u {
     let planes = 8u / width;
     let packed = weights[start + unit / (span * planes) * span + unit % span];
     return (packed >> vec4u(unit / span % planes * width)) & vec4u(((1u << width) - 1u) * 0x01010101u);
 }
 
+// Turns four integers, a byte each, into the values that they stand for before scaling.
 fn levels(four: u32) -> vec4f {
     let bytes = (vec4u(four) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u);
 {% if coding and coding.table %}
@@ -36,7 +39,7 @@ fn levels(four: u32) -> vec4f {
 {% endif %}
 }
 
-fn sixteen(row: u32, unit: u32) -> mat4x4f {
+fn dequantize(row: u32, unit: u32) -> mat4x4f {
     let base = row * {{ layout.row_vectors }}u;
 {% if layout.type.name == "F32" %}
     return mat4x4f({% for i in range(4) %}bitcast<vec4f>(weights[base + unit * 4u + {{ i }}u]), {% endfor %});
@@ -67,6 +70,7 @@ fn sixteen(row: u32, unit: u32) -> mat4x4f {
 {% endif %}
 }
 
+// Converts four 16-bit floats to float32.
 fn widened(pairs: vec2u) -> vec4f {
 {% if layout.type.name == "BF16" %}
     return bitcast<vec4f>((pairs.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xFFFF0000u));
