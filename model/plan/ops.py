@@ -2,6 +2,9 @@
 
 Each op writes a new buffer and changes none, which leaves a back end free to fuse ops and to reuse memory.
 `backends/reference.py` defines what each op computes.
+
+A new op is a subclass of `Op` here, a method of `PlanBuilder`, and a function in the reference back end. Any
+other back end, and tensor parallelism, refuse a model that has the op until they are taught it too.
 """
 
 from abc import ABC, abstractmethod
@@ -53,7 +56,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BaseOp(ABC):
+class Op(ABC):
     """One operation of a plan. Passes, sizing and sharding go by the five declarations below.
 
     No declaration has a default, so an op that leaves one out cannot be created. Nor can an op that holds a
@@ -141,7 +144,7 @@ def _members(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def unsupported_op(who: str, op: "Op") -> ModelError:
+def unsupported_op(who: str, op: Op) -> ModelError:
     """Makes the error with which a back end or a sharding refuses a model. `who` is its flag."""
     return ModelError(who, f"unsupported op {type(op).__name__}, which this model needs")
 
@@ -150,7 +153,7 @@ Index: TypeAlias = Literal["tokens", "positions", "segments"]  # an array of the
 
 
 @dataclass(frozen=True)
-class Embed(BaseOp):
+class Embed(Op):
     """Looks up a row of `table` for each token of the batch."""
 
     table: Tensor
@@ -167,7 +170,7 @@ class Embed(BaseOp):
 
 
 @dataclass(frozen=True)
-class Norm(BaseOp):
+class Norm(Op):
     """RMSNorm or LayerNorm, over each run of `x` that is as wide as the weight: the row, or one head."""
 
     x: Buffer
@@ -184,7 +187,7 @@ class Norm(BaseOp):
 
 
 @dataclass(frozen=True)
-class Linear(BaseOp):
+class Linear(Op):
     """Computes x @ weight.T + bias."""
 
     x: Buffer
@@ -225,7 +228,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Rotary(BaseOp):
+class Rotary(Op):
     """Applies RoPE to each head of `x`."""
 
     x: Buffer
@@ -240,7 +243,7 @@ class Rotary(BaseOp):
 
 
 @dataclass(frozen=True)
-class Attention(BaseOp):
+class Attention(Op):
     """Stores k and v in this op's own KV pages, then attends over each row's sequence."""
 
     q: Buffer
@@ -278,7 +281,7 @@ Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
 
 
 @dataclass(frozen=True)
-class Activation(BaseOp):
+class Activation(Op):
     """Computes function(x), times `up` if the activation is gated."""
 
     x: Buffer
@@ -293,7 +296,7 @@ class Activation(BaseOp):
 
 
 @dataclass(frozen=True)
-class Experts(BaseOp):
+class Experts(Op):
     """A mixture of experts (MoE): each row goes through the `used` gated MLPs that it scores highest.
 
     Their outputs are weighted by the softmax of the scores: of those used if `normalized`, else of all.
@@ -319,7 +322,7 @@ class Experts(BaseOp):
 
 
 @dataclass(frozen=True)
-class Scale(BaseOp):
+class Scale(Op):
     x: Buffer
     factor: float
 
@@ -331,7 +334,7 @@ class Scale(BaseOp):
 
 
 @dataclass(frozen=True)
-class Add(BaseOp):
+class Add(Op):
     x: Buffer
     y: Buffer
 
@@ -343,7 +346,7 @@ class Add(BaseOp):
 
 
 @dataclass(frozen=True)
-class SelectRows(BaseOp):
+class SelectRows(Op):
     """Keeps the rows whose logits are wanted."""
 
     x: Buffer
@@ -356,7 +359,7 @@ class SelectRows(BaseOp):
 
 
 @dataclass(frozen=True)
-class _Communication(BaseOp):
+class _Communication(Op):
     """What the ops that pass rows between ranks declare alike."""
 
     weight_fields = {}
@@ -404,6 +407,4 @@ class Gather(_Communication):
 
 
 Collective: TypeAlias = AllReduce | Send | Receive | Gather  # only in a shard's plan
-Op: TypeAlias = (
-    Embed | Norm | Linear | Rotary | Attention | Activation | Experts | Scale | Add | SelectRows | Collective
-)
+BaseOp = Op

@@ -10,7 +10,7 @@ from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model, start_backend
 from octavo.model.plan.batch import Chunk
-from octavo.model.plan.ops import BaseOp, Buffer, Cost, Rows, SelectRows, WeightUse
+from octavo.model.plan.ops import Buffer, Cost, Op, Rows, SelectRows, WeightUse
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import quantize
 from octavo.model.plan.passes.select_rows import select_rows_early
@@ -36,7 +36,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class RunningSum(BaseOp):
+class RunningSum(Op):
     """A stateful op: each row is the decayed sum of its sequence's rows so far, times a matrix."""
 
     x: Buffer
@@ -85,10 +85,10 @@ def new_op(plan):
 @pytest.mark.parametrize("forgotten", DECLARATIONS)
 def test_an_op_that_forgets_a_declaration_cannot_be_created(forgotten):
     out = Buffer("out", Rows.TOKENS, 8)
-    assert type("Complete", (BaseOp,), DECLARATIONS)(out).inputs == ()
+    assert type("Complete", (Op,), DECLARATIONS)(out).inputs == ()
     others = {name: value for name, value in DECLARATIONS.items() if name != forgotten}
     with pytest.raises(TypeError, match=f"Forgetful.*{forgotten}"):
-        type("Forgetful", (BaseOp,), others)(out)
+        type("Forgetful", (Op,), others)(out)
 
 
 @pytest.mark.parametrize(("declaration", "field"), [("input_fields", "x"), ("weight_fields", "weight")])
@@ -145,7 +145,7 @@ def test_a_new_ops_attributes_are_in_the_fingerprint_or_are_refused(llama):
         sampled_fingerprint(with_op(llama, decay=np.ones(2000)))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "webgpu"])
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "webgpu"])
 def test_a_back_end_that_lacks_an_op_names_it_before_it_reads_the_matrices(llama, backend):
     def unread(start, stop):
         pytest.fail("a matrix was read")
