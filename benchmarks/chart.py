@@ -7,50 +7,57 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = ("#4477aa", "#ee6677", "#228833")
-LEFT, UNIT, BAR, TOP = 330, 32, 15, 62  # in pixels; a unit is llama-server's speed
+# In pixels.
+LEFT = 330  # where the bars start
+TOP = 62
+UNIT_WIDTH = 32  # of a bar at llama-server's speed
+ROW_HEIGHT = 15
+LEGEND_SPACING = 130
 
 
-def table() -> dict[str, dict[str, float]]:
-    """Work -> model -> times."""
-    text = (DOCS / "performance.md").read_text()
-    times: dict[str, dict[str, float]] = {}
+def read_speedups() -> dict[str, dict[str, float]]:
+    """Reads the table's speed-ups on Zen 5, by workload and then by model."""
+    text = (DOCS / "performance.md").read_text(encoding="utf-8")
+    table = text[text.index("| SmolLM2 | Work | Octavo") :].partition("\n\n")[0]
+    speedups: dict[str, dict[str, float]] = {}
     model = ""
-    for line in text[text.index("| SmolLM2 | Work |") :].partition("\n\n")[0].splitlines()[2:]:
-        name, work, _, _, ratio, *_ = (cell.strip() for cell in line.split("|")[1:])
-        model = name or model
-        times.setdefault(work, {})[model] = float(ratio)
-    return times
+    for line in table.splitlines()[2:]:
+        name, work, _, _, speedup, *_ = (cell.strip() for cell in line.split("|")[1:])
+        model = name or model  # only a model's first row names it
+        speedups.setdefault(work, {})[model] = float(speedup.removesuffix("×"))
+    return speedups
 
 
-def label(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+def label(x: float, y: float, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{text}</text>'
 
 
-def box(x: float, y: float, width: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{BAR - 2}" fill="{colour}"/>'
+def bar(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{ROW_HEIGHT - 2}" fill="{colour}"/>'
 
 
 def main() -> None:
-    times, y = table(), TOP
-    colours = dict(zip(next(iter(times.values())), COLOURS, strict=True))
-    parts = [label(16, 24, "Octavo's speed on Zen 5, in times llama-server's (the dashed line)")]
+    speedups = read_speedups()
+    colours = dict(zip(next(iter(speedups.values())), COLOURS, strict=True))
+    parts = [label(16, 24, "Octavo's speed on Zen 5, as a multiple of llama-server's (the dashed line)")]
     for number, (model, colour) in enumerate(colours.items()):
-        parts += [box(LEFT + 130 * number, 36, BAR - 2, colour), label(LEFT + 130 * number + 18, 47, model)]
-    for work, ratios in times.items():
-        parts.append(label(LEFT - 10, y + BAR * len(ratios) / 2 + 3, work, "end"))
-        for model, ratio in ratios.items():
-            parts += [
-                box(LEFT, y, ratio * UNIT, colours[model]),
-                label(LEFT + ratio * UNIT + 5, y + 11, f"{ratio:.2f}"),
-            ]
-            y += BAR
-        y += BAR
-    parts.append(f'<path d="M{LEFT + UNIT} {TOP - 5}V{y - 10}" stroke="black" stroke-dasharray="3"/>')
-    width = LEFT + UNIT * max(max(ratios.values()) for ratios in times.values()) + 50
+        x = LEFT + LEGEND_SPACING * number
+        parts.append(bar(x, 36, ROW_HEIGHT - 2, colour))
+        parts.append(label(x + 18, 47, model))
+    y = TOP
+    for work, by_model in speedups.items():
+        parts.append(label(LEFT - 10, y + ROW_HEIGHT * len(by_model) / 2 + 3, work, "end"))
+        for model, speedup in by_model.items():
+            parts.append(bar(LEFT, y, speedup * UNIT_WIDTH, colours[model]))
+            parts.append(label(LEFT + speedup * UNIT_WIDTH + 5, y + 11, f"{speedup:.2f}×"))
+            y += ROW_HEIGHT
+        y += ROW_HEIGHT
+    parts.append(f'<path d="M{LEFT + UNIT_WIDTH} {TOP - 5}V{y - 10}" stroke="black" stroke-dasharray="3"/>')
+    width = LEFT + UNIT_WIDTH * max(max(by_model.values()) for by_model in speedups.values()) + 60
     font = 'font-family="sans-serif" font-size="13"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {y}" {font}>'
     background = '<rect width="100%" height="100%" fill="white"/>'
-    (DOCS / "speed.svg").write_text("\n".join([head, background, *parts, "</svg>\n"]))
+    (DOCS / "speed.svg").write_text("\n".join([head, background, *parts, "</svg>\n"]), encoding="utf-8")
 
 
 if __name__ == "__main__":
