@@ -1,4 +1,4 @@
-"""Octavo against llama-server over HTTP, on the same file and threads.
+"""Compares Octavo with llama-server over HTTP, on the same file and the same number of threads.
 
     python benchmarks/compare.py LLAMA_SERVER MODEL.gguf [--rows prefill decode ...]
 
@@ -9,7 +9,6 @@ turns at each row, and the one that waits is suspended so that it takes no CPU.
 import argparse
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,28 +16,30 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
+from servers import free_port
+
 from octavo.server.cli.load_generator import Target, Workload
 from octavo.server.errors import RequestError
 
-DECODE, OUTPUT, INPUT = (
-    "decode_tokens_per_second_per_user",
-    "output_tokens_per_second",
-    "input_tokens_per_second",
-)
-# Each row's work, and the figures that it is about.
+DECODE = "decode_tokens_per_second_per_user"
+OUTPUT = "output_tokens_per_second"
+INPUT = "input_tokens_per_second"
+FIRST_TOKEN = "first_token_ms_median"
+# Each row's workload, and the figures that it reports.
 ROWS = {
     "prefill": (Workload(1, 512, 1), [INPUT]),
     "decode": (Workload(1, 16, 128), [DECODE]),
     "users": (Workload(16, 64, 64), [OUTPUT]),
     "prefix": (Workload(8, 8, 32, shared_tokens=512), [OUTPUT]),
-    "long": (Workload(1, 4096, 64), ["first_token_ms_median", DECODE]),
+    "long": (Workload(1, 4096, 64), [FIRST_TOKEN, DECODE]),
 }
 
 
 @contextmanager
-def started(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Target]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port, deadline = free.getsockname()[1], time.monotonic() + 300
+def suspended_server(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Target]]:
+    """Starts a server, warms it up and suspends it. It is killed at the end."""
+    port = free_port()
+    deadline = time.monotonic() + 300
     with subprocess.Popen(
         [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
@@ -58,7 +59,10 @@ def started(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Targe
             process.kill()
 
 
-def turn(process: subprocess.Popen[bytes], target: Target, workload: Workload) -> dict[str, float | None]:
+def measure_round(
+    process: subprocess.Popen[bytes], target: Target, workload: Workload
+) -> dict[str, float | None]:
+    """Resumes a server for one round of the workload, and suspends it again."""
     process.send_signal(signal.SIGCONT)
     figures = target.measure(workload, 1)
     process.send_signal(signal.SIGSTOP)
@@ -68,26 +72,28 @@ def turn(process: subprocess.Popen[bytes], target: Target, workload: Workload) -
 
 
 def main(peer: str, model: str, threads: int, rounds: int, rows: list[str], peer_flags: str) -> None:
-    print(f"{'row':8} {'figure':34} {'Octavo':>8} {'peer':>8} {'times':>6}  each round")
+    print(f"{'row':8} {'figure':34} {'Octavo':>8} {'peer':>8} {'ratio':>6}  each round")
     for row in rows:
         workload, names = ROWS[row]
-        context = workload.users * (
-            workload.shared_tokens + workload.input_tokens + workload.output_tokens + 64
-        )
-        slots = f"-t {threads} -np {workload.users} -c {context}"
+        slot_tokens = workload.shared_tokens + workload.input_tokens + workload.output_tokens + 64
+        slots = f"-t {threads} -np {workload.users} -c {workload.users * slot_tokens}"
         commands = [
             [sys.executable, "-m", "octavo", "serve", model, "--threads", str(threads)],
             [peer, "-m", model, *shlex.split(f"{slots} {peer_flags}")],
         ]
+        results = [[], []]  # the figures of each round, for Octavo and for the peer
         with ExitStack() as stack:
-            servers = [stack.enter_context(started(command)) for command in commands]
-            orders = [(-1) ** number for number in range(rounds)]  # each goes first in turn
-            results = [[turn(*server, workload) for server in servers[::order]][::order] for order in orders]
+            servers = [stack.enter_context(suspended_server(command)) for command in commands]
+            for number in range(rounds):
+                for side in (1, 0) if number % 2 else (0, 1):  # each goes first in turn
+                    results[side].append(measure_round(*servers[side], workload))
         for name in names:
-            ours, theirs = (median(result[side][name] for result in results) for side in (0, 1))
-            ratios = [(a[name] / b[name]) ** (-1 if "_ms_" in name else 1) for a, b in results]
-            each = " ".join(f"{ratio:.2f}" for ratio in ratios)
-            print(f"{row:8} {name:34} {ours:8.1f} {theirs:8.1f} {median(ratios):6.2f}  {each}", flush=True)
+            ours, theirs = ([figures[name] for figures in side] for side in results)
+            # For a latency, less is faster.
+            ratios = [b / a if name == FIRST_TOKEN else a / b for a, b in zip(ours, theirs, strict=True)]
+            each_round = " ".join(f"{ratio:.2f}" for ratio in ratios)
+            medians = f"{median(ours):8.1f} {median(theirs):8.1f} {median(ratios):6.2f}"
+            print(f"{row:8} {name:34} {medians}  {each_round}", flush=True)
 
 
 if __name__ == "__main__":

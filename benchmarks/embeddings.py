@@ -1,8 +1,8 @@
-"""all-MiniLM-L6-v2 in float32: Octavo's engine beside ONNX Runtime, with no HTTP. It needs onnxruntime.
+"""Compares Octavo's engine with ONNX Runtime on all-MiniLM-L6-v2 in float32, with no HTTP.
 
     python benchmarks/embeddings.py [--threads N]
 
-The texts of a batch have one length, so ONNX Runtime pads nothing.
+It needs onnxruntime. The texts of a batch have the same length, so ONNX Runtime pads nothing.
 """
 
 import argparse
@@ -21,9 +21,10 @@ from octavo.server.settings import EngineSettings
 BATCHES = [(1, 16), (32, 32), (8, 256)]  # texts, and tokens in each
 
 
-def seconds(work: Callable[[np.ndarray], None], ids: np.ndarray) -> float:
+def seconds_per_batch(work: Callable[[np.ndarray], None], ids: np.ndarray) -> float:
     time.sleep(0.2)  # until the other side's threads stop spinning
-    repeats, started = max(1, 256 // ids.size), time.perf_counter()
+    repeats = max(1, 256 // ids.size)
+    started = time.perf_counter()
     for _ in range(repeats):
         work(ids)
     return (time.perf_counter() - started) / repeats
@@ -38,22 +39,26 @@ def main(threads: int, rounds: int) -> None:
     settings = EngineSettings(threads=threads)
     with closing(start_runtime("sentence-transformers/all-MiniLM-L6-v2", settings)) as runtime:
 
-        def ours(ids: np.ndarray) -> None:
+        def run_octavo(ids: np.ndarray) -> None:
             runtime.engine.add(runtime.request_builder.pooled("embed", ids.tolist(), "input"))
             while runtime.engine.busy:
                 runtime.engine.step()
 
-        def theirs(ids: np.ndarray) -> None:
+        def run_onnx(ids: np.ndarray) -> None:
             inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
             session.run(None, inputs)[0].mean(axis=1)
 
         for shape in BATCHES:
             ids = np.random.default_rng(0).integers(1000, 30000, shape)
-            results = [(seconds(ours, ids), seconds(theirs, ids)) for _ in range(rounds + 1)][1:]
+            results = [
+                (seconds_per_batch(run_octavo, ids), seconds_per_batch(run_onnx, ids))
+                for _ in range(rounds + 1)
+            ]
+            del results[0]  # the warm-up
             rates = [ids.size / median(side) for side in zip(*results, strict=True)]
             print(
                 f"{shape[0]} texts of {shape[1]} tokens: {rates[0]:.0f} and {rates[1]:.0f} tokens a second, "
-                f"{median(b / a for a, b in results):.2f} times"
+                f"{median(b / a for a, b in results):.2f}× as fast"
             )
 
 

@@ -1,4 +1,4 @@
-"""Tokens a second through the engine: scheduler, back end, greedy sampling and detokenizer, but no HTTP.
+"""Measures tokens a second through the scheduler, back end, greedy sampler and detokenizer, with no HTTP.
 
     python benchmarks/engine.py MODEL [--threads N] [--against COMMAND]
 
@@ -26,8 +26,9 @@ from octavo.server.settings import EngineSettings
 RANDOM = np.random.default_rng(0)
 
 
-def timed(engine: Engine, prompts: list[list[int]], reply: int, untimed_steps: int = 0) -> float:
-    engine.add(Request(prompts, SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)))
+def time_request(engine: Engine, prompts: list[list[int]], max_tokens: int, untimed_steps: int = 0) -> float:
+    """Runs one request to its end, and returns the seconds that it took after the untimed steps."""
+    engine.add(Request(prompts, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)))
     for _ in range(untimed_steps):
         engine.step()
     started = time.perf_counter()
@@ -36,28 +37,30 @@ def timed(engine: Engine, prompts: list[list[int]], reply: int, untimed_steps: i
     return time.perf_counter() - started
 
 
-def prefill(engine: Engine, tokens: int) -> float:
-    return tokens / timed(engine, RANDOM.integers(100, 30000, (1, tokens)).tolist(), reply=1)
+def prefill_rate(engine: Engine, tokens: int) -> float:
+    prompts = RANDOM.integers(100, 30000, (1, tokens)).tolist()
+    return tokens / time_request(engine, prompts, max_tokens=1)
 
 
-def decode(engine: Engine, sequences: int, depth: int, steps: int) -> float:
+def decode_rate(engine: Engine, sequences: int, depth: int, steps: int) -> float:
     prompts = RANDOM.integers(100, 30000, (sequences, depth)).tolist()
-    timed(engine, prompts, reply=0)  # caches the prompts, so that all sequences then decode in step
-    return sequences * steps / timed(engine, prompts, reply=steps + 1, untimed_steps=1)
+    time_request(engine, prompts, max_tokens=0)  # caches the prompts, so that all sequences decode together
+    return sequences * steps / time_request(engine, prompts, max_tokens=steps + 1, untimed_steps=1)
 
 
 def measure(model: str, threads: int) -> None:
     with closing(start_runtime(model, EngineSettings(threads=threads))) as runtime:
         work = {
-            "prefill 512": lambda: prefill(runtime.engine, 512),
-            "decode x1": lambda: decode(runtime.engine, 1, depth=1, steps=64),
-            "decode x16": lambda: decode(runtime.engine, 16, depth=129, steps=16),
+            "prefill 512": lambda: prefill_rate(runtime.engine, 512),
+            "decode x1": lambda: decode_rate(runtime.engine, 1, depth=1, steps=64),
+            "decode x16": lambda: decode_rate(runtime.engine, 16, depth=129, steps=16),
         }
         for name, run in work.items():
             print(f"{name}: {median(run() for _ in range(3)):.1f} tok/s")
 
 
-def figures(command: list[str]) -> dict[str, float]:
+def rates_of(command: list[str]) -> dict[str, float]:
+    """Runs a command, and reads the rates that it prints."""
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {name: float(rate) for name, rate in re.findall(r"^(.+): +([0-9.]+) tok/s$", output, re.MULTILINE)}
 
@@ -67,7 +70,7 @@ def compare(model: str, threads: int, other: str, rounds: int) -> None:
         [sys.executable, __file__, model, f"--threads={threads}"],
         [*shlex.split(other), model, str(threads)],
     )
-    results = [[figures(command) for command in commands] for _ in range(rounds)]
+    results = [[rates_of(command) for command in commands] for _ in range(rounds)]
     print(f"{'':12} {'Octavo':>8} {'other':>8} {'ratio':>6}")
     for name in results[0][0]:
         ours, theirs = (median(result[side][name] for result in results) for side in (0, 1))

@@ -1,8 +1,8 @@
-"""Time to start, peak memory, and how both time and memory grow with the work.
+"""Measures the time to start and the peak memory, and how time and memory grow with the work.
 
     python benchmarks/footprint.py MODEL [--growth]
 
-It needs Linux, for the peak. Each workload gets a new server, so that no peak is another's.
+It needs Linux, which records a process's peak. Each workload gets a new server, and so a peak of its own.
 """
 
 import argparse
@@ -17,37 +17,35 @@ from octavo.model.loader import load_model
 from octavo.model.plan.batch import PAGE_SIZE, pages_for
 from octavo.server.cli.load_generator import Target, Workload
 
-USUAL = Workload(1, 256, 16)
+DEFAULT_WORKLOAD = Workload(1, 256, 16)
 GROWTH = [Workload(6, 32, 32), Workload(60, 32, 32), Workload(1, 400, 16), Workload(1, 4000, 16)]
 
 
-def run(model: str, workload: Workload) -> tuple[float, float, int]:
-    """The seconds until the first answer and for the work, and the peak resident bytes."""
+def measure(model: str, workload: Workload) -> tuple[float, float, int]:
+    """Returns the seconds until the server answers, the seconds for the work, and the peak resident bytes."""
     started = time.perf_counter()
     with serving(model) as (server, url):
         target = Target(url)
-        ready, seconds = time.perf_counter() - started, target.measure(workload, 1)["seconds"]
+        ready = time.perf_counter() - started
+        seconds = target.measure(workload, 1)["seconds"]
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
         return ready, seconds, 1024 * int(peak[1])
 
 
 def main(model: str, growth: bool) -> None:
-    plan, starts = load_model(model).plan, []
-    weights = sum(tensor.nbytes for tensor in plan.tensors())
-    for work in GROWTH if growth else [USUAL] * 3:
-        ready, seconds, peak = run(model, work)
-        starts.append(ready)
-        kv = (
-            work.users
-            * pages_for(work.input_tokens + work.output_tokens)
-            * PAGE_SIZE
-            * plan.kv_bytes_per_token
-        )
+    plan = load_model(model).plan
+    weight_bytes = sum(tensor.nbytes for tensor in plan.tensors())
+    start_times = []
+    for work in GROWTH if growth else [DEFAULT_WORKLOAD] * 3:
+        ready, seconds, peak = measure(model, work)
+        start_times.append(ready)
+        pages = work.users * pages_for(work.input_tokens + work.output_tokens)
+        kv_bytes = pages * PAGE_SIZE * plan.kv_bytes_per_token
         print(
             f"{work.users} users, {work.input_tokens} tokens in: {seconds:.1f} s, peak {peak / 1e6:.0f} MB, "
-            f"of which {(peak - weights - kv) / 1e6:.0f} MB is neither weights nor KV pages"
+            f"of which {(peak - weight_bytes - kv_bytes) / 1e6:.0f} MB is neither weights nor KV pages"
         )
-    print(f"ready in {median(starts):.2f} s")
+    print(f"ready in {median(start_times):.2f} s")
 
 
 if __name__ == "__main__":

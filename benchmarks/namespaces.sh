@@ -1,13 +1,19 @@
 #!/bin/bash
-# Two ranks over TCP between two network namespaces, which it makes and removes. It needs root.
+# Runs two ranks over TCP between two network namespaces, which it makes and removes. It needs root.
 # Usage: benchmarks/namespaces.sh kill|unplug MODEL FLAG...
 # After one reply, it kills rank 1 or takes its link down in mid-stream, and shows how everything ends.
 set -u
-fate=$1 bin=$(cd "$(dirname "$0")/../.venv/bin" && pwd) work=$(mktemp -d) ns=octavo$$
+fault=$1
+bin=$(cd "$(dirname "$0")/../.venv/bin" && pwd)
+work=$(mktemp -d)
+ns=octavo$$
 shift
 
 clean_up() {
-    for n in 1 2; do ip netns pids "$ns-$n" | xargs -r kill -9; ip netns delete "$ns-$n"; done
+    for n in 1 2; do
+        ip netns pids "$ns-$n" | xargs -r kill -9
+        ip netns delete "$ns-$n"
+    done
     rm -r "$work"
 }
 trap clean_up EXIT
@@ -21,7 +27,7 @@ done
 for n in 1 2; do
     timeout 10 sh -c "until ip -n $ns-$n link show wire | grep -q 'state UP'; do sleep 0.1; done" || exit
 done
-# In place of ssh, which mpiexec calls with -x, a host and a command.
+# This script stands in for ssh, which mpiexec calls with -x, a host and a command.
 printf '#!/bin/sh\nhost=$2; shift 2; exec ip netns exec "%s-${host##*.}" sh -c "$*"\n' "$ns" > "$work/ssh"
 chmod +x "$work/ssh"
 first() { ip netns exec "$ns-1" "$@"; }
@@ -33,12 +39,13 @@ first env HF_HUB_OFFLINE=1 UCX_TLS=tcp,self timeout 180 "$bin/mpiexec" -launcher
 launcher=$!
 until grep -q curl "$work/log" || ! kill -0 $launcher 2> /dev/null; do sleep 0.5; done
 ask '{"prompt": "The capital of France is", "temperature": 0, "max_tokens": 24}'
-echo; echo "Bytes over the wire: $(first cat /sys/class/net/wire/statistics/rx_bytes)"
+echo
+echo "Bytes over the wire: $(first cat /sys/class/net/wire/statistics/rx_bytes)"
 
 ask '{"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "stream": true}' | grep . | tail -2 &
 sleep 1
 began=$SECONDS
-if [ "$fate" = kill ]; then
+if [ "$fault" = kill ]; then
     for pid in $(ip netns pids "$ns-2"); do [ "$(cat "/proc/$pid/comm")" = octavo ] && kill -9 "$pid"; done
 else
     ip -n "$ns-2" link set wire down

@@ -1,9 +1,10 @@
-"""Python's share of a one-user step, streamed over HTTP and sampled with top_p, and how sampling scales.
+"""Measures Python's share of a decode step, and how the time to sample grows with the vocabulary.
 
     python benchmarks/overhead.py MODEL [--threads N]
 
-The engine's Python runs between native calls, and so counts in full. The event loop's runs beside them and
-takes the core of one thread, so it counts as its CPU time divided by the threads.
+The step is for one user, streamed over HTTP and sampled with top_p. The engine's Python runs between native
+calls, and so counts in full. The event loop runs beside them and takes the core of one thread, so it counts
+as its CPU time divided by the number of threads.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import sys
 import threading
 import time
 import timeit
+from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,46 +34,58 @@ from octavo.server.settings import EngineSettings, HttpSettings
 LOAD = ["--input-tokens=16", "--output-tokens=128", "--rounds=8"]
 
 
-def step_shares(model: str, threads: int) -> None:
-    settings, calls = HttpSettings(), []
+class NativeCall(NamedTuple):
+    started: float
+    ended: float
+    loop_cpu_seconds: float  # that the event loop had used by the end
+
+
+def measure_step(model: str, threads: int) -> None:
+    settings = HttpSettings()
+    calls = []
     with closing(start_runtime(model, EngineSettings(threads=threads))) as runtime:
         executable = runtime.engine.backend._executable
-        native = executable.run
+        run = executable.run
 
-        def timed() -> None:
+        def timed_run(wake_threads: Callable[[], None]) -> None:
             started = time.perf_counter()
-            native()
-            calls.append((started, time.perf_counter(), time.clock_gettime(loop_clock)))
+            run(wake_threads)
+            calls.append(NativeCall(started, time.perf_counter(), time.clock_gettime(loop_clock)))
 
-        executable.run = timed
-        server, listener = HttpServer(build_app(runtime, settings), settings), listen("127.0.0.1", 0)
+        executable.run = timed_run
+        server = HttpServer(build_app(runtime, settings), settings)
+        listener = listen("127.0.0.1", 0)
         loop = threading.Thread(target=server.run, args=([listener],))
         loop.start()
         loop_clock = time.pthread_getcpuclockid(loop.ident)
         bench = [sys.executable, "-m", "octavo", "bench", local_url(listener), *LOAD]
-        subprocess.run(bench, check=True, stdout=subprocess.DEVNULL)
-        server.should_exit = True
-        loop.join()
-    step = median(b[0] - a[0] for a, b in pairwise(calls))
-    engine = median(b[0] - a[1] for a, b in pairwise(calls))
-    streaming = median(b[2] - a[2] for a, b in pairwise(calls))
+        try:
+            subprocess.run(bench, check=True, stdout=subprocess.DEVNULL)
+        finally:
+            server.should_exit = True
+            loop.join()
+    step = median(later.started - earlier.started for earlier, later in pairwise(calls))
+    engine = median(later.started - earlier.ended for earlier, later in pairwise(calls))
+    streaming = median(
+        later.loop_cpu_seconds - earlier.loop_cpu_seconds for earlier, later in pairwise(calls)
+    )
     print(f"a step takes {step * 1e3:.2f} ms")
     print(f"Python in the engine {engine * 1e3:.2f} ms, on the event loop {streaming * 1e3:.2f} ms")
     print(f"Python's share {(engine + streaming / threads) / step:.1%}")
     print(f"with the event loop's in full {(engine + streaming) / step:.1%}")
 
 
-def sampling(vocabulary: int) -> None:
-    logits = np.random.default_rng(0).normal(0, 3, vocabulary).astype(np.float32)
-    sampler = Sampler(SamplingParams(top_p=0.95), 0, [0], CompiledSoftmax(vocabulary, supported()[0]))
+def measure_sampling(vocab_size: int) -> None:
+    logits = np.random.default_rng(0).normal(0, 3, vocab_size).astype(np.float32)
+    sampler = Sampler(SamplingParams(top_p=0.95), 0, [0], CompiledSoftmax(vocab_size, supported()[0]))
     seconds = median(timeit.repeat(lambda: sampler.sample(logits.copy()), number=20, repeat=25)) / 20
-    print(f"sampling from {vocabulary:,} tokens takes {seconds * 1e3:.2f} ms")
+    print(f"sampling from {vocab_size:,} tokens takes {seconds * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, default=2)
-    step_shares(**vars(parser.parse_args()))
+    measure_step(**vars(parser.parse_args()))
     for size in (50_000, 150_000):
-        sampling(size)
+        measure_sampling(size)

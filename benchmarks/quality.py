@@ -1,9 +1,9 @@
-"""How far Octavo's predictions are from those of transformers in float32. It needs torch and transformers.
+"""Measures the KL divergence of Octavo's predictions from those of transformers in float32.
 
     python benchmarks/quality.py REFERENCE MODEL[@QUANTIZATION]...
 
-The text is Python's own language reference, in windows of 512 tokens. As in llama-perplexity, only the second
-half of each window is scored.
+It needs torch and transformers. The text is Python's own language reference, in windows of 512 tokens. As in
+llama-perplexity, only the second half of each window is scored.
 """
 
 import argparse
@@ -22,8 +22,10 @@ TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "types"))
 
 
 def octavo_logprobs(spec: str, windows: list[list[int]], kv_type: str) -> tuple[torch.Tensor, list[int]]:
+    """Returns the log-probabilities at the scored positions, and Octavo's own token ids for the text."""
     name, _, quantization = spec.partition("@")
-    model, pages = load_model(name, quantization or "auto", kv_type=kv_type), range(pages_for(WINDOW))
+    model = load_model(name, quantization or "auto", kv_type=kv_type)
+    pages = range(pages_for(WINDOW))
     capacity = Capacity(tokens=WINDOW, outputs=WINDOW, sequences=1, context=WINDOW, pages=len(pages))
     with closing(start_backend("cpu", model.plan, capacity, threads=2)) as backend:
         logits = [torch.tensor(backend.forward([Chunk(ids, 0, pages, WINDOW)])[SCORED]) for ids in windows]
@@ -34,9 +36,8 @@ def main(reference: str, specs: list[str], count: int, kv_type: str) -> None:
     ids = PreTrainedTokenizerFast.from_pretrained(reference).encode(TEXT)
     windows = [ids[WINDOW * n : WINDOW * (n + 1)] for n in range(count)]
     model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32)
-    expected = torch.cat([model(torch.tensor([window])).logits[0, SCORED] for window in windows]).log_softmax(
-        -1
-    )
+    logits = [model(torch.tensor([window])).logits[0, SCORED] for window in windows]
+    expected = torch.cat(logits).log_softmax(-1)
     for spec in specs:
         actual, our_ids = octavo_logprobs(spec, windows, kv_type)
         divergence = (expected.exp() * (expected - actual)).sum(-1).mean()

@@ -1,17 +1,16 @@
-"""Two replicas of one thread each behind vllm-router, on loopback.
+"""Runs two replicas of one thread each behind vllm-router, on loopback.
 
     python benchmarks/replicas.py MODEL [--chats 24] [--turns 5] [--clients 8] [--stops 3] [-- ROUTER_FLAGS]
 
 It counts prefix-cache hits under the cache-aware policy and under round robin, and then the requests that are
-lost when a replica gets SIGTERM under load. It fails unless the first policy wins, with work for both
-replicas, and none is lost.
+lost when a replica gets SIGTERM under load. It fails unless the cache-aware policy has more hits, both
+replicas get work, and no request is lost.
 """
 
 import argparse
 import asyncio
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -22,7 +21,7 @@ from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
-from servers import serving
+from servers import free_port, serving
 
 # As in deploy/router.Dockerfile.
 ROUTER_FLAGS = [
@@ -37,14 +36,9 @@ SYSTEM = {"role": "system", "content": "You are a helpful assistant. Answer in o
 Replica = tuple[subprocess.Popen[str], str]
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
-def fleet(model: str, *flags: str) -> Iterator[tuple[str, list[Replica]]]:
-    """The router's URL and its replicas, all with empty caches."""
+def routed_replicas(model: str, *flags: str) -> Iterator[tuple[str, list[Replica]]]:
+    """Starts two replicas with empty caches and a router. Yields the router's URL and the replicas."""
     with ExitStack() as stack:
         replicas = [
             stack.enter_context(serving(model, "--threads=1", "--kv-cache-tokens=16384")) for _ in range(2)
@@ -58,7 +52,8 @@ def fleet(model: str, *flags: str) -> Iterator[tuple[str, list[Replica]]]:
         ]
         router = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         stack.callback(router.kill)
-        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 60
+        url = f"http://127.0.0.1:{port}"
+        deadline = time.monotonic() + 60
         while not is_ready(url):
             if router.poll() is not None or time.monotonic() > deadline:
                 sys.exit("the router did not start")
@@ -72,7 +67,7 @@ def is_ready(url: str) -> bool:
     return False
 
 
-def figure(url: str, name: str) -> int:
+def read_metric(url: str, name: str) -> int:
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
     return int(sum(s.value for family in families for s in family.samples if s.name == f"octavo_{name}"))
 
@@ -82,32 +77,40 @@ def question(rng: random.Random) -> dict:
 
 
 async def converse(url: str, chats: int, turns: int, clients: int) -> Counter:
-    """Each client takes a waiting chat at random. In a fixed order, two replicas in rotation would get
-    every chat's next turn always right or always wrong."""
-    tally, order = Counter(), random.Random(0)
+    """Sends every turn of every chat, and counts the cached tokens.
+
+    Each client takes a waiting chat at random. In a fixed order, round robin would send every chat's next
+    turn always to the right replica, or always to the wrong one.
+    """
+    counts = Counter()
+    order = random.Random(0)
+    # Each chat's generator, its messages so far, and the number of tokens in its last prompt.
     waiting = [(random.Random(number), [SYSTEM], 0) for number in range(chats)]
 
     async def client(http: httpx.AsyncClient) -> None:
         while waiting:
-            rng, messages, computed = waiting.pop(order.randrange(len(waiting)))
+            rng, messages, last_prompt_tokens = waiting.pop(order.randrange(len(waiting)))
             messages = [*messages, question(rng)]
             body = {"messages": messages, "max_tokens": 16, "temperature": 0}
             reply = (await http.post("/v1/chat/completions", json=body)).raise_for_status().json()
-            prompt, cached = reply["usage"]["prompt_tokens"], reply["usage"]["prompt_tokens_details"]
-            tally.update(prompt=prompt, cached=cached["cached_tokens"])
-            if computed:  # only the replica of the last turn has all the full pages of that turn's prompt
-                tally.update(later=1, returned=int(cached["cached_tokens"] >= computed // 16 * 16))
+            prompt_tokens = reply["usage"]["prompt_tokens"]
+            cached_tokens = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            counts.update(prompt=prompt_tokens, cached=cached_tokens)
+            if last_prompt_tokens:
+                # Only the replica of the last turn has all the full pages of that turn's prompt.
+                counts.update(later=1, returned=int(cached_tokens >= last_prompt_tokens // 16 * 16))
             if len(messages) < 2 * turns:
-                waiting.append((rng, [*messages, reply["choices"][0]["message"]], prompt))
+                waiting.append((rng, [*messages, reply["choices"][0]["message"]], prompt_tokens))
 
     async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
         await asyncio.gather(*(client(http) for _ in range(clients)))
-    return tally
+    return counts
 
 
 async def ask(http: httpx.AsyncClient, rng: random.Random) -> str:
-    """Says how one request ended. It is never tried again."""
-    message, stream = question(rng), rng.random() < 0.5
+    """Sends one random request, with no retry, and says how it ended."""
+    message = question(rng)
+    stream = rng.random() < 0.5
     route, body = rng.choice(
         [
             ("/v1/chat/completions", {"messages": [message]}),
@@ -119,15 +122,17 @@ async def ask(http: httpx.AsyncClient, rng: random.Random) -> str:
         reply = await http.post(route, json=body | {"max_tokens": rng.randint(4, 24), "stream": stream})
     except httpx.HTTPError as error:
         return f"LOST on {route}: {error!r}"
-    is_whole = reply.text.endswith("data: [DONE]\n\n") or '"usage":{' in reply.text
-    if reply.status_code != 200 or not is_whole or '"error":{' in reply.text:
+    is_complete = reply.text.endswith("data: [DONE]\n\n") or '"usage":{' in reply.text
+    if reply.status_code != 200 or not is_complete or '"error":{' in reply.text:
         return f"LOST on {route}: {reply.status_code} {reply.text[-60:]!r}"
     return "streamed" if stream else "plain"
 
 
 async def stop_one(url: str, replica: Replica, clients: int, seed: int) -> Counter:
-    """The load goes on until well after the replica has gone."""
-    (process, address), outcomes, is_over = replica, Counter(), False
+    """Stops a replica under load, and counts the outcomes. The load goes on until well after it has gone."""
+    process, address = replica
+    outcomes = Counter()
+    is_over = False
 
     async def client(http: httpx.AsyncClient, rng: random.Random) -> None:
         while not is_over:
@@ -144,7 +149,7 @@ async def stop_one(url: str, replica: Replica, clients: int, seed: int) -> Count
         running = 0
         while outcomes.total() < 2 * clients or not running:
             await asyncio.sleep(0.1)
-            running = await asyncio.to_thread(figure, address, "requests_running")
+            running = await asyncio.to_thread(read_metric, address, "requests_running")
         process.send_signal(signal.SIGTERM)
         status = await asyncio.to_thread(process.wait, 60)
         enough = outcomes.total() + 2 * clients
@@ -156,24 +161,26 @@ async def stop_one(url: str, replica: Replica, clients: int, seed: int) -> Count
 
 
 def main(arguments: argparse.Namespace) -> bool:
-    rates, outcomes, is_shared = [], Counter(), True
+    hit_rates = []
+    outcomes = Counter()
+    both_got_work = True
     for policy in ("cache_aware", "round_robin") if arguments.chats else ():
-        with fleet(arguments.model, f"--policy={policy}", *arguments.flags) as (url, replicas):
-            tally = asyncio.run(converse(url, arguments.chats, arguments.turns, arguments.clients))
-            shares = [figure(address, "prompt_tokens_total") for _, address in replicas]
-        is_shared &= all(shares)  # one replica that takes every chat has a perfect rate
-        rates.append(tally["cached"] / tally["prompt"])
+        with routed_replicas(arguments.model, f"--policy={policy}", *arguments.flags) as (url, replicas):
+            counts = asyncio.run(converse(url, arguments.chats, arguments.turns, arguments.clients))
+            shares = [read_metric(address, "prompt_tokens_total") for _, address in replicas]
+        both_got_work &= all(shares)  # one replica that takes every chat has a perfect hit rate
+        hit_rates.append(counts["cached"] / counts["prompt"])
         print(
-            f"{policy}: {rates[-1]:.1%} of {tally['prompt']} prompt tokens were cached, split {shares}; "
-            f"{tally['returned']} of {tally['later']} later turns found the turn before",
+            f"{policy}: {hit_rates[-1]:.1%} of {counts['prompt']} prompt tokens were cached, split {shares}; "
+            f"{counts['returned']} of {counts['later']} later turns found the turn before",
             flush=True,
         )
     for seed in range(arguments.stops):
-        with fleet(arguments.model, "--policy=cache_aware", *arguments.flags) as (url, replicas):
+        with routed_replicas(arguments.model, "--policy=cache_aware", *arguments.flags) as (url, replicas):
             outcomes += asyncio.run(stop_one(url, replicas[seed % 2], arguments.clients, seed))
     lost = outcomes.total() - outcomes["streamed"] - outcomes["plain"]
     print(f"{lost} of {outcomes.total()} requests lost in {arguments.stops} stops")
-    return is_shared and not lost and (not rates or rates[0] > rates[1])
+    return both_got_work and not lost and (not hit_rates or hit_rates[0] > hit_rates[1])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""How a server behaves when idle, beside a long prompt, short of cores, and after a crash. It needs Linux.
+"""Measures a server when it is idle, beside a long prompt, short of cores, and after a crash.
 
-python benchmarks/resilience.py MODEL [--checks idle gap threads restart]
+    python benchmarks/resilience.py MODEL [--checks idle gap threads restart]
+
+It needs Linux.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from octavo.server.cli.load_generator import Target, Workload
 
 
 def complete(url: str, prompt: list[int], **fields: object) -> tuple[float, dict]:
+    """Sends one completion request, and returns its seconds and its reply."""
     body = {"prompt": prompt, "max_tokens": 1, **fields}
     reply = httpx.post(f"{url}/v1/completions", json=body, timeout=600, trust_env=False)
     return reply.elapsed.total_seconds(), reply.raise_for_status().json()
@@ -31,6 +34,7 @@ def long_prompt() -> list[int]:
 
 
 def idle(model: str) -> None:
+    """Measures the CPU that a server takes with no requests."""
     with serving(model) as (process, url):
         complete(url, [100], max_tokens=8)
         time.sleep(1)
@@ -38,13 +42,14 @@ def idle(model: str) -> None:
 
 
 def gap(model: str) -> None:
+    """Measures the gaps in a stream, and the latency of /health, while a long prompt is prefilled."""
     with (
         serving(model) as (_, url),
         httpx.Client(base_url=url, trust_env=False) as http,
         ThreadPoolExecutor() as pool,
     ):
 
-        def poll() -> list[float]:
+        def poll_health() -> list[float]:
             waits = []
             while not prefill.done():
                 waits.append(http.get("/health").raise_for_status().elapsed.total_seconds())
@@ -53,10 +58,11 @@ def gap(model: str) -> None:
 
         body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True, "logprobs": 0}
         with http.stream("POST", "/v1/completions", json=body) as stream:
-            lines, arrivals = filter(None, stream.iter_lines()), []
+            lines = filter(None, stream.iter_lines())
             next(lines)
             prefill = pool.submit(complete, url, long_prompt())
-            waits = pool.submit(poll)
+            waits = pool.submit(poll_health)
+            arrivals = []
             while not prefill.done():
                 arrivals.append(time.perf_counter())
                 next(lines)
@@ -69,6 +75,7 @@ def gap(model: str) -> None:
 
 
 def threads(model: str) -> None:
+    """Compares four threads with one, when the server has only one core."""
     one_core = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
     with (
         serving(model, "--threads=1", prefix=one_core) as (_, one),
@@ -76,16 +83,18 @@ def threads(model: str) -> None:
     ):
         for name, work in {"prefill": Workload(1, 256, 1), "decode": Workload(1, 4, 64)}.items():
             rounds = [[Target(url).measure(work, 1)["seconds"] for url in (one, four)] for _ in range(3)]
-            print(
-                f"threads: on one core, four take {median(b / a for a, b in rounds):.2f} of one's {name} time"
-            )
+            slowdown = median(with_four / with_one for with_one, with_four in rounds)
+            print(f"threads: on one core, {name} takes {slowdown:.2f}× as long with four threads as with one")
 
 
 def restart(model: str) -> None:
-    prompt, reply = long_prompt(), {"max_tokens": 16, "seed": 1, "logprobs": 5}
+    """Kills a server while it writes a KV page to disk, and checks what the next server reads back."""
+    prompt = long_prompt()
+    sampled = {"max_tokens": 16, "seed": 1, "logprobs": 5}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         with serving(model, f"--kv-cache-dir={folder}") as (process, url):
-            cold, before = complete(url, prompt)[0], complete(url, prompt, **reply)[1]
+            cold, _ = complete(url, prompt)
+            _, before = complete(url, prompt, **sampled)
             time.sleep(1)
             other = pool.submit(complete, url, long_prompt())
             while not (other.done() or any(n.endswith(".tmp") for n in os.listdir(f"{folder}/pages"))):  # noqa: PTH208
@@ -93,10 +102,11 @@ def restart(model: str) -> None:
             process.kill()
         unfinished = len(list(Path(folder).glob("pages/*.tmp")))
         with serving(model, f"--kv-cache-dir={folder}") as (_, url):
-            (warm, first), after = complete(url, prompt), complete(url, prompt, **reply)[1]
+            warm, first = complete(url, prompt)
+            _, after = complete(url, prompt, **sampled)
     print(
         f"restart: killed with {unfinished} page half written; the first token took {cold:.2f} s cold and "
-        f"{warm:.2f} s from disk, {cold / warm:.0f} times sooner, "
+        f"{warm:.2f} s from disk, {cold / warm:.0f}× sooner, "
         f"with {first['usage']['prompt_tokens_details']}; "
         f"same text and log-probabilities: {before['choices'] == after['choices']}"
     )

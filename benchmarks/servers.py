@@ -1,5 +1,6 @@
 """Starts `octavo serve` on loopback for the other scripts."""
 
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,10 @@ from contextlib import contextmanager
 def serving(
     model: str, *flags: str, prefix: tuple[str, ...] = ()
 ) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    """The process and its URL. It is killed at the end."""
+    """Starts a server, yields its process and its URL, and kills it at the end.
+
+    `prefix` is a command that the server runs under, such as `taskset`.
+    """
     command = [
         *prefix,
         sys.executable,
@@ -29,3 +33,9 @@ def serving(
             yield process, line.split()[-1]
         finally:
             process.kill()
+
+
+def free_port() -> int:
+    """Finds a loopback port for a program that cannot pick its own and report it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Many clients on loopback, with mixed features, random disconnects and a tenth of bad requests.
+"""Runs many clients on loopback, with mixed features, random disconnects and 10% bad requests.
 
     python benchmarks/soak.py MODEL [--minutes 10] [--clients 200]
 
@@ -20,10 +20,11 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from servers import serving
 
-HANG_SECONDS, MOST_GROWTH = 400, 1.05
+HANG_SECONDS = 400
+MAX_MEMORY_GROWTH = 1.05  # from the second fifth of the run to the last
 WORDS = ["the", "a", "cat", "river", "why", "is", "seven", "blue", "über", "書", "🙂", "\n", "<|im_end|>"]
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
-BAD = [
+BAD_BODIES = [
     b"{",
     b"\xff\xfe",
     b"[" * 1000,
@@ -39,12 +40,13 @@ BAD = [
 
 def good_request(rng: random.Random) -> tuple[str, dict]:
     text = f"Topic {rng.randrange(8)}. " * 8 + " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
-    usual = {
+    common = {
         "max_tokens": rng.randint(1, 24),
         "stream": rng.random() < 0.5,
         "top_p": rng.choice([1, 0.9, 0.3]),
     }
-    chat, plain = usual | {"messages": [{"role": "user", "content": text}]}, usual | {"prompt": text}
+    chat = common | {"messages": [{"role": "user", "content": text}]}
+    plain = common | {"prompt": text}
     schema = SCHEMA | {"properties": {"answer": {"type": "integer", "minimum": rng.randrange(1000)}}}
     tools = [{"type": "function", "function": {"name": "count", "parameters": SCHEMA}}]
     return rng.choice(
@@ -55,7 +57,7 @@ def good_request(rng: random.Random) -> tuple[str, dict]:
             ("/v1/chat/completions", chat | {"logprobs": True, "cache_salt": str(rng.randrange(2))}),
             ("/v1/chat/completions", chat | {"response_format": {"type": "json_schema", "schema": schema}}),
             ("/v1/chat/completions", chat | {"tools": tools, "tool_choice": "required"}),
-            ("/v1/responses", {"input": text, "max_output_tokens": 16, "stream": usual["stream"]}),
+            ("/v1/responses", {"input": text, "max_output_tokens": 16, "stream": common["stream"]}),
             ("/v1/embeddings", {"input": [text, "a"]}),
             ("/tokenize", {"prompt": text}),
         ]
@@ -63,10 +65,14 @@ def good_request(rng: random.Random) -> tuple[str, dict]:
 
 
 async def ask(http: httpx.AsyncClient, rng: random.Random) -> str:
-    """Says how one request ended. What should not happen starts with FAILED."""
-    is_bad, leaves = rng.random() < 0.1, rng.random() < 0.2
+    """Sends one random request, and says how it ended. An outcome that is a fault starts with FAILED."""
+    is_bad = rng.random() < 0.1
+    leaves = rng.random() < 0.2
     route, body = good_request(rng)
-    route, content = ("/v1/completions", rng.choice(BAD)) if is_bad else (route, json.dumps(body).encode())
+    content = json.dumps(body).encode()
+    if is_bad:
+        route = "/v1/completions"
+        content = rng.choice(BAD_BODIES)
     try:
         async with asyncio.timeout(rng.uniform(0, 60) * rng.random() if leaves else HANG_SECONDS):
             async with http.stream("POST", route, content=content) as reply:
@@ -81,13 +87,17 @@ async def ask(http: httpx.AsyncClient, rng: random.Random) -> str:
         return f"FAILED: {error!r}"
     if is_bad:
         return f"{'refused' if 400 <= reply.status_code < 500 else 'FAILED'} {reply.status_code}"
-    is_whole = not body.get("stream") or b"data: [DONE]\n\n" in received or b'"usage":{' in received
-    is_sound = reply.status_code == 200 and is_whole and b'{"error":{' not in received
-    return "answered" if is_sound else f"FAILED {reply.status_code}: {received[-200:]!r}"
+    is_complete = not body.get("stream") or b"data: [DONE]\n\n" in received or b'"usage":{' in received
+    is_answered = reply.status_code == 200 and is_complete and b'{"error":{' not in received
+    return "answered" if is_answered else f"FAILED {reply.status_code}: {received[-200:]!r}"
 
 
 async def soak(url: str, process: psutil.Process, seconds: float, clients: int) -> bool:
-    outcomes, memory, end, tls = Counter(), [], time.monotonic() + seconds, httpx.create_ssl_context()
+    """Runs the load, prints what happened, and says whether the server passed."""
+    outcomes = Counter()
+    memory = []  # resident megabytes, sampled through the run
+    end = time.monotonic() + seconds
+    tls = httpx.create_ssl_context()  # otherwise each client makes its own, which is slow
 
     def connect() -> httpx.AsyncClient:
         return httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=tls)
@@ -125,7 +135,7 @@ async def soak(url: str, process: psutil.Process, seconds: float, clients: int) 
     has_failed = (
         any(outcome.startswith("FAILED") for outcome in outcomes) or errors or any(left_over.values())
     )
-    return not has_failed and fifths[-1] <= MOST_GROWTH * fifths[1]
+    return not has_failed and fifths[-1] <= MAX_MEMORY_GROWTH * fifths[1]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decode speed with drafts against without, on a copy-and-edit task and on open text.
+"""Compares decode speed with and without drafts, on a copy-and-edit task and on open text.
 
 python benchmarks/speculation.py MODEL
 """
@@ -30,13 +30,16 @@ TASKS = {
 }
 
 
-def decode(engine: Engine, request: Request) -> tuple[float, str]:
-    """Timed from the first token on."""
+def decode(engine: Engine, request: Request, *, speculates: bool) -> tuple[float, str]:
+    """Runs a request, and returns its tokens a second, timed from the first token on, and its text."""
+    engine.speculates = speculates
     engine.add(request)
-    deltas, started = [], None
+    deltas = []
+    started = None
     while engine.busy:
         deltas += [delta for _, delta in engine.step()]
-        started = started or (time.perf_counter() if deltas else None)
+        if deltas and started is None:
+            started = time.perf_counter()
     (choice,) = merge(deltas)
     return (choice.usage.completion_tokens - 1) / (time.perf_counter() - started), choice.text
 
@@ -48,16 +51,14 @@ def main(model: str) -> None:
             rates = []
             for seed in range(ROUNDS):
                 params = SamplingParams(temperature=temperature, seed=seed, max_tokens=100)
-                request, results = (
-                    runtime.request_builder.chat(Chat([{"role": "user", "content": prompt}]), params),
-                    [],
-                )
-                for engine.speculates in (True, False):
-                    results.append(decode(engine, request))
-                assert results[0][1] == results[1][1]
-                rates.append([rate for rate, _ in results])
+                request = runtime.request_builder.chat(Chat([{"role": "user", "content": prompt}]), params)
+                drafted_rate, drafted_text = decode(engine, request, speculates=True)
+                plain_rate, plain_text = decode(engine, request, speculates=False)
+                assert drafted_text == plain_text
+                rates.append((drafted_rate, plain_rate))
             on, off = map(median, zip(*rates, strict=True))
-            print(f"{name}: {on:.1f} against {off:.1f} tok/s, {median(a / b for a, b in rates):.2f} times")
+            speedup = median(drafted / plain for drafted, plain in rates)
+            print(f"{name}: {on:.1f} against {off:.1f} tok/s, {speedup:.2f}× as fast")
 
 
 if __name__ == "__main__":

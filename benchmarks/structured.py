@@ -1,4 +1,4 @@
-"""What a grammar costs: decode speed with a JSON schema, and with tools on offer, against plain text.
+"""Compares decode speed with a JSON schema, and with a tool on offer, against that of plain text.
 
     python benchmarks/structured.py [MODEL]
 
@@ -37,7 +37,8 @@ class Recipe(BaseModel):
 
 
 def seconds_per_token(runtime: Runtime, kind: str, seed: int) -> float:
-    schema, params = Recipe.model_json_schema(), SamplingParams(seed=seed, temperature=0.7, max_tokens=96)
+    schema = Recipe.model_json_schema()
+    params = SamplingParams(seed=seed, temperature=0.7, max_tokens=96)
     prompt = runtime.request_builder.chat_tokens(Chat(MESSAGES))
     started = time.perf_counter()
     chat = Chat(MESSAGES, [Tool("save_recipe", parameters=schema)] if kind == "tools" else [])
@@ -57,11 +58,9 @@ def main(model: str = DEFAULT_MODEL) -> None:
         seconds_per_token(runtime, "schema", 0)  # caches the prompt, and loads the vocabulary for grammars
         rounds = [{kind: seconds_per_token(runtime, kind, seed) for kind in kinds} for seed in range(ROUNDS)]
     for kind in kinds:
-        rate, ratio = (
-            median(1 / each[kind] for each in rounds),
-            median(each["plain"] / each[kind] for each in rounds),
-        )
-        print(f"{kind:7} {rate:6.1f} tok/s, {ratio:.3f} of plain")
+        rate = median(1 / each[kind] for each in rounds)
+        ratio = median(each["plain"] / each[kind] for each in rounds)
+        print(f"{kind:7} {rate:6.1f} tok/s, {ratio:.3f}× the speed of plain text")
 
 
 if __name__ == "__main__":
