@@ -2,7 +2,8 @@
 
     python benchmarks/shards.py HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-The servers take turns, and the idle ones sleep. It needs the mpi extra.
+The servers take turns, and the idle ones sleep. It needs the mpi extra, and the estimate needs a model
+with at least 8 KV heads.
 """
 
 import argparse
