@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from octavo.model.families.rope import read_rope, yarn_factor, yarn_magnitude
 from octavo.model.formats.files import opened
 from octavo.model.formats.gguf import container, reader, writer
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Op, Rope, Rotary
+from octavo.model.plan.ops import Rope, Rotary
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.tokenizer.flattening import as_piece_table
 from octavo.model.weights.checkpoint import Checkpoint
@@ -114,16 +114,23 @@ def _with_rope_as_in_gguf(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors)
 
 
-def _check_same(ours: Plan, written: Plan, source: Checkpoint) -> None:
+def _check_same(plan: Plan, written: Plan, source: Checkpoint) -> None:
     """Refuses a file that would compute something else, as it does where GGUF has no key for a setting."""
-
-    def constants(op: Op) -> list[float]:
-        numbers = [float(value or 0) for value in vars(op).values() if isinstance(value, int | float | None)]
-        ropes = (value for value in vars(op).values() if isinstance(value, Rope))
-        return numbers + [number for rope in ropes for number in (rope.magnitude, *rope.frequencies)]
-
-    for a, b in zip(ours.ops, written.ops, strict=False):
-        same_kind = type(a) is type(b) and getattr(a, "function", None) == getattr(b, "function", None)
-        if not same_kind or not np.allclose(constants(a), constants(b), rtol=1e-5, atol=0):
-            cause = f"unsupported: GGUF cannot state the settings of its {type(a).__name__} op"
+    for op, written_op in zip(plan.ops, written.ops, strict=False):
+        if type(op) is not type(written_op) or not all(
+            _is_close(value, written_op.attributes[name]) for name, value in op.attributes.items()
+        ):
+            cause = f"unsupported: GGUF cannot state the settings of its {type(op).__name__} op"
             raise ModelError(source.source, cause)
+
+
+def _is_close(value: Any, written: Any) -> bool:
+    """Compares an op's attribute with the one that was read back, which GGUF has rounded to float32."""
+    if isinstance(value, Rope):
+        return _is_close(value.magnitude, written.magnitude) and _is_close(
+            value.frequencies, written.frequencies
+        )
+    if isinstance(value, float | np.ndarray) or isinstance(written, float):
+        is_comparable = value is not None and written is not None and np.shape(value) == np.shape(written)
+        return is_comparable and np.allclose(value, written, rtol=1e-5, atol=0)
+    return bool(value == written)
