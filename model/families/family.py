@@ -59,5 +59,7 @@ class Family:
     name: str  # as people write it
     model_type: str  # as config.json states it
     build: Callable[[Checkpoint], Plan]  # a pure function, which reads only the smallest tensors
+    # The settings that may differ from layer to layer. A file in which any other does is refused.
+    per_layer_settings: tuple[str, ...] = ()
     huggingface: HuggingFaceSpec = field(default_factory=HuggingFaceSpec)
     gguf: GgufSpec

@@ -76,7 +76,7 @@ class LayerBuilder:
 
     def window(self, layer: int, is_sliding: bool) -> int | None:
         """Gives a layer's sliding window. `is_sliding` is the family's rule, and `layer_types` wins."""
-        config = self._checkpoint.config
+        config = self._checkpoint.config.for_layer(layer)
         types = config.items("layer_types", str, [])
         if others := set(types) - {"attention", "full_attention", "sliding_attention"}:
             raise ModelError(config.source, f"unsupported layer type {min(others)}")
@@ -89,7 +89,7 @@ class LayerBuilder:
     ) -> Buffer:
         """Applies self-attention, from the projections in to the one out. `options` go to the op."""
         name = f"blk.{layer}.attn"
-        heads, kv_heads, head_size = _attention_sizes(self._checkpoint.config)
+        heads, kv_heads, head_size = _attention_sizes(self._checkpoint.config.for_layer(layer))
         widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
         if f"{name}_qkv.weight" in self._checkpoint:
             q, k, v = self.fused_linears(x, f"{name}_qkv", widths)
@@ -107,7 +107,7 @@ class LayerBuilder:
     def feed_forward(self, x: Buffer, layer: int, *, gated: bool) -> Buffer:
         """Applies a layer's MLP, or its mixture of experts if it has a router."""
         name = f"blk.{layer}.ffn"
-        config = self._checkpoint.config
+        config = self._checkpoint.config.for_layer(layer)
         intermediate_size = config.size("intermediate_size", 4 * self.width)
         if f"{name}_gate_inp.weight" in self._checkpoint:
             return self._experts(x, name, config, config.size("moe_intermediate_size", intermediate_size))

@@ -68,6 +68,10 @@ class Config:
         keys = (key for key in self.values if key.startswith(prefix))
         return Config(self.source, {key.removeprefix(prefix): self.values[key] for key in keys})
 
+    def for_layer(self, layer: int) -> "Config":
+        """Gives one layer's settings: the model's, with those that `per_layer_config` has for the layer."""
+        return self.updated(self.section("per_layer_config").section(str(layer)).values)
+
     def updated(self, changes: Mapping[str, Any]) -> "Config":
         return Config(self.source, {**self.values, **changes})
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from octavo.model.errors import ModelError
 from octavo.model.families import family_in_gguf, unsupported_architecture
+from octavo.model.families.family import Family
 from octavo.model.families.layers import head_size_of
 from octavo.model.formats.gguf import keys
 from octavo.model.weights.checkpoint import Config
@@ -26,7 +27,7 @@ def read_config(metadata: Config, tensors: dict[str, Tensor]) -> Config:
         raise ModelError(metadata.source, "missing tensor token_embd.weight")
 
     hparams = read_hparams(metadata)
-    values = {setting: _for_all_layers(hparams, key) for setting, (key, _) in keys.SETTINGS.items()}
+    values = _usual_settings(hparams, family)
     values["model_type"] = family.model_type
     values["vocab_size"] = tensors["token_embd.weight"].rows
     values["is_causal"] = hparams.flag("attention.causal", True)
@@ -59,14 +60,28 @@ def notes_on_ignored_settings(hparams: Config) -> list[str]:
     return [f"The file's {keys.YARN_ATTN_FACTOR} is ignored, as llama.cpp ignores it."]
 
 
-def _for_all_layers(hparams: Config, key: str) -> Any:
-    """Reads a setting that GGUF may state once, or as a list with an entry for each layer."""
-    value = hparams.values.get(key)
-    if not isinstance(value, list) or not value:
-        return value
-    if any(entry != value[0] for entry in value):
-        raise ModelError(hparams.source, f"unsupported: {key} differs from layer to layer: {value!r:.60}")
-    return value[0]
+def _usual_settings(hparams: Config, family: Family) -> dict[str, Any]:
+    """Reads the settings that all families share. GGUF may state one as a list with an entry for each layer.
+
+    Where the entries differ, they go to `per_layer_config`, and the model's own value is the largest.
+    """
+    values: dict[str, Any] = {}
+    per_layer: dict[str, dict[str, Any]] = {}
+    for setting, (key, kind) in keys.SETTINGS.items():
+        value = hparams.values.get(key)
+        if not isinstance(value, list) or not value:
+            values[setting] = value
+        elif all(entry == value[0] for entry in value):
+            values[setting] = value[0]
+        elif setting not in family.per_layer_settings:
+            raise ModelError(hparams.source, f"unsupported: {key} differs from layer to layer: {value!r:.60}")
+        elif len(value) != hparams.size("block_count"):
+            raise ModelError(hparams.source, f"damaged: {key} does not have one entry for each layer")
+        else:
+            values[setting] = max(hparams.items(key, kind))
+            for layer, entry in enumerate(value):
+                per_layer.setdefault(str(layer), {})[setting] = entry
+    return values | {"per_layer_config": per_layer}
 
 
 def _rope(hparams: Config, has_long_factors: bool) -> dict[str, Any]:

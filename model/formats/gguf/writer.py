@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from octavo.model.families import family_of
+from octavo.model.families.family import Family
 from octavo.model.formats import rope_order
 from octavo.model.formats.gguf import keys
 from octavo.model.formats.gguf.vocabulary import vocabulary_keys
@@ -26,12 +27,14 @@ def write(
     checkpoint: Checkpoint, plan: Plan, name: str, path: Path, report: Callable[[int, int], object]
 ) -> None:
     """Writes the file, and tells `report` the bytes of weights written so far and their total."""
-    spec = family_of(checkpoint.config).gguf
+    family = family_of(checkpoint.config)
+    spec = family.gguf
     tensors = checkpoint.tensors
     if spec.interleaves_rope:
         tensors = rope_order.reordered(tensors, checkpoint.config, interleave=True)
     hparams = {
         **_usual_hparams(checkpoint.config, plan),
+        **_per_layer_hparams(checkpoint.config, family),
         **spec.write_settings(checkpoint.config, plan),
         **_readout_hparams(checkpoint, plan),
     }
@@ -117,6 +120,18 @@ def _usual_hparams(config: Config, plan: Plan) -> dict[str, Any]:
         "attention.rope_pattern": None,  # holds the key's place, for a family that states it
         "attention.sliding_window_pattern": [window is not None for window in windows] if is_mixed else None,
     }
+
+
+def _per_layer_hparams(config: Config, family: Family) -> dict[str, Any]:
+    """Gives a list for each setting that differs from layer to layer."""
+    layers = [config.for_layer(layer) for layer in range(config.size("num_hidden_layers"))]
+    hparams = {}
+    for setting, (key, kind) in keys.SETTINGS.items():
+        if setting in family.per_layer_settings and all(setting in layer for layer in layers):
+            entries = [kind(layer.values[setting]) for layer in layers]
+            if len(set(entries)) > 1:
+                hparams[key] = entries
+    return hparams
 
 
 def _translated(config: Config, table: dict[str, tuple[str, type]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from octavo.model.errors import ModelError
 from octavo.model.families import family_of
+from octavo.model.families.family import Family
 from octavo.model.formats.files import read_json
 from octavo.model.formats.huggingface.heads import check_head
 from octavo.model.weights.checkpoint import Config
@@ -28,8 +29,7 @@ def read_config(folder: Path) -> Config:
     check_head(stated, family)
     if stated.text("model_type") != family.model_type:
         stated = stated.updated({**text_config(stated).values, "model_type": family.model_type})
-    if stated.values.get("per_layer_config"):
-        raise ModelError(path, "unsupported: per_layer_config gives some layers settings of their own")
+    stated = stated.updated({"per_layer_config": _per_layer_config(stated, family)})
 
     spec = family.huggingface
     spellings = {**_USUAL_SPELLINGS, **spec.spellings}
@@ -54,6 +54,18 @@ def refuse_adapter(folder: Path) -> None:
             "or remove this file to run the weights without it"
         )
         raise ModelError(path, cause)
+
+
+def _per_layer_config(config: Config, family: Family) -> dict[str, Any]:
+    """Reads the layers' own settings, by layer numbers without the zeros that transformers pads them with."""
+    if not config.values.get("per_layer_config"):
+        return {}
+    stated = config.section("per_layer_config")
+    layers = {layer.lstrip("0") or "0": stated.section(layer).values for layer in stated.values}
+    if any(setting not in family.per_layer_settings for settings in layers.values() for setting in settings):
+        cause = "unsupported: per_layer_config gives some layers settings of their own"
+        raise ModelError(config.source, cause)
+    return layers
 
 
 def _rope_sections(config: Config) -> dict[str, Any]:
