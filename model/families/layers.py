@@ -85,9 +85,20 @@ class LayerBuilder:
         return config.optional_size("sliding_window") if is_sliding else None
 
     def attention(
-        self, x: Buffer, layer: int, *, rope: Rope | None = None, scale: float | None = None, **options: Any
+        self,
+        x: Buffer,
+        layer: int,
+        *,
+        rope: Rope | None = None,
+        scale: float | None = None,
+        norm_across_heads: bool = False,
+        **options: Any,
     ) -> Buffer:
-        """Applies self-attention, from the projections in to the one out. `options` go to the op."""
+        """Applies self-attention, from the projections in to the one out. `options` go to the op.
+
+        Q and K are normalized head by head if the layer has such norms. With `norm_across_heads` it must
+        have them, and each covers all the heads at once.
+        """
         name = f"blk.{layer}.attn"
         heads, kv_heads, head_size = _attention_sizes(self._checkpoint.config.for_layer(layer))
         widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
@@ -95,9 +106,10 @@ class LayerBuilder:
             q, k, v = self.fused_linears(x, f"{name}_qkv", widths)
         else:
             q, k, v = (self.linear(x, f"{name}_{part}", n) for part, n in zip("qkv", widths, strict=True))
-        if f"{name}_q_norm.weight" in self._checkpoint:
-            q = self.norm(q, f"{name}_q_norm", head_size)
-            k = self.norm(k, f"{name}_k_norm", head_size)
+        if norm_across_heads or f"{name}_q_norm.weight" in self._checkpoint:
+            norm_width = None if norm_across_heads else head_size
+            q = self.norm(q, f"{name}_q_norm", norm_width)
+            k = self.norm(k, f"{name}_k_norm", norm_width)
         if rope:
             q = self.ops.rotary(q, head_size, rope)
             k = self.ops.rotary(k, head_size, rope)
