@@ -174,6 +174,11 @@ def random_models():
         if "logits" in output:
             expected[f"{case}.logits"] = output.logits[0].numpy()
     write_lines("families.json", saved)
+    # Another CPU sums in another order, which is no reason to change a value.
+    for case, values in np.load(tiny.GOLDEN / "families.npz").items():
+        fresh = expected.get(case)
+        if np.shape(fresh) == values.shape and np.allclose(fresh, values, rtol=0, atol=1e-5):
+            expected[case] = values
     np.savez_compressed(tiny.GOLDEN / "families.npz", **expected)
 
 
