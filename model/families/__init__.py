@@ -17,6 +17,7 @@ _FILES = (
     "gemma",
     "smollm3",
     "granite",
+    "olmo2",
     "gpt2",
     "bert",
 )

@@ -121,6 +121,7 @@ CASES |= {
             "logits_scaling": 8.0,
         },
     ),
+    "olmo2": ("olmo2", SMALL | {"hidden_size": 128}),
     "phi3": ("phi3", PHI),
     "phi3-longrope": ("phi3", PHI | rope("longrope", partial_rotary_factor=0.75, **LONGROPE)),
 }
