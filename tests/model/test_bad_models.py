@@ -172,6 +172,12 @@ def test_a_sound_gguf_that_octavo_cannot_run_is_not_called_damaged(tmp_path, key
     assert (message := refusal(path)).startswith(f"{path}: unsupported") and cause in message
 
 
+def test_olmo_3_is_not_run_as_olmo_2(tmp_path):
+    """llama.cpp's converter gives both the architecture olmo2, and only the later one a window."""
+    path = write_gguf(tmp_path / "model.gguf", "olmo2", **{"{arch}.attention.sliding_window": 4096})
+    assert refusal(path).startswith(f"{path}: unsupported: an OLMo with a sliding window")
+
+
 def test_a_ggml_file_of_gpt_2_is_not_called_damaged(tmp_path):
     path = tmp_path / "model"
     path.write_bytes(b"lmgg" + struct.pack("<7I", 50257, 1024, 768, 12, 12, 1, 50257))
