@@ -18,7 +18,7 @@ from octavo.model.formats.gguf import container, reader, writer
 from octavo.model.plan import Plan
 from octavo.model.plan.ops import Rope, Rotary
 from octavo.model.tokenizer import Tokenizer
-from octavo.model.tokenizer.flattening import as_piece_table
+from octavo.model.tokenizer.to_piece_table import as_piece_table
 from octavo.model.weights.checkpoint import Checkpoint
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import F32
