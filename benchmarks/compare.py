@@ -18,7 +18,7 @@ from statistics import median
 
 from servers import free_port
 
-from octavo.server.cli.load_generator import Target, Workload
+from octavo.server.cli.load_generator import LoadGenerator, Workload
 from octavo.server.errors import RequestError
 
 DECODE = "decode_tokens_per_second_per_user"
@@ -36,7 +36,7 @@ ROWS = {
 
 
 @contextmanager
-def suspended_server(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Target]]:
+def suspended_server(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], LoadGenerator]]:
     """Starts a server, warms it up and suspends it. It is killed at the end."""
     port = free_port()
     deadline = time.monotonic() + 300
@@ -46,7 +46,7 @@ def suspended_server(command: list[str]) -> Iterator[tuple[subprocess.Popen[byte
         try:
             while True:
                 try:
-                    target = Target(f"http://127.0.0.1:{port}")
+                    target = LoadGenerator(f"http://127.0.0.1:{port}")
                     target.measure(Workload(1, 32, 8), 1)
                     break
                 except RequestError:
@@ -60,7 +60,7 @@ def suspended_server(command: list[str]) -> Iterator[tuple[subprocess.Popen[byte
 
 
 def measure_round(
-    process: subprocess.Popen[bytes], target: Target, workload: Workload
+    process: subprocess.Popen[bytes], target: LoadGenerator, workload: Workload
 ) -> dict[str, float | None]:
     """Resumes a server for one round of the workload, and suspends it again."""
     process.send_signal(signal.SIGCONT)

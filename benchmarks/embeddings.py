@@ -40,7 +40,7 @@ def main(threads: int, rounds: int) -> None:
     with closing(start_runtime("sentence-transformers/all-MiniLM-L6-v2", settings)) as runtime:
 
         def run_octavo(ids: np.ndarray) -> None:
-            runtime.engine.add(runtime.request_builder.pooled("embed", ids.tolist(), "input"))
+            runtime.engine.add(runtime.request_builder.pooling("embed", ids.tolist(), "input"))
             while runtime.engine.busy:
                 runtime.engine.step()
 

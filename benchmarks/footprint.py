@@ -15,7 +15,7 @@ from servers import serving
 
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import PAGE_SIZE, pages_for
-from octavo.server.cli.load_generator import Target, Workload
+from octavo.server.cli.load_generator import LoadGenerator, Workload
 
 DEFAULT_WORKLOAD = Workload(1, 256, 16)
 GROWTH = [Workload(6, 32, 32), Workload(60, 32, 32), Workload(1, 400, 16), Workload(1, 4000, 16)]
@@ -25,7 +25,7 @@ def measure(model: str, workload: Workload) -> tuple[float, float, int]:
     """Returns the seconds until the server answers, the seconds for the work, and the peak resident bytes."""
     started = time.perf_counter()
     with serving(model) as (server, url):
-        target = Target(url)
+        target = LoadGenerator(url)
         ready = time.perf_counter() - started
         seconds = target.measure(workload, 1)["seconds"]
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())

@@ -20,8 +20,10 @@ import httpx
 import psutil
 from servers import serving
 
-MOST_SECONDS, MOST_GROWTH = 12, 3e9
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+MOST_SECONDS = 12
+MOST_GROWTH = 3e9
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 SHORT = {
     "messages": [{"role": "user", "content": "Which city is the capital of France?"}],
     "temperature": 0,
@@ -168,7 +170,9 @@ async def measure(name: str, case: Case, server: psutil.Process, url: str) -> bo
 
         usual = median([await short() for _ in range(5)])
         contents = [json.dumps(body).encode() for body in case.bodies]
-        before, growth, times = resident(server), 0, []
+        before = resident(server)
+        growth = 0
+        times = []
         watcher = asyncio.create_task(watch())
         requests = [asyncio.create_task(demanding(content)) for content in contents]
         end = time.monotonic() + MOST_SECONDS

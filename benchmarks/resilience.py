@@ -19,7 +19,7 @@ import httpx
 import psutil
 from servers import serving
 
-from octavo.server.cli.load_generator import Target, Workload
+from octavo.server.cli.load_generator import LoadGenerator, Workload
 
 
 def complete(url: str, prompt: list[int], **fields: object) -> tuple[float, dict]:
@@ -82,7 +82,9 @@ def threads(model: str) -> None:
         serving(model, "--threads=4", prefix=one_core) as (_, four),
     ):
         for name, work in {"prefill": Workload(1, 256, 1), "decode": Workload(1, 4, 64)}.items():
-            rounds = [[Target(url).measure(work, 1)["seconds"] for url in (one, four)] for _ in range(3)]
+            rounds = [
+                [LoadGenerator(url).measure(work, 1)["seconds"] for url in (one, four)] for _ in range(3)
+            ]
             slowdown = median(with_four / with_one for with_one, with_four in rounds)
             print(f"threads: on one core, {name} takes {slowdown:.2f}× as long with four threads as with one")
 

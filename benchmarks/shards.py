@@ -19,7 +19,7 @@ from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.loader import load_model
 from octavo.model.plan import Plan
 from octavo.model.plan.ops import AllReduce
-from octavo.server.cli.load_generator import Target, Workload
+from octavo.server.cli.load_generator import LoadGenerator, Workload
 
 SERVERS = {
     "one process": (Layout(), ["--threads=2"]),
@@ -100,7 +100,7 @@ def main(model: str, rounds: int) -> None:
     unsharded_rates = {}
     with ExitStack() as stack:
         started = {name: stack.enter_context(serving(model, *flags)) for name, (_, flags) in SERVERS.items()}
-        targets = {name: Target(url) for name, (_, url) in started.items()}
+        targets = {name: LoadGenerator(url) for name, (_, url) in started.items()}
         for target in targets.values():
             target.measure(Workload(1, 32, 4), 1)
         for row, (workload, figure) in ROWS.items():

@@ -59,7 +59,7 @@ def load_model(
 
     `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder.
     """
-    path = expanded(name)
+    path = expand_user(name)
     notes: tuple[str, ...] = ()
     if name and os.path.lexists(path):
         if revision is not None:
@@ -72,7 +72,7 @@ def load_model(
         located = locate(hub.parse_name(name, revision))
         path = located.path
         notes = located.notes
-    checkpoint = read_checkpoint(path, expanded(tokenizer) if tokenizer else None)
+    checkpoint = read_checkpoint(path, expand_user(tokenizer) if tokenizer else None)
     checkpoint.notes.extend(notes)
     plan = _quantized_plan(checkpoint, quantization, kv_type)
     return Model(
@@ -80,7 +80,7 @@ def load_model(
     )
 
 
-def expanded(name: str) -> Path:
+def expand_user(name: str) -> Path:
     """Expands a leading `~` in a path."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 

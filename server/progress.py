@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-Report: TypeAlias = Callable[[int, int], None]  # a progress callback, which takes (done, total)
+ProgressCallback: TypeAlias = Callable[[int, int], None]  # a progress callback, which takes (done, total)
 
 
 def _is_interactive() -> bool:
@@ -13,7 +13,7 @@ def _is_interactive() -> bool:
 
 
 @contextmanager
-def progress_bar(label: str, *, shown: bool = True) -> Iterator[Report]:
+def progress_bar(label: str, *, shown: bool = True) -> Iterator[ProgressCallback]:
     """Shows a bar until the block ends, and yields the callback that moves it, from any thread."""
     if not (shown and _is_interactive()):
         yield lambda done, total: None

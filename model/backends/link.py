@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from octavo.model.weights.types import Floats
 
 
-class Native:
+class MpiSlot:
     """Indices into `Link.native`, by which emitted code calls MPI: three functions, two handles, a flag."""
 
     ISEND, IRECV, TEST, COMMUNICATOR, FLOAT = range(5)

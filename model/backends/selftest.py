@@ -25,8 +25,8 @@ def plan_for(kinds: list[WeightType], kv_type: KvType) -> Plan:
     builder = PlanBuilder()
     inputs = rng.integers(-40, 41, (ROWS, _WIDTH)).astype(np.float32)
     inputs[:, ::32] = 127  # so that rounding them to int8 changes nothing
-    x = builder.embed(Tensor.of("inputs", np.divide(inputs, 128, dtype=np.float32)))
-    kv = builder.embed(Tensor.of("keys", rng.standard_normal((ROWS, _WIDTH // 2), np.float32)))
+    x = builder.embed(Tensor.from_array("inputs", np.divide(inputs, 128, dtype=np.float32)))
+    kv = builder.embed(Tensor.from_array("keys", rng.standard_normal((ROWS, _WIDTH // 2), np.float32)))
     total = builder.attention(x, kv, kv, 64, 0.1)
     for kind in kinds:
         weight = _random_weight(kind, rng)
@@ -36,14 +36,14 @@ def plan_for(kinds: list[WeightType], kv_type: KvType) -> Plan:
     return builder.finish(ROWS).with_kv_type(kv_type)
 
 
-def last(rows: int) -> list[Chunk]:
+def last_rows(rows: int) -> list[Chunk]:
     """Makes a step of the sequence's last `rows` tokens, with logits for each."""
     return [Chunk(range(ROWS - rows, ROWS), ROWS - rows, _PAGES, rows)]
 
 
 def _random_weight(kind: WeightType, rng: np.random.Generator) -> Tensor:
     blocks = np.frombuffer(rng.bytes(kind.nbytes(_WIDTH * _WIDTH)), kind.block).copy()
-    for field in {"value", "d", "dmin", "m"}.intersection(kind.block.names or ()):
+    for field in sorted({"value", "d", "dmin", "m"}.intersection(kind.block.names or ())):
         floats = rng.uniform(-1, 1, len(blocks)).astype(np.float32)
         blocks[field] = floats.view(np.uint32) >> 16 if kind.name == "BF16" else floats
     raw = blocks.view(np.uint8).reshape(_WIDTH, -1)

@@ -8,7 +8,7 @@ BLOCK = 256  # tokens whose weights are summed together
 
 
 class Softmax:
-    def weigh(self, logits: Floats, peak: float, scale: float) -> Floats:
+    def exponentiate(self, logits: Floats, peak: float, scale: float) -> Floats:
         """Overwrites the logits with unnormalized probabilities, and returns each block's sum of them.
 
         These weights are exp((logit - peak) * scale), where `peak` is the largest logit.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from octavo.model.backends.link import ROWS_TAG, Native
+from octavo.model.backends.link import ROWS_TAG, MpiSlot
 from octavo.model.errors import BackendLost
 from octavo.model.weights.types import Floats
 
@@ -88,7 +88,7 @@ class Ranks:
 
     def check(self) -> None:
         """Raises BackendLost if a rank has been lost."""
-        if self.native[Native.BROKEN]:
+        if self.native[MpiSlot.BROKEN]:
             raise BackendLost(self._loss or "A message between ranks has failed.")
 
     def lose(self, message: str) -> None:
@@ -97,7 +97,7 @@ class Ranks:
         Any thread or signal handler may call it.
         """
         self._loss = self._loss or message
-        self.native[Native.BROKEN] = 1
+        self.native[MpiSlot.BROKEN] = 1
 
     def fail(self) -> None:
         """Tells the others that this rank is giving up, so that they need not wait for its silence."""

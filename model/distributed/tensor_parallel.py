@@ -89,7 +89,7 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
                 span = _partition(op.gates[0].rows, _expert_units(op), len(group))[tp_rank]
                 add_with_all_reduce(_split_experts(op, span))
             case ops.Linear() if op.x in columns:  # row-parallel
-                weight = op.weight.inputs(columns[op.x])
+                weight = op.weight.slice_columns(columns[op.x])
                 bias = op.bias if tp_rank == 0 else None  # the sum must have it once
                 add_with_all_reduce(replace(op.with_buffers(local_buffers), weight=weight, bias=bias))
             case ops.Linear() if op.out in columns:  # column-parallel
@@ -158,7 +158,7 @@ def _split_experts(op: ops.Experts, span: range) -> ops.Experts:
         op,
         gates=tuple(_outputs(gate, span) for gate in op.gates),
         ups=tuple(_outputs(up, span) for up in op.ups),
-        downs=tuple(down.inputs(span) for down in op.downs),
+        downs=tuple(down.slice_columns(span) for down in op.downs),
     )
 
 

@@ -49,7 +49,7 @@ def build(checkpoint: Checkpoint, version: int) -> Plan:
 def _add_one_to_norms(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Turns each norm's w into 1 + w, so that the usual RMSNorm serves. A GGUF has the 1 added already."""
     norms = {
-        name: Tensor.of(tensor.name, tensor.values() + 1)
+        name: Tensor.from_array(tensor.name, tensor.values() + 1)
         for name, tensor in tensors.items()
         if name.endswith("norm.weight")
     }

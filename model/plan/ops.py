@@ -407,4 +407,3 @@ class Gather(_Communication):
 
 
 Collective: TypeAlias = AllReduce | Send | Receive | Gather  # only in a shard's plan
-BaseOp = Op

@@ -41,7 +41,7 @@ class Tokenizer:
         # Control tokens have bytes here too. It is the detokenizer that leaves them out of a reply.
         self.token_bytes = token_bytes.build_table(self._encoder, definition, size, vocabulary.source)
         # Whether encoding puts a space before a text, as SentencePiece's dummy prefix does.
-        self.adds_space_prefix = self.spell(self._ids("a")).startswith(b" ")
+        self.adds_space_prefix = self.to_bytes(self._ids("a")).startswith(b" ")
         self.escape = escaping.Escaper([added[token].content for token in self.control_tokens])
 
         self.bos = self._special_token_id("bos_token", vocabulary.bos)
@@ -63,7 +63,7 @@ class Tokenizer:
             ids.insert(0, self.bos)
         return ids
 
-    def encode_whole(self, first: str, second: str | None = None) -> tuple[list[int], int | None]:
+    def encode_for_pooling(self, first: str, second: str | None = None) -> tuple[list[int], int | None]:
         """Tokenizes a text or a pair to be embedded or classified, with tokens such as [CLS] and [SEP] added.
 
         It also returns where the second text starts, if the token types tell.
@@ -95,9 +95,9 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         """Turns tokens back into text, control tokens included."""
-        return b"".join(self.pieces_of(tokens)).decode(errors="replace")
+        return b"".join(self.bytes_per_token(tokens)).decode(errors="replace")
 
-    def pieces_of(self, tokens: list[int], text: str | None = None) -> list[bytes]:
+    def bytes_per_token(self, tokens: list[int], text: str | None = None) -> list[bytes]:
         """Returns each token's bytes, without the first space if encoding added it.
 
         If the `text` that was encoded is given, and does not itself start with the BOS, a BOS has no bytes.
@@ -111,11 +111,11 @@ class Tokenizer:
             pieces[first] = pieces[first].removeprefix(b" ")
         return pieces
 
-    def find(self, text: str) -> int | None:
+    def added_token_id(self, text: str) -> int | None:
         """Returns the id of the added token that has this text, whether or not it is a control token."""
         return self._added_ids.get(text)
 
-    def spell(self, tokens: list[int]) -> bytes:
+    def to_bytes(self, tokens: list[int]) -> bytes:
         """Joins the tokens' bytes as they are. Ids beyond the model's vocabulary are skipped."""
         return b"".join(self.token_bytes[token] for token in tokens if token < len(self.token_bytes))
 

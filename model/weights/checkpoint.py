@@ -97,7 +97,9 @@ class Readout:
     pooling: str | None = None  # "mean", "cls" or "last"; None leaves it to the kind of model
     normalized: bool = True
     labels: tuple[str, ...] = ()
-    squash: str | None = None  # "sigmoid", "softmax" or "none"; None leaves it to the number of labels
+    score_activation: str | None = (
+        None  # "sigmoid", "softmax" or "none"; None leaves it to the number of labels
+    )
 
 
 @dataclass

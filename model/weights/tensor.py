@@ -53,7 +53,7 @@ class Tensor:
         return cls(name, kind, shape, read)
 
     @classmethod
-    def of(cls, name: str, values: Floats) -> "Tensor":
+    def from_array(cls, name: str, values: Floats) -> "Tensor":
         """Makes an F32 tensor from an array in memory."""
         raw = F32.encode(values.reshape(-1, values.shape[-1]))
         return cls(name, F32, values.shape, lambda start, stop: raw[start:stop])
@@ -96,7 +96,7 @@ class Tensor:
 
         return replace(self, shape=(len(order), self.columns), read=read)
 
-    def inputs(self, span: range) -> "Tensor":
+    def slice_columns(self, span: range) -> "Tensor":
         """Slices the columns of a matrix. The span must cover whole blocks."""
         assert span.start % self.type.block_size == span.stop % self.type.block_size == 0
         kept = slice(self.type.nbytes(span.start), self.type.nbytes(span.stop))
@@ -106,7 +106,7 @@ class Tensor:
 
         return replace(self, shape=(self.rows, len(span)), read=read)
 
-    def part(self, number: int) -> "Tensor":
+    def matrix_at(self, number: int) -> "Tensor":
         """Takes one matrix from a stack of them, whose shape is [matrices, outputs, inputs]."""
         first_row = number * self.shape[1]
 

@@ -48,7 +48,7 @@ class _EngineCollector(Collector):
         pages = scheduler.pages
         load = service.async_engine.load
         gauges = {
-            "engine_healthy": ("1 while /health says 200.", service.async_engine.fault is None),
+            "engine_healthy": ("1 while the engine can take requests.", service.async_engine.fault is None),
             "requests_running": ("Requests with a sequence in the batch.", load.running),
             "requests_waiting": ("Other open requests.", max(0, service.open_requests - load.running)),
             "requests_paused": ("Waiting requests whose clients are not reading.", load.paused),

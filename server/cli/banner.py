@@ -6,17 +6,17 @@ import shlex
 from octavo import __version__
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.model.plan.passes.quantize import weight_types
-from octavo.server.runtime.sizing import in_units
+from octavo.server.runtime.sizing import format_bytes
 from octavo.server.runtime.startup import Runtime
 
 
-def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
-    """Describes the running model, and gives a curl command to try. `keyed` says that it needs an API key."""
+def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool) -> str:
+    """Describes the running model, and gives a curl command to try."""
     plan = runtime.model.plan
     backend = runtime.engine.backend
-    weights_size = in_units(sum(tensor.nbytes for tensor in plan.tensors()))
+    weights_size = format_bytes(sum(tensor.nbytes for tensor in plan.tensors()))
     kv_tokens = backend.capacity.pages * PAGE_SIZE
-    kv_size = in_units(kv_tokens * plan.kv_bytes_per_token)
+    kv_size = format_bytes(kv_tokens * plan.kv_bytes_per_token)
     rows = [
         ("Model", ", ".join(names)),
         ("Weights", f"{' + '.join(weight_types(plan))}, {weights_size}"),
@@ -28,7 +28,7 @@ def banner(runtime: Runtime, names: list[str], url: str, *, keyed: bool) -> str:
         rows.append(("Warning", backend.warning))
     rows += [("Note", note) for note in runtime.model.checkpoint.notes]
     route, body = _example_request(runtime)
-    auth_header = ' -H "Authorization: Bearer $OCTAVO_API_KEY"' if keyed else ""
+    auth_header = ' -H "Authorization: Bearer $OCTAVO_API_KEY"' if needs_api_key else ""
     lines = [
         f"Octavo {__version__} is ready at {url}",
         *(f"  {label:<9} {value}" for label, value in rows),

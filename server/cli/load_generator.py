@@ -17,7 +17,7 @@ from typing import Any
 
 from octavo.server.cli.http_client import HttpClient
 from octavo.server.errors import RequestError
-from octavo.server.progress import Report
+from octavo.server.progress import ProgressCallback
 
 log = logging.getLogger("octavo")
 
@@ -45,14 +45,14 @@ class _RequestTiming:
     usage: dict[str, Any]
 
 
-class Target:
+class LoadGenerator:
     """The server under test."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
         self._client = HttpClient(url, model, api_key)
 
     def measure(
-        self, workload: Workload, rounds: int, report: Report = lambda done, total: None
+        self, workload: Workload, rounds: int, report: ProgressCallback = lambda done, total: None
     ) -> dict[str, float | None]:
         """Runs the workload for some rounds, and returns the metrics by name.
 

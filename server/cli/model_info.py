@@ -5,7 +5,7 @@ from typing import Any
 from octavo.model.loader import Model
 from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.decoding.sampling.params import SamplingParams
-from octavo.server.runtime.sizing import in_units
+from octavo.server.runtime.sizing import format_bytes
 
 
 def model_info(model: Model) -> dict[str, Any]:
@@ -51,11 +51,11 @@ def format_model_info(info: dict[str, Any]) -> str:
         ("Family", info["family"]),
         ("For", ", ".join(info["uses"])),
         ("Parameters", f"{info['parameters']:,}"),
-        ("Weights", f"{' + '.join(info['weight_types'])}, {in_units(info['weight_bytes'])} as stored"),
+        ("Weights", f"{' + '.join(info['weight_types'])}, {format_bytes(info['weight_bytes'])} as stored"),
         ("Shape", "{layers} layers of width {width:,}; {heads} heads, {kv_heads} for KV".format(**info)),
         ("Context", f"{info['context']:,} tokens"),
         ("Vocabulary", f"{info['vocabulary']:,} tokens"),
-        ("KV cache", f"{in_units(1000 * info['kv_bytes_per_token'])} for 1,000 tokens in f16"),
+        ("KV cache", f"{format_bytes(1000 * info['kv_bytes_per_token'])} for 1,000 tokens in f16"),
         ("Sampling", ", ".join(f"{name} {value}" for name, value in info["sampling_defaults"].items())),
         *(("Note", note) for note in info["notes"]),
     ]

@@ -19,7 +19,7 @@ _DRAFT_LENGTHS = (7, 3, 1)  # with the token before them, these fill the matmul'
 _CODE_POINTS = 0x110000
 
 
-class Drafter:
+class NgramProposer:
     """The n-gram proposer for one sequence."""
 
     def __init__(self, prompt: list[int], prediction: list[int]) -> None:

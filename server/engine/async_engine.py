@@ -63,7 +63,7 @@ class AsyncEngine:
             raise fault
         outputs = self._output_queues[request] = asyncio.Queue()
         self._commands.put(partial(self._engine.add, request))
-        unfinished = request.choices
+        unfinished = request.num_choices
         try:
             while unfinished:
                 if not outputs.empty():

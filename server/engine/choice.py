@@ -8,16 +8,16 @@ from collections import deque
 from octavo.model.backends import Backend
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.weights.types import Floats
-from octavo.server.decoding.drafts import Drafter
-from octavo.server.decoding.sampling.logprobs import Score, score
+from octavo.server.decoding.drafts import NgramProposer
+from octavo.server.decoding.sampling.logprobs import Logprobs, compute_logprobs
 from octavo.server.decoding.sampling.sampler import Sampler
 from octavo.server.engine.logprob_aligner import LogprobAligner
 from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
 from octavo.server.text.reply_formats.parser import ReplyParser
-from octavo.server.text.reply_formats.reply_form import AT_ONCE
-from octavo.server.text.stops import StopFinder
+from octavo.server.text.reply_formats.reply_form import CONTENT_WITHOUT_REASONING
+from octavo.server.text.stops import StopChecker
 
 
 class Choice:
@@ -35,7 +35,7 @@ class Choice:
         self._sample_index = index % params.n
         self._echo = request.echoes[index // params.n] if request.echoes else ""
         scored = request.echoes is not None and request.logprobs is not None
-        self._prompt_scores: list[Score | None] | None = [None] if scored else None
+        self._prompt_scores: list[Logprobs | None] | None = [None] if scored else None
         self.sequence = Sequence(
             self._prompt, logits_start=0 if scored else None, salt=params.cache_salt, group=request
         )
@@ -53,12 +53,14 @@ class Choice:
         self._draft_logits: deque[tuple[int, Floats]] = deque()  # each draft, and the logits that follow it
         # A grammar has seen any first space, and may depend on it.
         starts_text = (request.chat or self._prompt == [tokenizer.bos]) and not request.form.structured
-        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text, shown=request.shown)
+        self._detokenizer = Detokenizer(
+            tokenizer, starts_text=starts_text, visible_tokens=request.visible_tokens
+        )
         self._parser = ReplyParser(request.form)
-        self._stops = StopFinder(params.stop, request.stop_tokens)
+        self._stops = StopChecker(params.stop, request.stop_tokens)
         self._utf8 = utf8_decoder()
         self._aligner = LogprobAligner()
-        self._drafter = Drafter(self._prompt, request.prediction) if drafts else None
+        self._proposer = NgramProposer(self._prompt, request.prediction) if drafts else None
         self._content_bytes = 0
         self._reasoning_tokens = 0
 
@@ -113,14 +115,16 @@ class Choice:
         alternatives = self.request.logprobs
         token = self._sampler.sample(logits if alternatives is None else logits.copy())
         self.sequence.tokens.append(token)
-        if self._drafter:
-            self._drafter.record(token)
+        if self._proposer:
+            self._proposer.record(token)
         is_end = token in self._end_tokens
         if self._matcher and not is_end:
             self._matcher.advance(token)
         self._pending_piece = b"" if is_end else self._detokenizer.push(token)
         if alternatives is not None:
-            self._aligner.add(token, self._pending_piece, score(logits, token, alternatives), ends=is_end)
+            self._aligner.add(
+                token, self._pending_piece, compute_logprobs(logits, token, alternatives), ends=is_end
+            )
 
     def _emit(self, piece: bytes) -> Delta:
         self._pending_piece = None
@@ -130,16 +134,16 @@ class Choice:
         return self._delta(piece, "length" if len(tokens) == self._max_length else None)
 
     def _propose_drafts(self) -> list[int]:
-        if self._drafter is None:
+        if self._proposer is None:
             return []
-        return (self._matcher.allowed.forced if self._matcher else []) or self._drafter.propose()
+        return (self._matcher.allowed.forced if self._matcher else []) or self._proposer.propose()
 
-    def _score_prompt(self, scores: list[Score | None], logits: Floats) -> None:
+    def _score_prompt(self, scores: list[Logprobs | None], logits: Floats) -> None:
         """Computes the prompt's log-probabilities, a step's rows at a time, so that no logits are kept."""
         for row, token in zip(logits, self._prompt[len(scores) : len(scores) + len(logits)], strict=False):
-            scores.append(score(row, token, self.request.logprobs or 0))
+            scores.append(compute_logprobs(row, token, self.request.logprobs or 0))
         if self.sequence.num_uncomputed == 0:
-            pieces = self._tokenizer.pieces_of(self._prompt, self._echo)
+            pieces = self._tokenizer.bytes_per_token(self._prompt, self._echo)
             for token, piece, scored in zip(self._prompt, pieces, scores, strict=True):
                 self._aligner.add(token, piece, scored)
             self._aligner.start_reply(len(self._echo))
@@ -152,7 +156,7 @@ class Choice:
         if was_reasoning or self._parser.reasoning:
             self._reasoning_tokens += 1
             if self._matcher and self._reasoning_tokens == 1 and reason is None:
-                self._matcher.rule_out(AT_ONCE)
+                self._matcher.rule_out(CONTENT_WITHOUT_REASONING)
         generated = len(self.sequence.tokens) - len(self._prompt)
         content = parts.content
         # No more content follows a call, so what was held back can go out ahead of it.

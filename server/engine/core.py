@@ -167,7 +167,7 @@ class Engine:
 
     def _start_choices_of(self, request: Request, most_live: int) -> list[Event]:
         state = self._requests[request]
-        while state.started < request.choices and len(state.live) < most_live:
+        while state.started < request.num_choices and len(state.live) < most_live:
             try:
                 choice = self._make_choice(request, state.started)
             except BaseException as error:
@@ -176,7 +176,7 @@ class Engine:
             state.live[choice.sequence] = None
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
-        if state.started == request.choices:
+        if state.started == request.num_choices:
             del self._unstarted[request]
         return []
 

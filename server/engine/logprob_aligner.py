@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from octavo.server.decoding.sampling.logprobs import Score
+from octavo.server.decoding.sampling.logprobs import Logprobs
 from octavo.server.engine.request import TokenLogprob
 from octavo.server.text.detokenizer import utf8_decoder
 
@@ -14,7 +14,7 @@ class LogprobAligner:
         self._bytes = 0
         self._characters = 0
 
-    def add(self, token: int, piece: bytes, score: Score | None, *, ends: bool = False) -> None:
+    def add(self, token: int, piece: bytes, score: Logprobs | None, *, ends: bool = False) -> None:
         """Queues a token's entry. `ends` says that no text follows."""
         unfinished, _ = self._utf8.getstate()
         offset = self._characters

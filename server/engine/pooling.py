@@ -4,7 +4,7 @@ import numpy as np
 
 from octavo.model.loader import Model
 from octavo.model.weights.types import Floats
-from octavo.server.decoding.sampling.logprobs import faulty_logits
+from octavo.server.decoding.sampling.logprobs import non_finite_logits_error
 from octavo.server.engine.request import Delta, Request, Usage
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.sequence import Sequence
@@ -32,7 +32,7 @@ class Pooling:
         if self.sequence.num_uncomputed:
             return Delta(self._index)
         if not np.isfinite(self._total).all():
-            raise faulty_logits()
+            raise non_finite_logits_error()
         usage = Usage(len(self.sequence.tokens), self.sequence.cached_tokens or 0)
         return Delta(
             self._index,

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Grammar
-from octavo.server.decoding.sampling.logprobs import Score
+from octavo.server.decoding.sampling.logprobs import Logprobs
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.errors import RequestError
-from octavo.server.text.reply_formats.parser import CallDelta
+from octavo.server.text.reply_formats.parser import ToolCallDelta
 from octavo.server.text.reply_formats.reply_form import ReplyForm
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
@@ -23,7 +23,9 @@ class Request:
     chat: bool = False  # the reply is a text of its own, and does not continue the prompt
     form: ReplyForm = field(default_factory=ReplyForm)
     grammar: Grammar | None = None  # holds the reply to its form
-    shown: frozenset[int] = frozenset()  # control tokens that are part of the form, and so are spelt out
+    visible_tokens: frozenset[int] = (
+        frozenset()
+    )  # control tokens that are part of the form, and so are spelt out
     stop_tokens: dict[int, str] = field(default_factory=dict)  # the other control tokens that stops spell
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     echoes: list[str] | None = None  # the prompts' texts, if the replies start with them
@@ -33,7 +35,7 @@ class Request:
     second_texts: list[int | None] | None = None  # where each prompt's second text starts, if they are pairs
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         """The number of replies. They are indexed by prompt, and then by sample."""
         return len(self.prompts) * self.params.n
 
@@ -59,7 +61,7 @@ class TokenLogprob(NamedTuple):
     token: int
     piece: bytes  # what it adds to the text
     offset: int  # in the choice's text, in characters
-    score: Score | None  # nothing predicts a prompt's first token
+    score: Logprobs | None  # nothing predicts a prompt's first token
 
 
 @dataclass(slots=True)
@@ -69,7 +71,7 @@ class Delta:
     index: int
     text: str = ""
     reasoning: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None  # None only if they were not asked for
     finish_reason: FinishReason | None = None  # set in the choice's last delta, as is `usage`
     usage: Usage | None = None  # a prompt is counted with its first choice only
@@ -83,7 +85,7 @@ class Delta:
         return bool(self.text or self.reasoning or self.calls or self.logprobs or self.finish_reason)
 
 
-Indexed = TypeVar("Indexed", Delta, CallDelta)
+Indexed = TypeVar("Indexed", Delta, ToolCallDelta)
 
 
 def merge(deltas: list[Delta]) -> list[Delta]:
@@ -103,7 +105,7 @@ def merge(deltas: list[Delta]) -> list[Delta]:
     ]
 
 
-def merge_calls(calls: list[CallDelta]) -> list[CallDelta]:
+def merge_calls(calls: list[ToolCallDelta]) -> list[ToolCallDelta]:
     return [replace(parts[0], arguments="".join(p.arguments for p in parts)) for _, parts in _by_index(calls)]
 
 

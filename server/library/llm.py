@@ -171,7 +171,7 @@ class LLM:
     def _collect(self, requests: list[Request], label: str) -> list[list[Delta]]:
         """Runs the requests under a progress bar. For each, it returns one merged delta for each choice."""
         collected: dict[Request, list[Delta]] = {request: [] for request in requests}
-        total = sum(request.choices for request in requests)
+        total = sum(request.num_choices for request in requests)
         done = 0
         with (
             progress_bar(label, shown=self._shows_progress and total > 1) as report,

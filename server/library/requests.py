@@ -105,7 +105,7 @@ def chat_request(
 
 def embedding_request(builder: RequestBuilder, texts: list[str | list[int]]) -> Request:
     try:
-        return builder.pooled("embed", texts, "texts")
+        return builder.pooling("embed", texts, "texts")
     except RequestError:
         if len(texts) > 1:
             # Building them one by one raises the same error, with the text's number.

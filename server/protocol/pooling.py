@@ -58,8 +58,8 @@ class RerankBody(PoolingBody):
         """Pairs the query with each document for a cross-encoder. Any other model embeds them all."""
         if model.label_count:
             pairs = [(self.query, document) for document in self.documents]
-            return request_builder.pooled("classify", pairs, "documents", self.cache_salt)
-        return request_builder.pooled("embed", [self.query, *self.documents], "documents", self.cache_salt)
+            return request_builder.pooling("classify", pairs, "documents", self.cache_salt)
+        return request_builder.pooling("embed", [self.query, *self.documents], "documents", self.cache_salt)
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         if model.label_count:
@@ -83,7 +83,7 @@ class ClassifyBody(PoolingBody):
     input: Prompts
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
-        return request_builder.pooled("classify", self.input, "input", self.cache_salt)
+        return request_builder.pooling("classify", self.input, "input", self.cache_salt)
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         return {
@@ -112,7 +112,7 @@ def _classification(model: Model, delta: Delta) -> Json:
 def _probabilities(model: Model, delta: Delta) -> list[float]:
     """Applies the classifier's activation to its logits. A model's configuration may ask for none."""
     scores = np.asarray(delta.vector, np.float64)
-    match model.checkpoint.readout.squash or ("sigmoid" if len(scores) == 1 else "softmax"):
+    match model.checkpoint.readout.score_activation or ("sigmoid" if len(scores) == 1 else "softmax"):
         case "sigmoid":
             scores = np.exp(-np.logaddexp(0, -scores))
         case "softmax":

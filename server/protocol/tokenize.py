@@ -26,7 +26,7 @@ class TokenizeBody(ModelBody, ChatFields):
         tokens = self._token_ids(runtime)
         token_strs = None
         if self.return_token_strs:
-            token_strs = [token_text(runtime.model.tokenizer.spell([token])) for token in tokens]
+            token_strs = [token_text(runtime.model.tokenizer.to_bytes([token])) for token in tokens]
         return {
             "count": len(tokens),
             "max_model_len": runtime.request_builder.context,
@@ -39,7 +39,7 @@ class TokenizeBody(ModelBody, ChatFields):
         if self.prompt is not None and self.messages is None:
             tokenizer = runtime.model.tokenizer
             if self.add_special_tokens and not runtime.model.plan.causal:
-                tokens, _ = tokenizer.encode_whole(self.prompt)  # with an encoder's tokens at both ends
+                tokens, _ = tokenizer.encode_for_pooling(self.prompt)  # with an encoder's tokens at both ends
                 return tokens
             return tokenizer.encode(self.prompt, bos=self.add_special_tokens)
         if self.messages is not None and self.prompt is None:

@@ -48,7 +48,7 @@ class GrammarBuilder:
                 fault = f"{rule.param} may have at most {self._limits.max_schema_chars:,} characters."
                 raise RequestError(fault, rule.param, hint="The server's --max-schema-chars sets that.")
         grammar = Grammar(Definition(request.form.grammars(), rules), self._grammar_workers)
-        return replace(request, grammar=grammar, shown=frozenset(self._markers.values()))
+        return replace(request, grammar=grammar, visible_tokens=frozenset(self._markers.values()))
 
     def close(self) -> None:
         self._grammar_workers.close()

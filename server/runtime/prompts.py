@@ -38,7 +38,7 @@ class PromptEncoder:
             texts = [
                 self.reject_if_too_long(text, param) for text in ([item] if isinstance(item, str) else item)
             ]
-            ids, second_text = self._tokenizer.encode_whole(*texts)
+            ids, second_text = self._tokenizer.encode_for_pooling(*texts)
         if not ids:
             raise RequestError(f"{param} has an empty item.", param)
         return self.checked(ids, param, has_reply=False), second_text

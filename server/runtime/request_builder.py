@@ -41,7 +41,7 @@ class RequestBuilder:
         self._params = ParamsResolver(model, self.prompts, limits)
         spellings = (THINK, END_THINK, *(chat_format.syntax.markers if chat_format else ()))
         self._markers = {
-            text: token for text in spellings if (token := model.tokenizer.find(text)) is not None
+            text: token for text in spellings if (token := model.tokenizer.added_token_id(text)) is not None
         }
         self._grammars = GrammarBuilder(model, self._markers, limits)
 
@@ -104,8 +104,10 @@ class RequestBuilder:
             parallel=chat.parallel,
             syntax=chat_format.syntax,
         )
-        shown = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
-        request = Request([ids], params, chat=True, form=form, shown=shown, logprobs=logprobs)
+        visible_tokens = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
+        request = Request(
+            [ids], params, chat=True, form=form, visible_tokens=visible_tokens, logprobs=logprobs
+        )
         if prediction:
             start = prediction[: min(_MOST_CHARACTERS_PER_TOKEN * self.context, _LONGEST_PREDICTION)]
             guesses = self._tokenizer.encode_fragment(start)[: self.context]
@@ -113,7 +115,7 @@ class RequestBuilder:
         request = self._grammars.constrain(request, content, tools if chat.tool_choice != "none" else [])
         return self._with_stop_tokens(request)
 
-    def pooled(
+    def pooling(
         self,
         task: Literal["embed", "classify"],
         inputs: Sequence[str | tuple[str, str] | list[int]],
@@ -157,8 +159,8 @@ class RequestBuilder:
     def _with_stop_tokens(self, request: Request) -> Request:
         """Notes the control tokens that stop strings spell, since a reply's text leaves those out."""
         spelt = {token for stop in request.params.stop for token in self._tokenizer.encode(stop, bos=False)}
-        tokens = (spelt & self._tokenizer.control_tokens) - request.shown
-        spellings = {token: self._tokenizer.spell([token]).decode(errors="replace") for token in tokens}
+        tokens = (spelt & self._tokenizer.control_tokens) - request.visible_tokens
+        spellings = {token: self._tokenizer.to_bytes([token]).decode(errors="replace") for token in tokens}
         return replace(request, stop_tokens={token: text for token, text in spellings.items() if text})
 
     def _check_generates(self) -> None:

@@ -2,7 +2,6 @@
 
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, pages_for
-from octavo.model.plan.ops import Experts, Linear
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 
@@ -31,8 +30,8 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity
         has_room = free_bytes >= page_bytes
         remedy = "fewer tokens in the KV cache" if has_room else "a smaller model or --quantization"
         raise SettingsError(
-            f"not enough memory: the weights take {in_units(weight_bytes)} and a KV cache of "
-            f"{pages * PAGE_SIZE:,} tokens {in_units(pages * page_bytes)}, but {in_units(memory)} is "
+            f"not enough memory: the weights take {format_bytes(weight_bytes)} and a KV cache of "
+            f"{pages * PAGE_SIZE:,} tokens {format_bytes(pages * page_bytes)}, but {format_bytes(memory)} is "
             f"available; try {remedy}"
         )
     if settings.max_model_len and pages < pages_for(context):
@@ -73,14 +72,7 @@ def _default_pages(settings: EngineSettings, context: int, free_bytes: int, page
     return max(1, usual, one_sequence)
 
 
-def doubling_depth(plan: Plan) -> float:
-    """Roughly where attention costs a token as much as the weights do. Its products take twice as long."""
-    weights = sum(op.weight.rows * op.weight.columns for op in plan.ops if isinstance(op, Linear))
-    weights += sum(3 * op.used * op.x.width * op.gates[0].rows for op in plan.ops if isinstance(op, Experts))
-    return weights / sum(2 * 2 * op.q.width for op in plan.attentions())
-
-
-def in_units(size: int) -> str:
+def format_bytes(size: int) -> str:
     """Formats a number of bytes as MB or GB."""
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"

@@ -10,14 +10,14 @@ from jinja2 import TemplateSyntaxError
 
 from octavo.model.backends import Backend
 from octavo.model.formats.files import read_text
-from octavo.model.loader import Model, expanded, load_model, start_backend
+from octavo.model.loader import Model, expand_user, load_model, start_backend
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes
 from octavo.server.engine.core import Engine
 from octavo.server.errors import SettingsError
-from octavo.server.progress import Report, progress_bar
+from octavo.server.progress import ProgressCallback, progress_bar
 from octavo.server.runtime import machine
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import plan_capacity
@@ -101,7 +101,7 @@ def engine_config_for(model: Model, capacity: Capacity, settings: EngineSettings
     )
     if settings.kv_cache_dir and not model.plan.causal:
         raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
-    page_folder = private_folder(expanded(settings.kv_cache_dir)) if settings.kv_cache_dir else None
+    page_folder = private_folder(expand_user(settings.kv_cache_dir)) if settings.kv_cache_dir else None
     return EngineConfig(model, request_builder, capacity, settings, page_folder)
 
 
@@ -109,7 +109,7 @@ def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False
     return prepare_runtime(name, settings).start(progress=progress)
 
 
-def _with_progress(plan: Plan, report: Report) -> Plan:
+def _with_progress(plan: Plan, report: ProgressCallback) -> Plan:
     """Returns the same plan, with weights that report how many of their bytes have been read."""
     total = sum(tensor.nbytes for tensor in plan.tensors())
     done = 0
@@ -129,7 +129,7 @@ def _with_progress(plan: Plan, report: Report) -> Plan:
 def _template_source(setting: str | None) -> str | None:
     if setting is None or "{{" in setting or "{%" in setting:
         return setting
-    return read_text(expanded(setting))
+    return read_text(expand_user(setting))
 
 
 def _chat_format(model: Model, own: str | None, seconds: float) -> ChatFormat | None:

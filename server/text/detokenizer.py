@@ -9,13 +9,15 @@ from octavo.model.tokenizer import Tokenizer
 class Detokenizer:
     """Turns one reply's tokens into bytes. A token may end inside a character, so use `utf8_decoder` next."""
 
-    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool, shown: Container[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, starts_text: bool, visible_tokens: Container[int] = ()
+    ) -> None:
         """`starts_text` says that the tokens begin a text, such as a chat reply, and do not continue one.
 
-        Control tokens are skipped, as with `skip_special_tokens`, except for those in `shown`.
+        Control tokens are skipped, as with `skip_special_tokens`, except for those in `visible_tokens`.
         """
         self._tokenizer = tokenizer
-        self._shown = shown
+        self._shown = visible_tokens
         self._strips_leading_space = starts_text and tokenizer.adds_space_prefix
 
     def push(self, token: int) -> bytes:

@@ -14,7 +14,7 @@ _FIM_TOKENS = (
 def infill_prompt(tokenizer: Tokenizer, prefix: str | list[int], suffix: str) -> str:
     """Builds the prompt in prefix-suffix-middle order, with whichever FIM tokens the vocabulary has."""
     for markers in _FIM_TOKENS:
-        if all(tokenizer.find(marker) is not None for marker in markers):
+        if all(tokenizer.added_token_id(marker) is not None for marker in markers):
             fim_prefix, fim_suffix, fim_middle = markers
             prefix_text = prefix if isinstance(prefix, str) else tokenizer.decode(prefix)
             return fim_prefix + prefix_text + fim_suffix + suffix + fim_middle

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 
 
-class StopFinder:
+class StopChecker:
     """Passes a reply's text through, holds back what may begin a stop string, and ends at the first stop.
 
     Its time for each byte hardly depends on how many stop strings there are, or on how long they are.

@@ -20,7 +20,7 @@ _SCALARS = 2  # floats that go in or out of a function, ahead of the blocks' sum
 
 
 class CompiledSoftmax(Softmax):
-    """`Softmax` for rows of one width, and one thread at a time. The sums last until the next `weigh`."""
+    """`Softmax` for rows of one width, on one thread at a time. Sums last until the next `exponentiate`."""
 
     def __init__(self, width: int, isa: InstructionSet) -> None:
         module = Module()
@@ -38,7 +38,7 @@ class CompiledSoftmax(Softmax):
         self._exchange = (ctypes.c_float * (_SCALARS + ceil_div(width, BLOCK)))()
         self._sums: Floats = np.ctypeslib.as_array(self._exchange)[_SCALARS:]
 
-    def weigh(self, logits: Floats, peak: float, scale: float) -> Floats:
+    def exponentiate(self, logits: Floats, peak: float, scale: float) -> Floats:
         self._exchange[:_SCALARS] = [peak, scale]
         self._weigh(self._exchange, self._address(logits))
         return self._sums

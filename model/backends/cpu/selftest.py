@@ -42,13 +42,14 @@ def passes_selftest(candidate: InstructionSet, kinds: list[WeightType], kv_type:
     Smaller batches must also give the same bits as the whole one.
     """
     plan = selftest.plan_for(kinds, kv_type)
-    expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last(selftest.ROWS))
+    expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last_rows(selftest.ROWS))
     with closing(CpuBackend(plan, selftest.CAPACITY, 2, candidate)) as backend:
-        logits = backend.forward(selftest.last(selftest.ROWS)).copy()
+        logits = backend.forward(selftest.last_rows(selftest.ROWS)).copy()
         return (
             np.allclose(logits, expected, atol=1e-3)
             and all(
-                np.array_equal(backend.forward(selftest.last(rows)), logits[-rows:]) for rows in _BATCH_SIZES
+                np.array_equal(backend.forward(selftest.last_rows(rows)), logits[-rows:])
+                for rows in _BATCH_SIZES
             )
             and np.allclose(_masses(backend.softmax, logits[0]), _masses(Softmax(), logits[0]), rtol=1e-4)
         )
@@ -56,5 +57,5 @@ def passes_selftest(candidate: InstructionSet, kinds: list[WeightType], kv_type:
 
 def _masses(softmax: Softmax, logits: Floats) -> list[float]:
     weights = logits.copy()
-    total = softmax.weigh(weights, float(logits.max()), 1).sum()
+    total = softmax.exponentiate(weights, float(logits.max()), 1).sum()
     return [float(total), softmax.mass_before(weights, int(logits.argmin()))]

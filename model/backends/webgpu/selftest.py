@@ -28,9 +28,9 @@ def start(plan: Plan, capacity: Capacity) -> WebGpuBackend:
 def passes_selftest(gpu: Gpu, like: Plan) -> bool:
     """Compares the GPU with the reference, on the weight types and KV type of `like`. It closes `gpu`."""
     plan = selftest.plan_for(selftest.matrix_types(like), like.attentions()[0].kv_type)
-    expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last(selftest.ROWS))
+    expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last_rows(selftest.ROWS))
     with closing(WebGpuBackend(plan, selftest.CAPACITY, gpu)) as backend:
         return all(
-            np.allclose(backend.forward(selftest.last(rows)), expected[-rows:], atol=1e-3)
+            np.allclose(backend.forward(selftest.last_rows(rows)), expected[-rows:], atol=1e-3)
             for rows in (selftest.ROWS, 5, 1)  # one for each matmul kernel
         )

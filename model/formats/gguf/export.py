@@ -99,14 +99,14 @@ def _with_rope_as_in_gguf(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
         case "llama3":
             unscaled = settings.number("rope_theta", 10000.0) ** (np.arange(pairs) / -pairs)
             factors = np.array(unscaled / rope.frequencies, np.float32)
-            tensors["rope_freqs.weight"] = Tensor.of("rope_freqs", factors)
+            tensors["rope_freqs.weight"] = Tensor.from_array("rope_freqs", factors)
             changes |= {"rope_type": "default", "factor": None}
         case "longrope":
             changes["magnitude_factor"] = rope.magnitude
             for length in ("short", "long"):
                 if f"{length}_factor" in settings:
                     factors = np.array(settings.numbers(f"{length}_factor", pairs), np.float32)
-                    tensors[f"rope_factors_{length}.weight"] = Tensor.of(length, factors)
+                    tensors[f"rope_factors_{length}.weight"] = Tensor.from_array(length, factors)
         case "yarn":
             factor = yarn_factor(checkpoint.config, settings)
             changes |= {"factor": factor, "magnitude_factor": rope.magnitude / yarn_magnitude(factor)}

@@ -50,7 +50,9 @@ def _runnable(tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
         tensor = tensor.converted(F32 if tensor.columns % Q8_0.block_size else Q8_0)
     stem = tensor.name.removesuffix("_exps.weight")
     if stem != tensor.name and len(tensor.shape) == 3 and tensor.shape[0] == config.size("num_experts"):
-        yield from ((f"{stem}.{expert}.weight", tensor.part(expert)) for expert in range(tensor.shape[0]))
+        yield from (
+            (f"{stem}.{expert}.weight", tensor.matrix_at(expert)) for expert in range(tensor.shape[0])
+        )
     elif tensor.name == "cls.output.weight":  # a matrix, even if it has one row
         yield tensor.name, replace(tensor, shape=(tensor.rows, tensor.columns))
     else:
@@ -62,5 +64,5 @@ def _readout(hparams: Config) -> Readout:
         pooling=keys.POOLINGS.get(hparams.optional_size("pooling_type") or 0),
         normalized=hparams.flag("octavo.normalized", True),
         labels=tuple(hparams.items("classifier.output_labels", str, [])),
-        squash=hparams.text("octavo.squash", "") or None,
+        score_activation=hparams.text("octavo.squash", "") or None,
     )

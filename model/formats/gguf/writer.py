@@ -151,7 +151,7 @@ def _readout_hparams(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         # llama.cpp has no keys for these, and passes over ours.
         "octavo.generates": False if plan.causal and not plan.generates else None,
         "octavo.normalized": None if readout.normalized else False,
-        "octavo.squash": readout.squash,
+        "octavo.squash": readout.score_activation,
     }
 
 

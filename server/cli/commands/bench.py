@@ -31,10 +31,10 @@ def bench(
     Example:
       octavo bench http://127.0.0.1:8000 --users 8 --output-tokens 64
     """
-    from octavo.server.cli.load_generator import Target, Workload
+    from octavo.server.cli.load_generator import LoadGenerator, Workload
     from octavo.server.progress import progress_bar
 
-    target = Target(url, model, api_key)
+    target = LoadGenerator(url, model, api_key)
     workload = Workload(users, input_tokens, output_tokens, shared_tokens)
     with progress_bar("Measuring") as report:
         metrics = target.measure(workload, rounds, report)

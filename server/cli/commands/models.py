@@ -46,7 +46,7 @@ def list_models(as_json: JsonOption = False) -> None:
       octavo list
     """
     from octavo.model.hub import inventory
-    from octavo.server.runtime.sizing import in_units
+    from octavo.server.runtime.sizing import format_bytes
 
     entries = inventory.entries()
     if as_json:
@@ -57,7 +57,7 @@ def list_models(as_json: JsonOption = False) -> None:
         rows = [("NAME", "SIZE", "DOWNLOADED", "FORMAT")]
         for entry in entries:
             day = time.strftime("%Y-%m-%d", time.localtime(entry.modified))
-            rows.append((escape_controls(entry.name), in_units(entry.bytes), day, entry.kind))
+            rows.append((escape_controls(entry.name), format_bytes(entry.bytes), day, entry.kind))
         width = max(len(name) for name, *_ in rows)
         print("\n".join(f"{name:<{width}}  {size:>8}  {day:<10}  {kind}" for name, size, day, kind in rows))
 
@@ -104,10 +104,10 @@ def rm(
     """
     from octavo.model.hub import parse_name
     from octavo.model.hub.removal import plan_removal
-    from octavo.server.runtime.sizing import in_units
+    from octavo.server.runtime.sizing import format_bytes
 
     removals = {name: plan_removal(parse_name(name)) for name in names}
-    listed = ", ".join(f"{name} ({in_units(removal.bytes)})" for name, removal in removals.items())
+    listed = ", ".join(f"{name} ({format_bytes(removal.bytes)})" for name, removal in removals.items())
     if not yes:
         typer.confirm(f"Remove {listed}?", abort=True, err=True)
     for name, removal in removals.items():

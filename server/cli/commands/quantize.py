@@ -31,11 +31,11 @@ def quantize(
     from octavo.model.formats.gguf.export import export
     from octavo.model.loader import load_model
     from octavo.server.progress import progress_bar
-    from octavo.server.runtime.sizing import in_units
+    from octavo.server.runtime.sizing import format_bytes
 
     if weight_type.lower() not in _WEIGHT_TYPES:
         raise SettingsError(f"--type must be one of {', '.join(_WEIGHT_TYPES)}, not {weight_type!r}")
     loaded = load_model(model, weight_type.lower(), tokenizer, revision=revision)
     with progress_bar("Quantizing") as report:
         export(loaded, out, report)
-    print(f"Wrote {out}, {in_units(out.stat().st_size)}")
+    print(f"Wrote {out}, {format_bytes(out.stat().st_size)}")

@@ -125,7 +125,7 @@ def _serve(
             log.warning(
                 "Anyone who can reach %s may use this server. Set --api-key to prevent that.", http.host
             )
-        print(banner(runtime, served_names(runtime, http), url, keyed=bool(http.api_key)), flush=True)
+        print(banner(runtime, served_names(runtime, http), url, needs_api_key=bool(http.api_key)), flush=True)
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         server.run(listeners)
     if runtime.disk is not None:

@@ -69,7 +69,7 @@ class _WrappedTokenizer:
                 tokens.append(self._markers[part])
             else:
                 tokens += self._tokenizer.encode_fragment(part)
-        if self._tokenizer.spell(tokens) == forced:
+        if self._tokenizer.to_bytes(tokens) == forced:
             return tokens
         # The tokenizer has normalized the text.
         return [self._single_bytes[byte] for byte in forced if byte in self._single_bytes]

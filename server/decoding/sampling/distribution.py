@@ -29,7 +29,7 @@ def sample_token(
 
     It overwrites `logits`. `uniform` gives random numbers from 0 to 1.
     """
-    sums = softmax.weigh(logits, max_logit, 1 / min(params.temperature, 1e30))
+    sums = softmax.exponentiate(logits, max_logit, 1 / min(params.temperature, 1e30))
     probs = logits  # the softmax was in place
     only_top_p = not 0 < params.top_k < len(probs) and params.min_p == 0 and params.typical_p == 1
     if only_top_p and params.top_p >= _MIN_TOP_P_FOR_REJECTION:

@@ -11,19 +11,19 @@ from octavo.server.errors import RequestError
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for a probability of zero, since JSON has no -inf
 
 
-class Score(NamedTuple):
+class Logprobs(NamedTuple):
     """One token's log-probability, and the top log-probabilities at its position."""
 
     logprob: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
-def score(logits: Floats, token: int, num_top: int) -> Score:
+def compute_logprobs(logits: Floats, token: int, num_top: int) -> Logprobs:
     """Takes the log-softmax of one row of logits at `token`, and at the `num_top` likeliest tokens."""
     best = int(logits.argmax())
     max_logit = float(logits[best])
     if not math.isfinite(max_logit):
-        raise faulty_logits()
+        raise non_finite_logits_error()
     logsumexp = max_logit + math.log(np.exp(logits - max_logit).sum())
 
     def logprob(token_id: int) -> float:
@@ -35,9 +35,9 @@ def score(logits: Floats, token: int, num_top: int) -> Score:
         top = candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist()
     else:
         top = [best] if num_top == 1 else []
-    return Score(logprob(token), [(token_id, logprob(token_id)) for token_id in top])
+    return Logprobs(logprob(token), [(token_id, logprob(token_id)) for token_id in top])
 
 
-def faulty_logits() -> RequestError:
+def non_finite_logits_error() -> RequestError:
     """Makes the error for logits that are NaN or infinite."""
     return RequestError("The model's logits are not finite. Its weights may be damaged.", status=500)

@@ -8,7 +8,7 @@ from octavo.model.backends.softmax import Softmax
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Matcher
 from octavo.server.decoding.sampling.distribution import sample_token
-from octavo.server.decoding.sampling.logprobs import faulty_logits
+from octavo.server.decoding.sampling.logprobs import non_finite_logits_error
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.penalties import Penalties
 
@@ -63,7 +63,7 @@ class Sampler:
         greedy_token = int(logits.argmax())  # or the first NaN
         max_logit = logits.item(greedy_token)
         if not math.isfinite(max_logit):
-            raise faulty_logits()
+            raise non_finite_logits_error()
         if self._params.temperature < _MIN_TEMPERATURE:
             return greedy_token
         return sample_token(logits, max_logit, self._params, self._random.random, self._softmax)

@@ -18,7 +18,7 @@ from octavo.server.protocol.tools import ChatFields, ReasoningEffort
 from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
-from octavo.server.text.reply_formats.parser import CallDelta
+from octavo.server.text.reply_formats.parser import ToolCallDelta
 
 
 class Prediction(RequestModel):
@@ -59,7 +59,9 @@ class ChatBody(GenerationBody, ChatFields):
             chunk_choices=partial(_chunk_choices, tokenizer),
             first_choice=lambda index: _chunk_choice(index, {"role": "assistant", "content": ""}),
         )
-        return ChoicesEncoder(choice_format, model_name, request.choices, self.stream_options.include_usage)
+        return ChoicesEncoder(
+            choice_format, model_name, request.num_choices, self.stream_options.include_usage
+        )
 
 
 def _full_choice(tokenizer: Tokenizer, delta: Delta) -> Json:
@@ -101,7 +103,7 @@ def _chunk_choice(
     return {"index": index, "delta": message_delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
-def _tool_call(call: CallDelta) -> Json:
+def _tool_call(call: ToolCallDelta) -> Json:
     if call.id is None:  # it continues a call whose id and name have been sent
         return {"function": {"arguments": call.arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

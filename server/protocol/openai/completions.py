@@ -55,7 +55,9 @@ class CompletionBody(GenerationBody):
             full_choice=partial(_choice, tokenizer),
             chunk_choices=lambda delta: [_choice(tokenizer, delta)],
         )
-        return ChoicesEncoder(choice_format, model_name, request.choices, self.stream_options.include_usage)
+        return ChoicesEncoder(
+            choice_format, model_name, request.num_choices, self.stream_options.include_usage
+        )
 
 
 def _check_echoes(request: Request, echoes: list[str], limits: AppSettings, *, stream: bool) -> None:

@@ -17,7 +17,7 @@ _WHITESPACE = b" \t\r\n"
 
 
 @dataclass(slots=True)
-class CallDelta:
+class ToolCallDelta:
     """What is new in one tool call. Only its first delta has an id and a name."""
 
     index: int
@@ -32,7 +32,7 @@ class ParsedDelta:
 
     content: bytes = b""  # not yet decoded, since the search for stop strings comes next
     reasoning: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 class ReplyParser:
@@ -134,7 +134,9 @@ class ReplyParser:
         if header is None:
             return False
         self._consume(header.end())
-        delta.calls.append(CallDelta(self.calls, id=f"call_{secrets.token_hex(12)}", name=header[1].decode()))
+        delta.calls.append(
+            ToolCallDelta(self.calls, id=f"call_{secrets.token_hex(12)}", name=header[1].decode())
+        )
         self.calls += 1
         self._state = self._parse_tool_call_arguments
         return True
@@ -144,7 +146,7 @@ class ReplyParser:
         end = self._find_end_of_arguments()
         size = len(self._buffer) if end is None else end
         if arguments := self._utf8.decode(self._consume(size), final=final):
-            delta.calls.append(CallDelta(self.calls - 1, arguments))
+            delta.calls.append(ToolCallDelta(self.calls - 1, arguments))
         if end is None:
             return False
         self._state = self._parse_tool_call_header

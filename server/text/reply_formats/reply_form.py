@@ -14,7 +14,7 @@ END_THINK = "</think>"
 AFTER_THINK = "\n\n"  # between the reasoning and the answer
 # The name of the grammar for structured content with no reasoning before it. A user's regex may well match
 # `<think>`, so the engine must rule this grammar out once the parser has seen that tag.
-AT_ONCE = "content at once"
+CONTENT_WITHOUT_REASONING = "content at once"
 _WHITESPACE = r"/[ \t\r\n]/"
 
 
@@ -86,7 +86,7 @@ class ReplyForm:
             if self.structured:
                 answers["content"] = "answer: @content"
                 if self.reasoning is Reasoning.POSSIBLE:
-                    grammars[AT_ONCE] = "start: @content"
+                    grammars[CONTENT_WITHOUT_REASONING] = "start: @content"
             else:
                 starts_a_call = f"{_WHITESPACE}* ({_any_of(self.triggers)}) ANY"
                 answers["text"] = f"answer: TEXT\nTEXT: FREE & ~({starts_a_call})"

@@ -36,7 +36,9 @@ def test_softmax_for_sampling(target, width):
     expected = logits.copy()
     ours = CompiledSoftmax(width, target)
     peak = logits.max().item()
-    assert ours.weigh(logits, peak, 0.7) == pytest.approx(Softmax().weigh(expected, peak, 0.7), rel=1e-5)
+    assert ours.exponentiate(logits, peak, 0.7) == pytest.approx(
+        Softmax().exponentiate(expected, peak, 0.7), rel=1e-5
+    )
     assert logits == pytest.approx(expected, rel=1e-5, abs=0)
     for token in range(width):
         assert ours.mass_before(logits, token) == pytest.approx(

@@ -12,7 +12,7 @@ from octavo.model.backends.cpu.kernels.kernel import F32Array, Kernel
 from octavo.model.backends.cpu.kernels.transfer import Message, transfer
 from octavo.model.errors import ModelError
 from octavo.model.plan.builder import PlanBuilder
-from octavo.model.plan.ops import BaseOp, Buffer, Cost, Rows
+from octavo.model.plan.ops import Buffer, Cost, Op, Rows
 from tests.support.ops import CAPACITY, rows
 
 OUT = Buffer("out", Rows.TOKENS, 8)
@@ -101,7 +101,7 @@ def test_a_kernel_that_has_changed_under_its_call_fails_at_load(monkeypatch):
 
 def test_an_op_with_no_kernel_is_refused_by_name():
     @dataclass(frozen=True)
-    class Convolution(BaseOp):
+    class Convolution(Op):
         x: Buffer
 
         input_fields = ("x",)

@@ -198,7 +198,7 @@ def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, 
             s.client.embeddings.create(model="tiny", input=prompt).data[0] for s in (first, server)
         )
         assert ours.embedding == pytest.approx(theirs.embedding, abs=0.02)  # cpu rounds its inputs to int8
-        lines = banner(first.runtime, ["tiny"], first.url, keyed=False)
+        lines = banner(first.runtime, ["tiny"], first.url, needs_api_key=False)
         assert gpu.name in lines
         assert ("software" in lines) == gpu.is_software
     with serving(tiny_llama, backend="webgpu", **settings) as second:

@@ -103,8 +103,8 @@ def test_how_a_model_is_read_out_survives(tmp_path):
     tiny.write_json(tmp_path / "pool/config.json", {"pooling_mode_lasttoken": True})
     export(load_model(str(tmp_path)), tmp_path / "out.gguf", lambda *_: None)
     for model in (load_model(str(tmp_path)), load_model(str(tmp_path / "out.gguf"))):
-        assert model.checkpoint.readout == Readout("last", normalized=False, squash="none")
-        assert (model.plan.generates, model.tokenizer.encode_whole("a")[0][1:]) == (False, [2])
+        assert model.checkpoint.readout == Readout("last", normalized=False, score_activation="none")
+        assert (model.plan.generates, model.tokenizer.encode_for_pooling("a")[0][1:]) == (False, [2])
 
 
 def test_the_command(tmp_path):

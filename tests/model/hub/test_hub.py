@@ -119,7 +119,7 @@ def test_with_no_usual_type_the_nearest_runs_and_the_banner_says_so(hub, ggufs):
     hub.publish(NAME, ggufs)
     with running(NAME, backend="numpy") as runtime:
         (note,) = runtime.model.checkpoint.notes
-        assert note in banner(runtime, [NAME], "http://localhost:8000", keyed=False)
+        assert note in banner(runtime, [NAME], "http://localhost:8000", needs_api_key=False)
     assert "No Q4_K_M" in note and "Q8_0" in note
     assert hub.fetched == ["m-Q8_0.gguf"]
 

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, BertWordPieceTokenizer, normalizers
 
 from octavo.model.formats.gguf.container import read_container
 from octavo.model.formats.gguf.export import export
-from octavo.model.formats.gguf.reader import read_vocabulary
+from octavo.model.formats.gguf.vocabulary import read_vocabulary
 from octavo.model.loader import load_model
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.tokenizer.vocabulary import PieceType
@@ -51,7 +51,7 @@ def test_the_cases_of_llama_cpp(name):
         ids = [int(token) for token in line.split()]
         assert tokenizer.encode(text) == ids
         prefix = " " if text and tokenizer.adds_space_prefix else ""
-        assert name == "bert-bge" or tokenizer.spell(ids).decode() == prefix + text
+        assert name == "bert-bge" or tokenizer.to_bytes(ids).decode() == prefix + text
 
 
 def test_a_gguf_has_the_tokenizer_of_its_source(tmp_path, tokenizer):

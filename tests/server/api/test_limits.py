@@ -71,7 +71,7 @@ def test_a_hopeless_prompt_is_not_tokenized_whole(server, monkeypatch, route, fi
     seen = []
     ids = Tokenizer._ids
     monkeypatch.setattr(Tokenizer, "_ids", lambda self, text: seen.append(len(text)) or ids(self, text))
-    monkeypatch.setattr(Tokenizer, "encode_whole", None)
+    monkeypatch.setattr(Tokenizer, "encode_for_pooling", None)
     assert server.refusal(route, **{field: "word " * 400_000}).code == "context_length_exceeded"
     assert 0 < sum(seen) < 10_000
 

@@ -3,13 +3,13 @@ from functools import partial
 
 import pytest
 
-from octavo.server.decoding.drafts import Drafter
+from octavo.server.decoding.drafts import NgramProposer
 from tests.support.real import PASSAGE
 
 
 def tally(prompt, reply):
     """Runs a drafter as the engine would, and counts the steps taken and the draft tokens rejected."""
-    drafter = Drafter(prompt, [])
+    drafter = NgramProposer(prompt, [])
     at = 0
     steps = 0
     wasted = 0

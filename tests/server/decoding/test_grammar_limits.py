@@ -97,7 +97,8 @@ def test_a_compile_ends_at_either_limit_and_leaves_nothing_running(tiny_llama, l
 
 
 def test_large_grammars_queue_among_themselves(server, monkeypatch):
-    over, begun = threading.Event(), []
+    over = threading.Event()
+    begun = []
     with monkeypatch.context() as patched, ThreadPoolExecutor(3) as pool:
         compile_ = Grammar.compile
 
@@ -141,7 +142,8 @@ def test_the_workers_together_have_a_limit_on_memory(runtime, processes):
 
 def test_choices_that_wait_for_a_lost_worker_are_all_sent_to_the_next(runtime):
     grammar = letters(runtime).grammar
-    first, second = grammar.start(0), grammar.start(1)
+    first = grammar.start(0)
+    second = grammar.start(1)
     token = runtime.model.tokenizer.token_bytes.index(b"a")
     first.advance(token)
     grammar.release()

@@ -48,7 +48,8 @@ def actor(tmp_path_factory):
 @pytest.fixture
 def visit(browser):
     """Opens the page. Afterwards it must have asked for nothing outside `url`, and logged no error."""
-    contexts, faults = [], []
+    contexts = []
+    faults = []
 
     def opened(url, *, failed_requests=False, **options):
         contexts.append(browser.new_context(**options))

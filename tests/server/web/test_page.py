@@ -85,7 +85,8 @@ def test_a_stream_leaves_the_reader_in_place_and_can_be_stopped_or_fail(visit, a
     page = visit(actor.url, viewport={"width": 900, "height": 400})
     page.get_by_role("button", name="Settings").click()
     fill(page, temperature=0)
-    text, scroller = page.locator(".text").last, page.locator("#scroller")
+    text = page.locator(".text").last
+    scroller = page.locator("#scroller")
     with Turnstile(actor.runtime, monkeypatch) as turnstile:
         send(page, "Go")
         turnstile.let_through(41)
@@ -108,7 +109,8 @@ def test_a_stream_leaves_the_reader_in_place_and_can_be_stopped_or_fail(visit, a
 
 
 def test_a_stream_that_breaks_off_is_not_taken_for_a_whole_reply(visit, server):
-    page, chunk = visit(server.url), {"choices": [{"delta": {"content": "Half"}}]}
+    page = visit(server.url)
+    chunk = {"choices": [{"delta": {"content": "Half"}}]}
     page.route(
         "**/v1/**", lambda route: route.fulfill(body=f": ping\n\ndata: {json.dumps(chunk)}\n\ndata: {{")
     )

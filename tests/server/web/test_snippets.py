@@ -93,7 +93,8 @@ def mounted(runtime, **settings):
     app.mount("/llm", recording)
     with listen("127.0.0.1", 0) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-        url, thread = local_url(listener, tls=False), threading.Thread(target=server.run, args=([listener],))
+        url = local_url(listener, tls=False)
+        thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             yield f"{url}/llm", bodies

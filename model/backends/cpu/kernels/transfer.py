@@ -6,7 +6,7 @@ from octavo.model.backends.cpu.isa.spin_wait import spin_wait
 from octavo.model.backends.cpu.kernels.kernel import F32Array, I64Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Value, Variable
 from octavo.model.backends.cpu.llvm.ir import I32, I64
-from octavo.model.backends.link import ROWS_TAG, Native
+from octavo.model.backends.link import ROWS_TAG, MpiSlot
 
 
 class Message(NamedTuple):
@@ -26,7 +26,7 @@ def transfer(
 ) -> None:
     """Starts every send and receive, and waits until all are done or a rank is lost.
 
-    Shapes: mpi has the words of `Native`; num_rows and sched_yield [1]; staged has a contiguous
+    Shapes: mpi has the words of `MpiSlot`; num_rows and sched_yield [1]; staged has a contiguous
         [rows, width] for each message.
     Job: there is only one, which the leader runs.
     Loops: messages, to start them; then messages, and polls of each.
@@ -39,19 +39,19 @@ def transfer(
     is_done = k.scratch(I32, 1)
 
     def is_connected() -> Value:
-        return (mpi + Native.BROKEN).load_acquire().equals(0)
+        return (mpi + MpiSlot.BROKEN).load_acquire().equals(0)
 
     def call_mpi(function: int, *arguments: Value | int) -> None:
         with k.if_(is_connected()), k.if_(k.call_for_status(mpi[function], *arguments) > 0):
-            (mpi + Native.BROKEN).store_release(1)
+            (mpi + MpiSlot.BROKEN).store_release(1)
 
     for number, (message, array) in enumerate(zip(messages, staged, strict=True)):
-        envelope = (message.peer, ROWS_TAG, mpi[Native.COMMUNICATOR])
-        data = (array.address, num_rows[0] * message.width, mpi[Native.FLOAT])
+        envelope = (message.peer, ROWS_TAG, mpi[MpiSlot.COMMUNICATOR])
+        data = (array.address, num_rows[0] * message.width, mpi[MpiSlot.FLOAT])
         call_mpi(message.function, *data, *envelope, (requests + number).address)
     for number in range(len(messages)):
         turns = Variable(k.index(0))
         is_done.store(k.constant(I32, 0))
         with k.while_(lambda: is_done[0].equals(0) & is_connected()):
             spin_wait(k, turns, sched_yield[0])
-            call_mpi(Native.TEST, (requests + number).address, is_done.address, status.address)
+            call_mpi(MpiSlot.TEST, (requests + number).address, is_done.address, status.address)

@@ -8,7 +8,7 @@ from octavo.model.backends.cpu.kernels.call import Call
 from octavo.model.backends.cpu.kernels.transfer import Message, transfer
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.runtime.program import View
-from octavo.model.backends.link import Link, Native
+from octavo.model.backends.link import Link, MpiSlot
 from octavo.model.plan import ops
 from octavo.model.plan.ops import Buffer, Rows
 from octavo.model.weights.types import Floats
@@ -96,8 +96,8 @@ class Collectives:
         reserved: tuple[Buffer, ...] = (),
     ) -> None:
         """Adds a phase that exchanges staged arrays with these ranks, all at once."""
-        messages = [Message(Native.IRECV, rank, array.shape[1]) for rank, array in receives.items()]
-        messages += [Message(Native.ISEND, rank, array.shape[1]) for rank, array in sends.items()]
+        messages = [Message(MpiSlot.IRECV, rank, array.shape[1]) for rank, array in receives.items()]
+        messages += [Message(MpiSlot.ISEND, rank, array.shape[1]) for rank, array in sends.items()]
         call = Call(
             transfer,
             mpi=self._link.native,
