@@ -11,7 +11,7 @@ from octavo.server.decoding.grammar.messages import Allowed, Definition
 from octavo.server.decoding.grammar.parser import Parser, compile_grammar
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 
-_MOST_COMPILE_SECONDS = 0.01  # since the engine's thread compiles it again
+_MOST_COMPILE_SECONDS = 0.02  # since the engine's thread compiles it again
 
 
 def may_run_locally(definition: Definition, first: Allowed) -> bool:
