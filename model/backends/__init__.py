@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.plan.batch import Capacity, Chunk
 from octavo.model.weights.types import Floats
 

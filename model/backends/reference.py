@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from octavo.model.backends import paging
 from octavo.model.backends.link import Link
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.plan.caches import KvCache

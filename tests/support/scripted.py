@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from tests.support import tiny
 from tests.support.engines import running
 from tests.support.servers import hosting

@@ -16,7 +16,7 @@ from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.link import Link
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Batch, Capacity, Chunk
 from octavo.model.plan.ops import Rows

@@ -13,7 +13,7 @@ from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, Module
 from octavo.model.backends.cpu.llvm.jit import MachineCode
-from octavo.model.backends.softmax import BLOCK, Softmax
+from octavo.model.backends.sampling import BLOCK, Softmax
 from octavo.model.weights.types import Floats
 
 _SCALARS = 2  # floats that go in or out of a function, ahead of the blocks' sums

@@ -9,7 +9,7 @@ from octavo.model.backends import selftest
 from octavo.model.backends.cpu import CpuBackend, isa
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.errors import ModelError
 from octavo.model.plan import Plan
 from octavo.model.plan.kv_types import KvType

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import wgpu
 
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.kernels import ceil_div, padded
 from octavo.model.backends.webgpu.lowering import Lowering

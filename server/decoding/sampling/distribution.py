@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.backends.softmax import BLOCK, Softmax, block_sums
+from octavo.model.backends.sampling import BLOCK, Softmax, block_sums
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.sampling.params import SamplingParams
 

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Collection
 
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.grammar.matcher import Matcher
 from octavo.server.decoding.sampling.distribution import sample_token

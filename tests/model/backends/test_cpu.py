@@ -11,7 +11,7 @@ from octavo.model.backends.cpu import CpuBackend, isa, selftest
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
-from octavo.model.backends.softmax import Softmax
+from octavo.model.backends.sampling import Softmax
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan.builder import PlanBuilder

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octavo.model.backends.softmax import Softmax, block_sums
+from octavo.model.backends.sampling import Softmax, block_sums
 from octavo.server.decoding.sampling import distribution
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Sampler
