@@ -62,7 +62,7 @@ def _fix_gemma2_config(config: Config) -> dict[str, Any]:
 
 
 def _fix_gemma3_config(config: Config) -> dict[str, Any]:
-    """Also takes the sliding layers' RoPE base from where transformers kept it before version 5."""
+    """Does as for Gemma 2, and takes the local RoPE base from its place before transformers 5."""
     local_rope = {
         "rope_theta": config.values.get("rope_local_base_freq"),
         **config.section("local_rope_parameters").values,

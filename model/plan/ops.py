@@ -57,7 +57,9 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Op(ABC):
-    """One operation of a plan. Passes, sizing and sharding go by the five declarations below.
+    """One operation of a plan. Passes, sizing and pipeline stages go by the five declarations below.
+
+    Tensor parallelism, like a back end, also needs a rule for each kind of op, and refuses any other.
 
     No declaration has a default, so an op that leaves one out cannot be created. Nor can an op that holds a
     buffer or a weight in a field that it has not declared.

@@ -19,6 +19,8 @@ _QUIET_ROUTES = ("/health", "/metrics", "/stats", "/", "/web/{name}")  # at debu
 
 
 class RequestTrace:
+    """What the log and the metrics say of one request."""
+
     def __init__(self, client_id: str, metrics: Metrics) -> None:
         """`client_id` is the X-Request-Id that the client sent. It is kept if it is safe to log."""
         self.id = client_id if _SAFE_ID.fullmatch(client_id) else f"req_{secrets.token_hex(12)}"

@@ -16,6 +16,8 @@ from octavo.server.text.chat import Chat, Tool
 
 
 class GrammarBuilder:
+    """Makes requests' grammars, and owns the processes that run them."""
+
     def __init__(self, model: Model, markers: Mapping[str, int], limits: EngineSettings) -> None:
         """`markers` are the control tokens of the model's reply format, by their spellings."""
         self._tokenizer = model.tokenizer

@@ -16,6 +16,8 @@ _FIRST_GUESS = 1 / 128  # seconds for a token
 
 
 class TokenBudget:
+    """Turns the time that a step may take into tokens, at the measured speed."""
+
     def __init__(self, doubling_depth: float) -> None:
         """A token at `doubling_depth` costs twice what the first does, because of attention."""
         self._doubling_depth = doubling_depth

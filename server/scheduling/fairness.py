@@ -1,6 +1,6 @@
 """Shares one step's tokens among requests first, and then among each request's sequences.
 
-Every list here is in order of arrival.
+This is where chunked prefill cuts prompts into chunks. Every list here is in order of arrival.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -43,7 +43,7 @@ def prefill_chunks(
 
     A request gets at most `cap_at(its depth)` if another is about to get a token: one that is `decoding`, or
     one whose prompt is within its own cap. A longer step would only keep that one waiting. Long prompts
-    together get at most one cap for each such request, so that a flood of them is no worse than a few.
+    together get at most one cap for each such request.
     """
     groups = by_request(prompts)
     demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
@@ -51,13 +51,23 @@ def prefill_chunks(
     short = {key for key in groups if demands[key] <= caps[key]}
     awaiting_token = decoding | short
     caps = {key: cap for key, cap in caps.items() if not awaiting_token <= {key}}
-    if long_caps := [cap for key, cap in caps.items() if key not in short]:
-        uncapped = sum(demands[key] for key in groups if key in short or key not in caps)
-        tokens = min(tokens, uncapped + len(awaiting_token) * min(long_caps))
+    caps |= _ration({key: cap for key, cap in caps.items() if key not in short}, demands, len(awaiting_token))
     shares: dict[Sequence, int] = {}
     for key, share in _divide(demands, tokens, caps).items():
         shares |= _divide({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})
     return shares
+
+
+def _ration(caps: dict[Hashable, int], demands: Mapping[Hashable, int], count: int) -> dict[Hashable, int]:
+    """Lowers long prompts' caps so that together they cost as much as `count` of them.
+
+    Only the oldest and the shortest get any, since many slivers would cost more and finish none sooner.
+    """
+    if len(caps) <= count:
+        return caps
+    oldest, *others = caps
+    served = [oldest, *sorted(others, key=demands.__getitem__)][: max(2, count)]
+    return dict.fromkeys(caps, 0) | {key: caps[key] * count // len(served) for key in served}
 
 
 def encoder_inputs(

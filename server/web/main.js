@@ -71,8 +71,8 @@ function showModel(model) {
   shownModel = JSON.stringify(model);
   document.title = `${model.id} · Octavo`;
   Object.assign(byId("model-name"), { textContent: model.id.split("/").at(-1), title: model.id });
-  const facts = [model.weight_type, `${count(model.context)}-token context`, model.backend];
-  byId("model-facts").textContent = facts.join(" · ");
+  const info = [model.weight_type, `${count(model.context)}-token context`, model.backend];
+  byId("model-info").textContent = info.join(" · ");
   byId("crowd").onclick = () => runCrowd(model);
 
   const encoder = ENCODERS[model.tasks[0]];

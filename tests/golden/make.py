@@ -217,16 +217,16 @@ def real_models():
         # AutoTokenizer would drop the splitting of digits that SmolLM2's tokenizer.json asks for.
         model = load(name)
         tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
-        saved[name] = facts = {"ids": [tokenizer.encode(text) for text in TEXTS], "greedy": []}
+        saved[name] = info = {"ids": [tokenizer.encode(text) for text in TEXTS], "greedy": []}
         for prompt in PROMPTS:
             inputs = tokenizer(prompt, return_tensors="pt")
             output = model.generate(**inputs, max_new_tokens=24, do_sample=False)[
                 0, inputs.input_ids.shape[1] :
             ]
-            facts["greedy"].append(tokenizer.decode(output, skip_special_tokens=True))
+            info["greedy"].append(tokenizer.decode(output, skip_special_tokens=True))
         if tokenizer.chat_template:
             rendered = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, return_dict=True)
-            facts["chats"] = rendered["input_ids"]
+            info["chats"] = rendered["input_ids"]
         top = logits(model, tokenizer.encode(PASSAGE)).log_softmax(-1).topk(32)
         key = name.partition("/")[2]
         expected[f"{key}.tokens"] = top.indices.int().numpy()

@@ -184,6 +184,8 @@ class Grammar:
         if self._channel is not None:
             self._workers.end_idle(self._channel)
             self._channel.close()
+        if self._local is not None:  # replaying its replies would hold up the engine
+            self._is_local = False
         self._local = None
         self._channel = None
         self._told.clear()
@@ -194,9 +196,10 @@ class Grammar:
         if self._local is None:
             self._local = LocalParsers(self.definition, self._workers.vocabulary())
         matcher = self._matchers[choice]
-        matcher.allowed = self._local.advance(choice, matcher.events)
+        matcher.allowed = self._local.advance(choice, matcher.events[-1])
         matcher.waiting = False
         if self._local.debt.is_too_high:
+            self._workers.forget_local(self._key)
             self._is_local = False
             self._local = None
 
@@ -207,7 +210,12 @@ class Grammar:
             while self._first is None and channel.is_open:
                 wait_for([channel], None)
                 self.receive()
-            if self._first is not None and may_run_locally(self.definition, self._first):
+            is_known_slow = self._is_private or self._key in self._workers.never_local
+            if (
+                self._first is not None
+                and not is_known_slow
+                and may_run_locally(self.definition, self._first)
+            ):
                 self._workers.remember_local(self._key, self._first)
                 self._is_local = True
         finally:

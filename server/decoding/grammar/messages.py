@@ -25,7 +25,7 @@ class Rule:
     param: str
     definition: dict[str, Any]  # as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}
     characters: int  # of the field as it was sent, without the white space between JSON's tokens
-    is_plain: bool = False  # a small JSON schema with no regex
+    has_cheap_tokens: bool = False  # and so it may run in the server's process
 
 
 class Definition(NamedTuple):

@@ -29,8 +29,9 @@ _HOLD_A_SCHEMA = (
 )
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties")
-_NOT_PLAIN = ("pattern", "patternProperties", "multipleOf", "$id", "id")
-_MOST_PLAIN_NODES = 200  # llguidance recurses through them, and the server's threads have ordinary stacks
+_COSTLY_KEYWORDS = ("pattern", "patternProperties", "multipleOf", "$id", "id")
+_LONGEST_CHEAP_LITERAL = 256  # characters. llguidance works through all the forced text at its first token.
+_MOST_CHEAP_NODES = 200  # llguidance recurses through them, and the server's threads have ordinary stacks
 _EXACT = 2**53 - 1  # llguidance holds numbers as floats, which round larger integers
 _COMBINE = ("$ref", "anyOf", "oneOf")
 
@@ -48,7 +49,7 @@ def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> R
             _close(node)
     options = _JSON_OPTIONS | {"lenient": lenient}
     definition = {"json_schema": schema | {"x-guidance": options}}
-    return Rule(param, definition, characters, _is_plain(schema, nodes))
+    return Rule(param, definition, characters, _has_cheap_tokens(schema, nodes))
 
 
 def arguments_rule(param: str, schema: dict[str, Any] | None, *, lenient: bool) -> Rule:
@@ -93,21 +94,35 @@ def _schemas(node: Any) -> Iterator[dict[str, Any]]:
                 yield from _schemas(list(value.values()))
 
 
-def _is_plain(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> bool:
-    """Says whether a schema is small and has no regex, and its references lead only to its own `nodes`."""
+def _has_cheap_tokens(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> bool:
+    """Says whether no token of a reply can take long, whatever comes before it.
+
+    That holds for a schema with few nodes, no regex of its own and no long literal, if its references lead
+    only to those `nodes`.
+    """
     keys = {key for node in nodes for key in node}
     targets = {"#"} | {
         f"#/{section}/{name}"
         for section in ("$defs", "definitions")
         if isinstance(schema.get(section), dict)
         for name in schema[section]
+        if not re.search("[/~%]", str(name))
     }
+    literals = (literal for node in nodes for literal in _literals(node))
     return (
-        len(nodes) <= _MOST_PLAIN_NODES
-        and keys.isdisjoint(_NOT_PLAIN)
+        len(nodes) <= _MOST_CHEAP_NODES
+        and keys.isdisjoint(_COSTLY_KEYWORDS)
         and all(str(node["$ref"]) in targets for node in nodes if "$ref" in node)
-        and not any(re.search("[/~%]", target.split("/", 2)[-1]) for target in targets)
+        and all(len(json.dumps(literal)) <= _LONGEST_CHEAP_LITERAL for literal in literals)
     )
+
+
+def _literals(schema: dict[str, Any]) -> Iterator[Any]:
+    """Yields the values and the keys that a schema can force into a reply."""
+    yield schema.get("const")
+    for keyword in ("enum", "required", "properties"):
+        if isinstance(schema.get(keyword), list | dict):
+            yield from schema[keyword]
 
 
 def _tidy(schema: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ from octavo.server.decoding.grammar.parser import Parser, compile_grammar
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.errors import RequestError
 
+_SECONDS_PER_TOKEN = 0.003  # that a request may take of the shared worker, on average
 _PRIVATE_NICENESS = 5
 _STACK_BYTES = 128 << 20  # llguidance recurses as deep as a grammar is nested
 
@@ -56,7 +57,7 @@ class _Session:
         token_limit: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.channel = Channel(connection)
-        self.debt = TimeDebt()
+        self.debt = TimeDebt(_SECONDS_PER_TOKEN, SHARED_SECONDS)
         self._compile = compile_
         self._token_limit = token_limit
         self._parsers: dict[int, Parser] = {}

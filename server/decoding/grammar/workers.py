@@ -20,7 +20,7 @@ from octavo.server.errors import RequestError
 
 # Channels that stay open while their requests wait to start. Any others' grammars are sent again then.
 _MOST_IDLE = 64
-_MOST_REMEMBERED = 256  # grammars that are known to be slow, and as many that may run locally
+_MOST_REMEMBERED = 256  # grammars, in each list of what is known about them
 
 
 class GrammarWorkers:
@@ -37,6 +37,7 @@ class GrammarWorkers:
         self._idle_lock = threading.Lock()
         self._idle: WeakSet[Channel] = WeakSet()
         self.known_slow: deque[bytes] = deque(maxlen=_MOST_REMEMBERED)  # keys that needed a private worker
+        self.never_local: deque[bytes] = deque(maxlen=_MOST_REMEMBERED)
         self._local_lock = threading.Lock()
         self._known_local: dict[bytes, Allowed] = {}  # by key, oldest first
         self._vocabulary: Vocabulary | None = None
@@ -55,6 +56,12 @@ class GrammarWorkers:
             self._known_local[key] = first
             if len(self._known_local) > _MOST_REMEMBERED:
                 del self._known_local[next(iter(self._known_local))]
+
+    def forget_local(self, key: bytes) -> None:
+        """Notes that a grammar has proved too slow to run locally."""
+        with self._local_lock:
+            self._known_local.pop(key, None)
+            self.never_local.append(key)
 
     def recall_local(self, key: bytes) -> Allowed | None:
         return self._known_local.get(key)

@@ -29,7 +29,7 @@ def top_logprobs(name, model, backend):
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])
 def test_float_weights_give_the_same_text_and_close_logits(name, backend):
     with running(name, backend=backend, quantization="none", kv_cache_tokens=256) as runtime:
-        request = runtime.intake.completion(PROMPTS, SamplingParams(temperature=0, max_tokens=24))
+        request = runtime.request_builder.completion(PROMPTS, SamplingParams(temperature=0, max_tokens=24))
         assert [choice.text for choice in generate(runtime.engine, request)[0]] == EXPECTED[name]["greedy"]
     expected, actual = top_logprobs(name, runtime.model, backend)
     assert np.abs(actual - expected).max() < 0.03

@@ -197,8 +197,8 @@ def test_pull_and_show_a_real_model():
     status, out, error = run("pull", SMOLLM)
     assert (status, out.split()[0]) == (0, SMOLLM)
     assert "%|" not in error  # no bar in a pipe
-    facts = json.loads(octavo("show", SMOLLM, "--json").stdout)
+    info = json.loads(octavo("show", SMOLLM, "--json").stdout)
     # As transformers counts them.
-    assert (facts["parameters"], facts["layers"], facts["kv_heads"]) == (134_515_008, 30, 3)
-    assert "chat" in facts["uses"]
+    assert (info["parameters"], info["layers"], info["kv_heads"]) == (134_515_008, 30, 3)
+    assert "chat" in info["uses"]
     assert run("pull", SMOLLM, HF_HUB_OFFLINE="1")[0] == 1

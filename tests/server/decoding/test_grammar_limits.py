@@ -189,13 +189,16 @@ def test_a_stuck_worker_holds_up_no_other_request(runtime, processes):
     assert [len(each.text) for each in merge([delta for each, delta in events if each is stuck])] == [40, 40]
 
 
-def test_a_plain_schema_needs_no_worker_once_it_is_known_and_moves_to_one_if_it_is_slow(runtime, monkeypatch):
+def test_a_simple_schema_needs_no_worker_once_it_is_known_and_moves_to_one_if_it_is_slow(
+    runtime, monkeypatch
+):
     def texts():
         rule = json_rule("schema", {"type": "array", "items": {"enum": ["a", 2, None]}, "minItems": 4})
         params = SamplingParams(seed=1, n=2, max_tokens=40)
         request = runtime.request_builder.completion(["a"], params, content=rule).compiled()
         return [choice.text for choice in generate(runtime.engine, request)[0]]
 
+    monkeypatch.setattr(local, "_MOST_DEBT_SECONDS", 60)
     monkeypatch.setattr(local, "_MOST_COMPILE_SECONDS", -1)
     from_a_worker = texts()
     monkeypatch.setattr(local, "_MOST_COMPILE_SECONDS", 60)
@@ -206,6 +209,27 @@ def test_a_plain_schema_needs_no_worker_once_it_is_known_and_moves_to_one_if_it_
     assert (texts(), connections) == (from_a_worker, [])
     monkeypatch.setattr(TimeDebt, "is_too_high", True)
     assert (texts(), connections) == (from_a_worker, [1])
+    monkeypatch.setattr(local.LocalParsers, "advance", None)  # it is never tried again
+    assert texts() == from_a_worker
+
+
+def test_a_paused_reply_to_a_simple_schema_goes_on_unchanged(runtime, monkeypatch):
+    def request():
+        rule = json_rule("schema", {"type": "array", "items": {"enum": ["b", 3]}, "minItems": 9})
+        params = SamplingParams(seed=1, max_tokens=40)
+        return runtime.request_builder.completion(["a"], params, content=rule).compiled()
+
+    monkeypatch.setattr(local, "_MOST_COMPILE_SECONDS", 60)
+    engine = runtime.engine
+    ((expected,),) = generate(engine, request())
+    paused = request()
+    engine.add(paused)
+    events = [event for _ in range(5) for event in engine.step()]
+    engine.pause(paused)
+    engine.resume(paused)
+    while engine.busy:
+        events += engine.step()
+    assert merge([delta for _, delta in events])[0].text == expected.text
 
 
 @pytest.mark.parametrize(
@@ -213,13 +237,17 @@ def test_a_plain_schema_needs_no_worker_once_it_is_known_and_moves_to_one_if_it_
     [
         {"properties": {"a": {"pattern": "a"}}},
         {"patternProperties": {"a": {}}},
+        {"prefixItems": [{"const": 1}, {"const": " " * 300}]},
+        {"enum": [1, [0] * 300]},
+        {"properties": {"a" * 300: {}}},
+        {"required": ["a" * 300]},
         {"$ref": "#/hidden", "hidden": {"pattern": "a"}},
         {"$ref": "#/$defs/a/hidden", "$defs": {"a/hidden": {}, "a": {"hidden": {"pattern": "a"}}}},
         {"$defs": {str(number): {} for number in range(200)}},
     ],
 )
 def test_a_schema_that_could_be_costly_never_runs_in_the_server(schema):
-    assert not json_rule("schema", schema).is_plain
+    assert not json_rule("schema", schema).has_cheap_tokens
     assert json_rule(
         "schema", {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"pattern": {}}}}}
-    ).is_plain
+    ).has_cheap_tokens

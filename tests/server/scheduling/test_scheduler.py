@@ -7,6 +7,7 @@ import pytest
 
 from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.server.scheduling.budget import TokenBudget
+from octavo.server.scheduling.fairness import prefill_chunks
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
@@ -329,3 +330,14 @@ def test_many_long_prompts_delay_a_stream_no_more_than_one_does():
         simulation.add([token] * 1000)
     step = simulation.step()
     assert (step.pop(stream), sum(step.values())) == (1, 64)
+
+
+def test_a_deep_prompt_holds_back_neither_a_shallow_one_nor_a_short_ones_first_token():
+    long, deep, shallow, short = (Sequence([1] * length) for length in (3000, 9000, 200, 60))
+    deep.num_computed = 6000
+
+    def cap_at(depth):
+        return 16 if depth else 64
+
+    assert prefill_chunks([long, deep, short], 512, cap_at, set()) == {long: 32, deep: 8, short: 60}
+    assert prefill_chunks([deep, long, shallow], 512, cap_at, {"stream"}) == {deep: 8, shallow: 32}

@@ -39,6 +39,12 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
 
 
+_NOTE_COPIES = """if (window.Clipboard) {
+  const { writeText } = Clipboard.prototype;
+  Clipboard.prototype.writeText = function (text) { return (window.lastCopy = writeText.call(this, text)); };
+}"""
+
+
 @pytest.fixture(scope="package")
 def actor(tmp_path_factory):
     with scripted(tmp_path_factory.mktemp("scripted"), "thinks") as server:
@@ -54,6 +60,7 @@ def visit(browser):
     def opened(url, *, failed_requests=False, **options):
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
+        page.add_init_script(_NOTE_COPIES)
 
         def logged(message):
             if message.type == "error" and not (failed_requests and "Failed to load" in message.text):

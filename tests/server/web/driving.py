@@ -32,6 +32,7 @@ def button(scope, name):
 
 def pasted(page):
     """Reads the clipboard, by pasting it into the box."""
+    page.evaluate("window.lastCopy?.catch(() => {})")  # a copy ends some time after its click
     page.fill("#draft", "")
     page.press("#draft", "ControlOrMeta+v")
     return page.input_value("#draft")

@@ -48,7 +48,7 @@ def lower(
 
 
 def _fusion_key(op: Op) -> Hashable:
-    """Is equal for linears with one input and one weight type, and different for all other ops."""
+    """Returns a key that only linears with one input and one weight type have in common."""
     return (op.x, op.weight.type) if isinstance(op, ops.Linear) else op.out
 
 

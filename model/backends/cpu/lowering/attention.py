@@ -49,7 +49,7 @@ def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
     builder.add_phase(Phase([attend], jobs.job_counts, jobs_per_slice=op.kv_heads))
 
     merge = Call(
-        paged.gather,
+        paged.merge_splits,
         out=op.out,
         split_states=jobs.split_states,
         positions=inputs.positions,

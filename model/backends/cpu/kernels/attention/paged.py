@@ -68,7 +68,7 @@ def attend(
     Loops: blocks of keys. For each block come the scores, each query's softmax, the weighted values, and
         each query's merge.
 
-    With more than one split, as in flash decoding, it leaves each block's states for `gather`.
+    With more than one split, as in flash decoding, it leaves each block's states for `merge_splits`.
     """
     head_size = heads.head_size
     state_words = softmax.state_words(head_size)
@@ -84,7 +84,7 @@ def attend(
     first_position = positions[first_row]
     num_queries = num_rows * heads.queries_per_kv
     chunk_end = chunk_ends[first_row]
-    # `gather` reads every block up to the chunk's end, so splits must write them all.
+    # `merge_splits` reads every block up to the chunk's end, so splits must write them all.
     context_length = (first_position + num_rows).where(is_unsplit, chunk_end) if params.causal else chunk_end
 
     next_job = (k.job + 1).min(jobs_per_head * heads.num_kv_heads - 1)
@@ -138,7 +138,7 @@ def attend(
         softmax.normalize(k, accumulators + query * state_words, out.row(row) + head * head_size, head_size)
 
 
-def gather(
+def merge_splits(
     k: Kernel,
     out: F32Array,
     split_states: F32Array,
