@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
 
+# Tests start Python again and again, so the first process must be free to save its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint lowest
 
 serve: .venv/.run
 	@$(BIN)/octavo serve $(ARGS)
 
+# Each core has a process of its own, so more BLAS threads would only spin.
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -17,9 +21,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# uv compiles no bytecode, so the first process must be free to save it for the others.
 lowest: .venv/.lowest
-	PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest --quiet --noconftest -p no:cacheprovider \
+	$(LOWEST)/bin/pytest --quiet --noconftest -p no:cacheprovider \
 		.ci/test_dependencies.py tests/released
 
 $(BIN)/pip:

@@ -22,7 +22,10 @@ CPUS = INSTRUCTION_SETS if NEON in INSTRUCTION_SETS else [*INSTRUCTION_SETS, NEO
 
 
 @pytest.fixture(
-    params=[*CPUS, pytest.param(gpus.usual, marks=pytest.mark.slow)],
+    params=[
+        pytest.param(each, marks=() if each in INSTRUCTION_SETS else pytest.mark.slow)
+        for each in (*CPUS, gpus.usual)
+    ],
     ids=lambda each: getattr(each, "name", "webgpu"),
 )
 def target(request, tmp_path, monkeypatch):
