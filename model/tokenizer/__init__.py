@@ -140,7 +140,8 @@ class Tokenizer:
 
     def _post_processor(self, vocabulary: Vocabulary, eos: int | None) -> Any:
         """Builds the template of special tokens around a text or a pair, which a tokenizer.json has."""
-        if isinstance(vocabulary.definition, PieceTable) and vocabulary.definition.algorithm == "bert":
+        table = vocabulary.definition if isinstance(vocabulary.definition, PieceTable) else None
+        if table and table.algorithm == "bert":
             first = self._special_token_id("cls_token", self.bos)
             last = self._special_token_id("sep_token")
         else:
@@ -156,6 +157,9 @@ class Tokenizer:
             single.append("close")
             second.append("close:1")
             special_tokens.append(("close", last))
+        if table and table.pair_separator is not None and last is not None:
+            second = ["separator", "$B:0", "close"]  # such models have only one token type
+            special_tokens.append(("separator", table.pair_separator))
         return tokenizers.processors.TemplateProcessing(
             single=single, pair=single + second, special_tokens=special_tokens
         )
@@ -179,7 +183,7 @@ class Tokenizer:
 def _build_encoder(definition: dict[str, Any], vocabulary: Vocabulary) -> Any:
     """Loads the content of a tokenizer.json into the `tokenizers` library, or raises ModelError."""
     try:
-        encoder = tokenizers.Tokenizer.from_str(escaping.with_unescaping(definition))
+        encoder = escaping.load_encoder(definition)
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # the library raises plain Exception, and its panics are not even that

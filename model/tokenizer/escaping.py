@@ -12,6 +12,8 @@ from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
+import tokenizers
+
 # These are noncharacters, which Unicode sets aside for a program's own use.
 _MARKER = "\ufdd0"
 _BREAK = _MARKER + "\ufdd1"
@@ -56,8 +58,25 @@ def _trie_regex(texts: list[str]) -> str:
     return f"{re.escape(prefix)}(?:{'|'.join(branches)})"
 
 
-def with_unescaping(definition: dict[str, Any]) -> str:
-    """Returns the text of a tokenizer.json like this one, whose normalizer first undoes the escaping."""
+def load_encoder(definition: dict[str, Any]) -> Any:
+    """Loads the content of a tokenizer.json as an encoder that finds no control token in escaped text."""
+    definition = _with_unescaping(definition)
+    model = definition["model"]
+    if "unk_id" not in model:  # only Unigram has this key, and older files do not state the model's type
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+    # Unigram matches all its pieces in the unescaped text, so those of control tokens must be blank. But the
+    # library numbers added tokens by finding them in the model, so it first gets a model of those alone.
+    added_ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
+    added_only = {"type": "WordLevel", "vocab": added_ids, "unk_token": ""}
+    encoder = tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": added_only}))
+    controls = {token["content"] for token in definition["added_tokens"] if token["special"]}
+    vocab = [("" if piece in controls else piece, score) for piece, score in model["vocab"]]
+    encoder.model = tokenizers.models.Unigram(vocab, model["unk_id"], model.get("byte_fallback", False))
+    return encoder
+
+
+def _with_unescaping(definition: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of a tokenizer.json like this one, whose normalizer first undoes the escaping."""
     normalizers = [
         {"type": "Replace", "pattern": {"String": old}, "content": new}
         for old, new in ((_BREAK, ""), (_LITERAL_MARKER, _MARKER))
@@ -70,4 +89,4 @@ def with_unescaping(definition: dict[str, Any]) -> str:
         for token in definition.get("added_tokens", [])
     ]
     normalizer = {"type": "Sequence", "normalizers": normalizers}
-    return json.dumps(definition | {"normalizer": normalizer, "added_tokens": added_tokens})
+    return definition | {"normalizer": normalizer, "added_tokens": added_tokens}

@@ -6,12 +6,13 @@ It tries each table that could be meant, and takes the first that encodes a prob
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import tokenizers
 
 from octavo.model.errors import ModelError
-from octavo.model.tokenizer import tokenizer_json
+from octavo.model.tokenizer import charsmap, tokenizer_json
 from octavo.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
 
@@ -24,6 +25,8 @@ def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
     table = vocabulary.definition
     if not isinstance(table, PieceTable):
         table = _equivalent_table(table, vocabulary, size)
+    if table.charsmap:
+        raise ModelError(vocabulary.source, "unsupported: writing a Unigram tokenizer that normalizes text")
     table = vocabulary.with_end_tokens_marked(table).with_raw_spaces()
     padding = range(len(table.pieces), size)
     return replace(
@@ -38,15 +41,24 @@ def _equivalent_table(definition: dict[str, Any], vocabulary: Vocabulary, size: 
     original = _load(definition)
     original.no_truncation()
     original.no_padding()
-    for table in _candidate_tables(original, definition["model"], size):
+    for table in _candidate_tables(original, definition, size):
         candidate = _load(tokenizer_json.from_piece_table(table, vocabulary.source))
         if candidate.encode(_PROBE_TEXT).ids == original.encode(_PROBE_TEXT, add_special_tokens=False).ids:
-            return table
+            return replace(table, pair_separator=_pair_separator(original))
     raise ModelError(vocabulary.source, "unsupported: GGUF has no tokenizer that encodes as this one does")
 
 
-def _candidate_tables(original: Any, model: dict[str, Any], size: int) -> Iterator[PieceTable]:
-    """Yields the tables that may equal a tokenizer. `model` is that section of its tokenizer.json."""
+def _pair_separator(original: Any) -> int | None:
+    """Returns the token between a pair's texts, if they are joined as in RoBERTa: `<s>A</s></s>B</s>`."""
+    match original.encode("", "").ids:
+        case [_, eos, separator, last] if eos == separator == last:
+            return int(separator)
+    return None
+
+
+def _candidate_tables(original: Any, definition: dict[str, Any], size: int) -> Iterator[PieceTable]:
+    """Yields the tables that may equal a tokenizer. `definition` is the content of its tokenizer.json."""
+    model = definition["model"]
     pieces = [original.id_to_token(token) for token in range(size)]
     added = original.get_added_tokens_decoder()
     types = [_piece_type(piece, added.get(token), model) for token, piece in enumerate(pieces)]
@@ -61,6 +73,15 @@ def _candidate_tables(original: Any, model: dict[str, Any], size: int) -> Iterat
         ]
         for lowercase in (True, False):
             yield PieceTable("bert", pieces, types, lowercase=lowercase, strip_accents=accented == "e")
+    elif isinstance(original.model, tokenizers.models.Unigram):
+        if model.get("unk_id") is None:
+            return
+        types[model["unk_id"]] = PieceType.UNKNOWN
+        scores = ([float(score) for _, score in model["vocab"]] + [0.0] * size)[:size]
+        rules = charsmap.charsmap_in(definition.get("normalizer"))
+        table = PieceTable("t5", pieces, types, scores, charsmap=rules)
+        for add_space_prefix, remove_extra in product((True, False), repeat=2):
+            yield replace(table, add_space_prefix=add_space_prefix, remove_extra_whitespaces=remove_extra)
     elif model.get("byte_fallback"):
         # SentencePiece has scores in place of merges. A piece scores by the first merge that makes it.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}

@@ -1,18 +1,20 @@
 """Converts a table of pieces to a tokenizer.json, so that one library encodes for all formats.
 
-It covers byte-level BPE, SentencePiece BPE and WordPiece.
+It covers byte-level BPE, SentencePiece's BPE and Unigram, and WordPiece.
 """
 
 from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
+from octavo.model.tokenizer import charsmap
 from octavo.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 
 # These become added tokens, which are matched in the raw text before the algorithm runs.
 _ADDED_TYPES = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
 def adds_bos_by_default(table: PieceTable) -> bool:
@@ -46,6 +48,8 @@ def from_piece_table(table: PieceTable, source: Path) -> dict[str, Any]:
             return {"added_tokens": added_tokens, **_byte_level_bpe(table, ids, source)}
         case "llama":
             return {"added_tokens": added_tokens, **_sentencepiece_bpe(table, ids)}
+        case "t5":
+            return {"added_tokens": added_tokens, **_unigram(table, source)}
         case "bert":
             return {"added_tokens": added_tokens, **_wordpiece(table, ids)}
     raise ModelError(
@@ -98,7 +102,7 @@ def _sentencepiece_bpe(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in ids and piece[cut:] in ids
     ]
-    add_prefix = [{"type": "Prepend", "prepend": "▁"}] if table.add_space_prefix else []
+    add_prefix = [_PREPEND_SPACE] if table.add_space_prefix else []
     mark_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     unknown = next((piece for piece, token in ids.items() if table.types[token] == PieceType.UNKNOWN), None)
     return {
@@ -106,6 +110,38 @@ def _sentencepiece_bpe(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "unk_token": unknown},
         "decoder": {"type": "ByteFallback"},
     }
+
+
+def _unigram(table: PieceTable, source: Path) -> dict[str, Any]:
+    if PieceType.UNKNOWN not in table.types:
+        raise ModelError(source, "damaged: the Unigram tokenizer has no unknown token")
+    normalizers = [charsmap.normalizer_section(table.charsmap, source)] if table.charsmap else []
+    if table.remove_extra_whitespaces:
+        normalizers += [_replace(" {2,}", " "), _replace(r"\A | \z", "")]
+    if table.add_space_prefix:
+        normalizers.append(_PREPEND_SPACE)
+    normalizers.append(_replace(" ", "▁"))
+    # A piece's place is its id, so an unused one stays, with no text to match. It loses its score too, since
+    # the lowest score sets the cost of an unknown character.
+    vocab = [
+        ("", 0.0) if piece_type == PieceType.UNUSED else (piece, score)
+        for piece, piece_type, score in zip(table.pieces, table.types, table.scores, strict=True)
+    ]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": {
+            "type": "Unigram",
+            "vocab": vocab,
+            "unk_id": table.types.index(PieceType.UNKNOWN),
+            "byte_fallback": PieceType.BYTE in table.types,
+        },
+        "decoder": {"type": "ByteFallback"},
+    }
+
+
+def _replace(pattern: str, content: str) -> dict[str, Any]:
+    """Writes the normalizer that replaces each match of a regex."""
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
 def _wordpiece(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]:

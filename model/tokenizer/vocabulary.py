@@ -30,7 +30,8 @@ class PieceTable:
     A piece is a token's text, and its index is the token's id.
     """
 
-    algorithm: str  # in GGUF's words: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "bert" WordPiece
+    # In GGUF's words: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "t5" Unigram, "bert" WordPiece.
+    algorithm: str
     pieces: list[str]
     types: list[int]  # each is a PieceType
     scores: list[float] = field(default_factory=list)
@@ -41,10 +42,13 @@ class PieceTable:
     strip_accents: bool | None = None  # for WordPiece only; None follows `lowercase`
     nfc: bool = False  # for byte-level BPE only: text is put in Unicode's composed form first
     strips_after: frozenset[str] = frozenset()  # control tokens that swallow the whitespace after them
+    charsmap: bytes = b""  # for Unigram only: SentencePiece's compiled rules of normalization
+    remove_extra_whitespaces: bool = False  # for Unigram only: spaces are trimmed, and a run becomes one
+    pair_separator: int | None = None  # the token after the first text's EOS, as in RoBERTa's pairs
 
     def with_raw_spaces(self) -> "PieceTable":
         """Writes "▁" as a space in SentencePiece's user-defined pieces, which are matched in raw text."""
-        if self.algorithm != "llama":
+        if self.algorithm not in ("llama", "t5"):
             return self
         pieces = [
             piece.replace("▁", " ") if piece_type == PieceType.USER_DEFINED else piece

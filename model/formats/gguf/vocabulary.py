@@ -1,8 +1,10 @@
 """Reads and writes a GGUF's tokenizer keys.
 
-GGUF names each algorithm after a model: "gpt2" is byte-level BPE, "llama" SentencePiece and "bert" WordPiece.
+GGUF names each algorithm after a model: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "t5" Unigram and
+"bert" WordPiece.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from octavo.model.errors import ModelError
@@ -24,6 +26,7 @@ _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _MORE_END_TOKENS = "tokenizer.octavo.end_token_ids"  # those for which llama.cpp has no key left
 _USUAL_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "t5": {"padding": 0, "eos": 1},
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
 }
 _GUESSED_SPLITTING = (
@@ -39,6 +42,9 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     if family := family_in_gguf(metadata.values.get("general.architecture")):
         table = family.gguf.fix_pieces(table)
     ids = _special_ids(tokenizer, table)
+    add_eos = tokenizer.flag("add_eos_token", table.algorithm == "t5")
+    if add_eos and table.algorithm != "bert" and tokenizer.flag("add_sep_token", False):
+        table = replace(table, pair_separator=ids.get("seperator", ids.get("eos")))
     named = metadata.under("tokenizer.chat_template.")
     templates = {name: named.text(name) for name in named.values}
     if "tokenizer.chat_template" in metadata:
@@ -50,7 +56,7 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         roles={name: table.pieces[ids[role]] for name, role in _ROLES.items() if role in ids},
         bos=ids.get("bos"),
         add_bos=tokenizer.optional_flag("add_bos_token"),
-        add_eos=tokenizer.flag("add_eos_token", False),
+        add_eos=add_eos,
         end_tokens=frozenset(end_tokens + metadata.items(_MORE_END_TOKENS, int, [])),
         chat_templates=templates,
         notes=(_GUESSED_SPLITTING,) if table.algorithm == "gpt2" and not table.pre_tokenizer else (),
@@ -66,6 +72,10 @@ def vocabulary_keys(vocabulary: Vocabulary) -> dict[str, Any]:
     roles = {role: ids.get(vocabulary.roles.get(name, "")) for name, role in _ROLES.items()}
     starts = (roles["cls"], roles["bos"], vocabulary.bos)
     roles["bos"] = next((token for token in starts if token is not None), None)
+    if table.pair_separator is not None:
+        roles["seperator"] = table.pair_separator
+        if roles["eos"] is None:
+            roles["eos"] = table.pair_separator
     other_ends = sorted(token for token in vocabulary.end_tokens if token != roles["eos"])
     roles |= zip(("eot", "eom"), other_ends, strict=False)
     tokenizer: dict[str, Any] = {f"{role}_token_id": token for role, token in roles.items()}
@@ -80,8 +90,12 @@ def vocabulary_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         "normalizer.strip_accents": table.strip_accents,
         "normalizer.nfc": table.nfc or None,
     }
-    if table.algorithm == "llama":
+    if table.pair_separator is not None:
+        tokenizer |= {"add_eos_token": True, "add_sep_token": True}
+    if table.algorithm in ("llama", "t5"):
         tokenizer |= {"scores": table.scores, "add_space_prefix": table.add_space_prefix}
+    if table.algorithm == "t5":
+        tokenizer["remove_extra_whitespaces"] = table.remove_extra_whitespaces
     if table.algorithm == "bert":
         tokenizer |= {"token_type_count": 2, "normalizer.lowercase": table.lowercase, "add_bos_token": True}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
@@ -95,22 +109,30 @@ def _read_table(tokenizer: Config) -> PieceTable:
     if "tokens" not in tokenizer:
         raise ModelError(tokenizer.source, "missing tokenizer: the file has no tokenizer.ggml.tokens")
     pieces = tokenizer.items("tokens", str)
+    algorithm = tokenizer.text("model")
     table = PieceTable(
-        algorithm=tokenizer.text("model"),
+        algorithm=algorithm,
         pieces=pieces,
         types=tokenizer.items("token_type", int, [PieceType.NORMAL] * len(pieces)),
         scores=_scores(tokenizer, len(pieces)),
         merges=tokenizer.items("merges", str, []),
         pre_tokenizer=tokenizer.text("pre", "") or None,
-        add_space_prefix=tokenizer.flag("add_space_prefix", True),
+        add_space_prefix=tokenizer.flag("add_space_prefix", algorithm != "t5"),
         lowercase=tokenizer.flag("normalizer.lowercase", True),
         strip_accents=tokenizer.optional_flag("normalizer.strip_accents"),
         nfc=tokenizer.flag("normalizer.nfc", False),
+        charsmap=_charsmap(tokenizer) if algorithm == "t5" else b"",
+        remove_extra_whitespaces=tokenizer.flag("remove_extra_whitespaces", False),
     )
     if not len(pieces) == len(table.types) == len(table.scores):
         cause = "damaged: the tokenizer's tokens, types and scores differ in number"
         raise ModelError(tokenizer.source, cause)
     return table
+
+
+def _charsmap(tokenizer: Config) -> bytes:
+    """Reads SentencePiece's rules of normalization, whose bytes may be stored as signed integers."""
+    return bytes(byte & 0xFF for byte in tokenizer.items("precompiled_charsmap", int, []))
 
 
 def _scores(tokenizer: Config, count: int) -> list[float]:
