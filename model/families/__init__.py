@@ -42,7 +42,8 @@ def family_in_gguf(architecture: object) -> Family | None:
 
 
 def unsupported_architecture(source: Path, name: str) -> ModelError:
-    return ModelError(source, f"unsupported architecture {name}; Octavo runs {', '.join(FAMILIES)}")
+    cause = f"unsupported architecture {name}; the supported ones are listed in Octavo's docs/models.md"
+    return ModelError(source, cause)
 
 
 def build_plan(checkpoint: Checkpoint) -> Plan:

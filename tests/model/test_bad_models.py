@@ -1,13 +1,16 @@
 """A model that cannot run is refused with one line that names the file and the cause."""
 
 import os
+import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from octavo.model.errors import ModelError
+from octavo.model.families import FAMILIES
 from octavo.model.loader import load_model
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
@@ -87,6 +90,15 @@ def test_truncated_anywhere(folder, file):
 def test_bad_configuration(folder, changes, cause):
     tiny.edit_json(folder / "config.json", **changes)
     assert cause in refusal(folder)
+
+
+def test_an_unknown_architecture_is_named_with_the_page_that_lists_the_known_ones(folder):
+    tiny.edit_json(folder / "config.json", model_type="novel")
+    for path in (folder, write_gguf(folder / "model.gguf", **{"general.architecture": "novel"})):
+        assert re.search(r"architecture novel; .* docs/models\.md$", refusal(path))
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    for family in FAMILIES.values():
+        assert f"`{family.model_type}`" in page and f"`{family.gguf.architecture}`" in page
 
 
 def test_git_lfs_pointer(folder):
