@@ -161,10 +161,12 @@ def activation(op: ops.Activation, step: Step) -> Floats:
 
 
 def _activate(function: Nonlinearity, x: Floats) -> Floats:
-    # All but tanh are x times a gate between 0 and 1.
+    # All but tanh and ReLU are x times a gate between 0 and 1.
     match function:
         case "tanh":
             return np.tanh(x)
+        case "relu":
+            return np.maximum(x, 0)
         case "gelu":
             gate = (1 + np.frompyfunc(math.erf, 1, 1)(x / math.sqrt(2)).astype(np.float32)) / 2
         case "silu":

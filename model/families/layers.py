@@ -13,6 +13,7 @@ from octavo.model.weights.checkpoint import Checkpoint, Config
 _NONLINEARITIES: dict[str, Nonlinearity] = {
     "silu": "silu",
     "swish": "silu",
+    "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",

@@ -279,7 +279,7 @@ class Attention(Op):
         return self.k.width // self.head_size
 
 
-Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh"]
+Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu"]
 
 
 @dataclass(frozen=True)

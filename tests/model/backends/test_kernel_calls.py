@@ -77,7 +77,12 @@ def test_an_extra_argument_is_refused():
         (rowwise.select_rows, "width", 8.0, "int, not 8.0"),
         (rowwise.scale, "factor", X, "float, not float32[]"),
         (rowwise.activation, "up", 1.0, "float32[] or None, not 1.0"),
-        (rowwise.activation, "function", "rule", "one of ('silu', 'gelu', 'gelu_tanh', 'tanh'), not 'rule'"),
+        (
+            rowwise.activation,
+            "function",
+            "rule",
+            "one of ('silu', 'gelu', 'gelu_tanh', 'tanh', 'relu'), not 'rule'",
+        ),
         (transfer, "staged", (X, WORDS), "a tuple of float32[], not (float32[], int64[])"),
         (transfer, "messages", ((0, 1, 8),), "a tuple of Message, not ((0, 1, 8))"),
     ],

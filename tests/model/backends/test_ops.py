@@ -100,7 +100,8 @@ def test_norm(target, width, centered):
 
 @pytest.mark.parametrize("scale", [1, 100])
 @pytest.mark.parametrize(
-    ("function", "gated"), [("silu", True), ("gelu_tanh", False), ("gelu", False), ("tanh", False)]
+    ("function", "gated"),
+    [("silu", True), ("gelu_tanh", False), ("gelu", False), ("tanh", False), ("relu", False)],
 )
 def test_activation(target, function, gated, scale):
     b = PlanBuilder()

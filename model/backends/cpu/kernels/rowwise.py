@@ -118,6 +118,8 @@ def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
             return x / (k.exp(x * -1.0) + 1.0)
         case "tanh":
             return k.tanh(x)
+        case "relu":
+            return x.max(0.0)
         case "gelu":  # erfc by formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7
             t = k.floats(1) / k.multiply_add(x.max(x * -1.0), 0.3275911 / math.sqrt(2), 1.0)
             series = k.floats(1.061405429)

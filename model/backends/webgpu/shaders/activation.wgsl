@@ -8,6 +8,8 @@
 fn activated(v: vec4f) -> vec4f {
 {% if function == "tanh" %}
     return safe_tanh(v);
+{% elif function == "relu" %}
+    return select(v, vec4f(), v < vec4f());  // `max` may turn a NaN into 0, and so hide it
 {% elif function == "silu" %}
     return v / (1.0 + exp(min(-v, vec4f(80.0))));
 {% elif function == "gelu_tanh" %}
