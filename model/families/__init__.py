@@ -20,6 +20,8 @@ _FILES = (
     "olmo2",
     "gpt2",
     "bert",
+    "roberta",
+    "distilbert",
 )
 
 FAMILIES: dict[str, Family] = {

@@ -41,6 +41,11 @@ def convert(case, folder, flags):
     tiny.write_model(folder, case)
     if case.startswith(("gemma", "phi3")):
         tiny.write_sentencepiece(folder, PASSAGE)
+    if case.startswith("xlm-roberta"):
+        unigram = tiny.write_sentencepiece(
+            folder, PASSAGE, model_type="unigram", hard_vocab_limit=False, byte_fallback=False
+        )
+        unigram.rename(folder / "sentencepiece.bpe.model")
     tiny.edit_json(folder / "config.json", n_ctx=256)  # GPT-2's, which transformers no longer writes
     tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     sys.argv = ["convert", str(folder), "--outfile", str(folder / "out.gguf"), "--outtype", "f32", *flags]

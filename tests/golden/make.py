@@ -127,12 +127,19 @@ CASES |= {
 }
 BERT_SIZES = {key: value for key, value in SIZES.items() if key not in ("head_dim", "num_key_value_heads")}
 BERT = BERT_SIZES | {"layer_norm_eps": EPSILON}
+ROBERTA = BERT | {"type_vocab_size": 1, "pad_token_id": 1}
+DISTILBERT_SIZES = {"dim": 96, "hidden_dim": 160, "n_layers": 2, "n_heads": 4}
+DISTILBERT = DISTILBERT_SIZES | {"vocab_size": tiny.VOCAB_SIZE, "max_position_embeddings": 256}
+LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}
 ENCODERS = {
-    "bert": (transformers.AutoModel, BERT),
-    "bert-classifier": (
-        transformers.AutoModelForSequenceClassification,
-        BERT | {"id2label": {0: "low", 1: "middle", 2: "high"}},
-    ),
+    "bert": ("bert", BERT),
+    "bert-classifier": ("bert", BERT | LABELS),
+    "roberta": ("roberta", ROBERTA),
+    "roberta-classifier": ("roberta", ROBERTA | LABELS | {"type_vocab_size": 2, "pad_token_id": 0}),
+    "xlm-roberta": ("xlm-roberta", ROBERTA),
+    "xlm-roberta-classifier": ("xlm-roberta", ROBERTA | LABELS),
+    "distilbert": ("distilbert", DISTILBERT),
+    "distilbert-classifier": ("distilbert", DISTILBERT | LABELS),
 }
 
 
@@ -148,7 +155,7 @@ def random_model(family, settings, kind=AutoModelForCausalLM):
     """The model, and what the tests need to write it again."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        kind.from_config(AutoConfig.for_model(family, **settings, **TOKEN_IDS)).save_pretrained(folder)
+        kind.from_config(AutoConfig.for_model(family, **TOKEN_IDS | settings)).save_pretrained(folder)
         shapes = {name: values.shape for name, values in load_file(folder / "model.safetensors").items()}
         tiny.write_weights(folder, shapes, family)
         return load(folder, kind), {
@@ -168,8 +175,10 @@ def random_models():
             expected[f"{case}.short"] = logits(model, tokens[:30])[:, ::10].numpy()
         if case == "llama":
             expected[f"{case}.hidden"] = model.model(torch.tensor([tokens])).last_hidden_state[0].numpy()
-    for case, (kind, settings) in ENCODERS.items():
-        model, saved[case] = random_model("bert", settings, kind)
+    for case, (family, settings) in ENCODERS.items():
+        classifies = "id2label" in settings
+        kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+        model, saved[case] = random_model(family, settings, kind)
         output = model(torch.tensor([tokens]), output_hidden_states=True)
         expected[case] = output.hidden_states[-1][0, :, ::10].numpy()
         if "logits" in output:
@@ -186,13 +195,16 @@ def random_models():
 def defaults():
     """For each family: a configuration of sizes alone, and the same as transformers fills it in."""
     sizes = {*SIZES, *GPT2_SIZES, "num_experts", "num_local_experts", "moe_intermediate_size", *EXPERTS}
+    sizes |= {*DISTILBERT_SIZES, "type_vocab_size"}
     switches = {"qwen2-sliding": {"use_sliding_window": True, "max_window_layers": 1}}
-    cases = CASES | {"bert": ("bert", BERT)}
+    cases = CASES | ENCODERS
     saved = {}
-    for case in [*(case for case in cases if "-" not in case), "qwen3-moe", *switches]:
+    for case in [*(case for case in cases if "-" not in case), "qwen3-moe", "xlm-roberta", *switches]:
         family, settings = cases[case]
         stated = {key: value for key, value in settings.items() if key in sizes} | switches.get(case, {})
-        filled = AutoConfig.for_model(family, **stated, **TOKEN_IDS).to_diff_dict()
+        # Where the padding token's id is a setting of the model, its default counts too.
+        token_ids = {key: value for key, value in TOKEN_IDS.items() if key not in settings}
+        filled = AutoConfig.for_model(family, **stated, **token_ids).to_diff_dict()
         saved[case] = {"stated": {"model_type": family, **stated}, "filled": filled}
     write_lines("defaults.json", saved)
 

@@ -135,12 +135,25 @@ TAGS = {"0": "O", "1": "B-PER", "2": "I-PER"}
         ({"architectures": ["BertForMultipleChoice"]}, "is a multiple-choice model"),
         ({"architectures": None, "id2label": TAGS}, "such as B-PER, are a token classifier's"),
         ({"architectures": ["BertNer"], "id2label": TAGS}, "are a token classifier's"),
-        ({"type_vocab_size": 1}, "one token type"),
     ],
 )
 def test_a_bert_for_another_task(tmp_path, changes, cause):
     tiny.edit_json(tiny.write_model(tmp_path, "bert-classifier") / "config.json", **changes)
     assert "unsupported" in (message := refusal(tmp_path)) and cause in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pad_token_id": None}, "damaged: pad_token_id must be a token's id, not None"),
+        ({"pad_token_id": -1}, "damaged: pad_token_id must be a token's id, not -1"),
+        ({"pad_token_id": 255}, "damaged: max_position_embeddings has no position after"),
+        ({"pad_token_id": 300, "max_position_embeddings": 514}, "the configuration implies [213, 96]"),
+    ],
+)
+def test_a_roberta_whose_positions_have_no_start(tmp_path, changes, cause):
+    tiny.edit_json(tiny.write_model(tmp_path, "roberta") / "config.json", **changes)
+    assert cause in refusal(tmp_path)
 
 
 def test_a_classifier_of_texts_may_have_any_labels(tmp_path):

@@ -67,7 +67,8 @@ def _tensors(case, architecture):
     saved = tiny.families()[case]
     config = saved["config"]
     number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, config.get("num_hidden_layers") or config["n_layer"])
+    layers = next(config[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in config)
+    names = gguf.get_tensor_name_map(number, layers)
     tensors = {}
     experts = {}
     for name, shape in saved["shapes"].items():
@@ -78,6 +79,11 @@ def _tensors(case, architecture):
             values = np.ascontiguousarray(values.T)
         if architecture.startswith("gemma") and name.endswith("norm.weight"):
             values = values + 1
+        if "roberta" in case and "position_embeddings" in name:
+            values = values[config["pad_token_id"] + 1 :]
+        if architecture == "bert":
+            name = re.sub(r"^(roberta|distilbert)\.", "", name)
+            name = re.sub(r"^classifier\.(weight|bias)", r"classifier.out_proj.\1", name)
         if expert := _EXPERT.fullmatch(name):
             stack = expert[1] + expert[3]
             if architecture == "llama":  # the package knows Mixtral's experts by Mistral's own names

@@ -85,6 +85,7 @@ def write_model(folder, case="llama", **storage):
 def write_sentencepiece(folder, text, **options):
     """A tokenizer.model of 300 pieces, trained as Llama's was."""
     like_llama = {
+        "model_type": "bpe",
         "byte_fallback": True,
         "normalization_rule_name": "identity",
         "remove_extra_whitespaces": False,
@@ -93,7 +94,6 @@ def write_sentencepiece(folder, text, **options):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter([text]),
             model_writer=file,
-            model_type="bpe",
             vocab_size=300,
             minloglevel=2,
             **like_llama | options,

@@ -56,7 +56,10 @@ def export(model: LoadedModel, path: Path, report: Callable[[int, int], object])
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         writer.write(checkpoint, model.plan, model.name, partial, report)
-        _check_same(build_plan(source), build_plan(reader.read(partial, None)), source)
+        written = reader.read(partial, None)
+        _check_same(build_plan(source), build_plan(written), source)
+        if not model.plan.causal:
+            _check_same_special_tokens(model, written)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -122,6 +125,18 @@ def _check_same(plan: Plan, written: Plan, source: Checkpoint) -> None:
         ):
             cause = f"unsupported: GGUF cannot state the settings of its {type(op).__name__} op"
             raise ModelError(source.source, cause)
+
+
+def _check_same_special_tokens(model: LoadedModel, written: Checkpoint) -> None:
+    """Refuses a file that would put other tokens around an encoder's text, or around a classifier's pair."""
+    tokenizer = Tokenizer(written.vocabulary, model.plan.vocab_size)
+    inputs = [["a"], ["a", "b"]] if "cls.output.weight" in written else [["a"]]
+    for texts in inputs:
+        ids, _ = model.tokenizer.encode_for_pooling(*texts)
+        written_ids, _ = tokenizer.encode_for_pooling(*texts)
+        if ids != written_ids:
+            cause = "unsupported: GGUF cannot state the special tokens that its tokenizer puts around a text"
+            raise ModelError(model.checkpoint.vocabulary.source, cause)
 
 
 def _is_close(value: Any, written: Any) -> bool:

@@ -53,7 +53,7 @@ def _runnable(tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
         yield from (
             (f"{stem}.{expert}.weight", tensor.matrix_at(expert)) for expert in range(tensor.shape[0])
         )
-    elif tensor.name == "cls.output.weight":  # a matrix, even if it has one row
+    elif tensor.name in ("cls.output.weight", "token_types.weight"):  # a matrix, even if it has one row
         yield tensor.name, replace(tensor, shape=(tensor.rows, tensor.columns))
     else:
         yield tensor.name, tensor

@@ -46,6 +46,8 @@ def write(
         **_sampling_keys(checkpoint.sampling_defaults),
         **vocabulary_keys(checkpoint.vocabulary),
     }
+    if token_types := tensors.get("token_types.weight"):
+        metadata["tokenizer.ggml.token_type_count"] = token_types.rows  # llama.cpp sizes that table by it
     stacks = _stacks(tensors)
 
     writer = gguf.GGUFWriter(path, spec.architecture)

@@ -16,10 +16,12 @@ from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import weight_types
 from tests.support import gpus, tiny
 from tests.support.backends import FLOAT_ERROR, HALF_CACHE_ERROR, all_logits, logit_error, one_sequence
+from tests.support.gguf_files import converted, write_gguf
 
+CLASSIFIERS = [case for case in tiny.families() if case.endswith("-classifier")]
 DEFAULTS = json.loads((tiny.GOLDEN / "defaults.json").read_text())
 # These differ from another case only in constants, which every back end takes from the plan.
-ONLY_CONSTANTS = ("llama-yarn-", "smollm3-")
+ONLY_CONSTANTS = ("llama-yarn-", "smollm3-", "xlm-roberta")
 RUNS = [
     pytest.param(case, backend, marks=[pytest.mark.slow] if backend == "webgpu" else [])
     for case in tiny.families()
@@ -48,12 +50,44 @@ def test_a_float16_cache_stays_close(tmp_path, backend):
     assert FLOAT_ERROR < error < HALF_CACHE_ERROR
 
 
-def test_a_classifiers_logits_match_transformers(tmp_path):
-    plan = load_model(str(tiny.write_model(tmp_path, "bert-classifier")), kv_type="f32").plan
+def classifier_error(path, case, second_text=None):
+    plan = load_model(str(path), kv_type="f32").plan
     capacity = one_sequence(50)
-    logits = ReferenceBackend(plan, capacity).forward([Chunk(tiny.tokens(50), 0, range(capacity.pages), 50)])
-    expected = np.load(tiny.GOLDEN / "families.npz")["bert-classifier.logits"]
-    assert np.abs(logits[0] - expected).max() < FLOAT_ERROR * expected.std()
+    chunk = Chunk(tiny.tokens(50), 0, range(capacity.pages), 50, second_text)
+    logits = ReferenceBackend(plan, capacity).forward([chunk])
+    expected = np.load(tiny.GOLDEN / "families.npz")[f"{case}.logits"]
+    return np.abs(logits[0] - expected).max() / expected.std()
+
+
+@pytest.mark.parametrize("case", CLASSIFIERS)
+def test_a_classifiers_logits_match_transformers(tmp_path, case):
+    assert classifier_error(tiny.write_model(tmp_path, case), case) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("case", [case for case in CLASSIFIERS if case in converted()])
+def test_a_converted_classifiers_logits_match_transformers(tmp_path, case):
+    assert classifier_error(write_gguf(tmp_path / "model.gguf", case), case) < FLOAT_ERROR
+
+
+def test_a_single_token_type_serves_both_texts_of_a_pair(tmp_path):
+    case = "xlm-roberta-classifier"
+    assert classifier_error(tiny.write_model(tmp_path, case), case, second_text=20) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize(
+    ("case", "unused"),
+    [
+        ("roberta-classifier", ["roberta.pooler.dense.weight", "lm_head.dense.weight", "lm_head.bias"]),
+        (
+            "distilbert-classifier",
+            ["vocab_transform.weight", "vocab_layer_norm.bias", "vocab_projector.bias"],
+        ),
+    ],
+)
+def test_an_encoders_heads_for_pretraining_are_passed_over(tmp_path, case, unused):
+    shapes = tiny.families()[case]["shapes"] | dict.fromkeys(unused, (96, 96))
+    tiny.write_weights(tiny.write_model(tmp_path, case), shapes, case)
+    assert classifier_error(tmp_path, case) < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("case", DEFAULTS)

@@ -6,6 +6,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from tokenizers import processors
 
 from octavo.model.errors import ModelError
 from octavo.model.formats.gguf.export import export
@@ -77,6 +78,30 @@ def test_a_granite_states_the_scales_that_its_configuration_left_out(tmp_path):
 def test_a_gguf_can_be_the_source(tmp_path, case):
     exported(write_gguf(tmp_path / "source.gguf", case), tmp_path / "out.gguf")
     assert logit_error(tmp_path / "out.gguf", case.removesuffix("+fused")) < FLOAT_ERROR
+
+
+def with_post_processor(folder, processor):
+    tokenizer = tiny.tokenizer()
+    tokenizer.post_processor = processor
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_special_tokens_that_gguf_cannot_state_are_refused(tmp_path):
+    template = processors.TemplateProcessing(single="$A x x", special_tokens=[("x", 1)])
+    source = with_post_processor(tiny.write_model(tmp_path, "roberta"), template)
+    with pytest.raises(ModelError, match="GGUF cannot state the special tokens"):
+        exported(source, tmp_path / "out.gguf")
+
+
+def test_a_roberta_keeps_its_token_type_and_the_form_of_its_pairs(tmp_path):
+    processor = processors.RobertaProcessing(("<|im_end|>", 2), ("<|endoftext|>", 0))
+    source = with_post_processor(tiny.write_model(tmp_path, "xlm-roberta-classifier"), processor)
+    reader = exported(source, tmp_path / "out.gguf")
+    assert reader.fields[gguf.Keys.Tokenizer.TOKEN_TYPE_COUNT].contents() == 1
+    a, b = map(tiny.tokenizer().token_to_id, "ab")
+    written = load_model(str(tmp_path / "out.gguf"))
+    assert written.tokenizer.encode_for_pooling("a", "b") == ([0, a, 2, 2, b, 2], None)
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, tiny_llama):
