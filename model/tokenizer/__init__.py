@@ -131,6 +131,8 @@ class Tokenizer:
 
     def _wants_bos(self, vocabulary: Vocabulary) -> bool:
         """Says whether prompts start with a BOS: as the files state, or else by the tokenizer's default."""
+        if isinstance(vocabulary.definition, PieceTable) and tokenizer_json.needs_bos(vocabulary.definition):
+            return True
         if vocabulary.add_bos is not None:
             return vocabulary.add_bos
         if isinstance(vocabulary.definition, PieceTable):

@@ -13,11 +13,17 @@ import tokenizers
 
 from octavo.model.errors import ModelError
 from octavo.model.tokenizer import charsmap, tokenizer_json
-from octavo.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from octavo.model.tokenizer.pre_tokenizers import DISTINCT_PRE_TOKENIZERS
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary, word_piece
 
-# It tells apart every pre-tokenizer: by contractions, case, digits, marks, punctuation and runs of spaces.
+_COMMON = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "falcon", "default")
+# It tells apart the common pre-tokenizers: by contractions, case, digits, marks, punctuation and spaces.
 _PROBE_TEXT = "He'LL say it's 1234567 +=`x` camelCase HTTPServer,\n\n  नमस्ते /a//\n/b\t(東京)  \n 42 🦙"
+# The others differ in finer points, so one of them must also split this text as the original does.
+_FINER_PROBE_TEXT = (
+    f"{_PROBE_TEXT} a  1234 x²1000 Türkiye'de can'tX приветМир می\u200cخواهم a東京タワー한국어ㄅสวัสดี。\u3000"
+    f"“b”!!\r\n \n{' ' * 11}c_d  "
+)
 
 
 def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
@@ -109,16 +115,19 @@ def _piece_type(piece: str | None, added_token: Any, model: dict[str, Any]) -> i
 
 def _matching_pre_tokenizers(original: Any, *, ignore_merges: bool) -> Iterator[str]:
     """Yields the names of GGUF's pre-tokenizers that split the probe text as the original does."""
-    words = _probe_words(original)
-    for name, pre_tokenizer in PRE_TOKENIZERS.items():
+    for name, pre_tokenizer in DISTINCT_PRE_TOKENIZERS.items():
+        # Words are compared before any normalizer, so they cannot vouch for one that changes the text.
+        if pre_tokenizer.ignore_merges != ignore_merges or pre_tokenizer.replacements:
+            continue
+        text = _PROBE_TEXT if name in _COMMON else _FINER_PROBE_TEXT
         section = tokenizer_json.pre_tokenizer_section(pre_tokenizer)
         candidate = _load({"pre_tokenizer": section, "model": {"vocab": {}, "merges": []}})
-        if _probe_words(candidate) == words and pre_tokenizer.ignore_merges == ignore_merges:
+        if _words(candidate, text) == _words(original, text):
             yield name
 
 
-def _probe_words(tokenizer: Any) -> list[str]:
-    return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE_TEXT)]
+def _words(tokenizer: Any, text: str) -> list[str]:
+    return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
 
 
 def _load(definition: dict[str, Any]) -> Any:

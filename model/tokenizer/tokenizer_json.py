@@ -1,6 +1,6 @@
 """Converts a table of pieces to a tokenizer.json, so that one library encodes for all formats.
 
-It covers byte-level BPE, SentencePiece's BPE and Unigram, and WordPiece.
+It covers BPE over bytes or characters, SentencePiece's BPE and Unigram, and WordPiece.
 """
 
 from pathlib import Path
@@ -15,12 +15,19 @@ from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 _ADDED_TYPES = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
+_PREPEND_FIRST_SPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 
 
 def adds_bos_by_default(table: PieceTable) -> bool:
     """Says whether this kind of tokenizer starts a text with a BOS, for a file that does not say."""
-    pre_tokenizer = PRE_TOKENIZERS.get(table.pre_tokenizer or "default")
+    pre_tokenizer = _pre_tokenizer_of(table)
     return table.algorithm == "llama" or bool(pre_tokenizer and pre_tokenizer.adds_bos)
+
+
+def needs_bos(table: PieceTable) -> bool:
+    """Says whether this kind of tokenizer starts a text with a BOS, whatever its file says."""
+    pre_tokenizer = _pre_tokenizer_of(table)
+    return bool(pre_tokenizer and pre_tokenizer.needs_bos)
 
 
 def from_piece_table(table: PieceTable, source: Path) -> dict[str, Any]:
@@ -44,8 +51,8 @@ def from_piece_table(table: PieceTable, source: Path) -> dict[str, Any]:
                 }
             )
     match table.algorithm:
-        case "gpt2":
-            return {"added_tokens": added_tokens, **_byte_level_bpe(table, ids, source)}
+        case "gpt2" | "gemma4":
+            return {"added_tokens": added_tokens, **_bpe_by_merges(table, ids, source)}
         case "llama":
             return {"added_tokens": added_tokens, **_sentencepiece_bpe(table, ids)}
         case "t5":
@@ -58,16 +65,23 @@ def from_piece_table(table: PieceTable, source: Path) -> dict[str, Any]:
 
 
 def pre_tokenizer_section(pre_tokenizer: PreTokenizer) -> dict[str, Any]:
-    """Writes the "pre_tokenizer" section for byte-level BPE."""
+    """Writes the "pre_tokenizer" section for BPE by merges."""
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre_tokenizer.patterns
     ]
-    return {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]}
+    return {
+        "type": "Sequence",
+        "pretokenizers": [*splits, _BYTE_LEVEL] if pre_tokenizer.byte_level else splits,
+    }
 
 
-def _byte_level_bpe(table: PieceTable, ids: dict[str, int], source: Path) -> dict[str, Any]:
-    pre_tokenizer = PRE_TOKENIZERS.get(table.pre_tokenizer or "default")
+def _pre_tokenizer_of(table: PieceTable) -> PreTokenizer | None:
+    return PRE_TOKENIZERS.get("gemma4" if table.algorithm == "gemma4" else table.pre_tokenizer or "default")
+
+
+def _bpe_by_merges(table: PieceTable, ids: dict[str, int], source: Path) -> dict[str, Any]:
+    pre_tokenizer = _pre_tokenizer_of(table)
     if pre_tokenizer is None:
         cause = f"unsupported pre-tokenizer {table.pre_tokenizer}; give --tokenizer with a tokenizer.json"
         raise ModelError(source, cause)
@@ -78,17 +92,34 @@ def _byte_level_bpe(table: PieceTable, ids: dict[str, int], source: Path) -> dic
     ]
     if not merges:
         raise ModelError(source, "missing merges of the tokenizer")
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": pre_tokenizer.ignore_merges}
+    if not pre_tokenizer.byte_level:
+        model |= {"byte_fallback": True, "unk_token": _unknown_piece(table, ids)}
+    splits = pre_tokenizer_section(pre_tokenizer)
+    if table.prepend_scheme == "first" and not pre_tokenizer.byte_level:
+        splits["pretokenizers"].insert(0, _PREPEND_FIRST_SPACE)
+    elif table.prepend_scheme not in (None, "never"):
+        raise ModelError(source, f"unsupported tokenizer: its prepend_scheme is {table.prepend_scheme:.40}")
     return {
-        "normalizer": {"type": "NFC"} if table.nfc else None,
-        "pre_tokenizer": pre_tokenizer_section(pre_tokenizer),
-        "model": {
-            "type": "BPE",
-            "vocab": ids,
-            "merges": merges,
-            "ignore_merges": pre_tokenizer.ignore_merges,
-        },
-        "decoder": _BYTE_LEVEL,
+        "normalizer": _bpe_normalizer(table, pre_tokenizer),
+        "pre_tokenizer": splits,
+        "model": model,
+        "decoder": _BYTE_LEVEL if pre_tokenizer.byte_level else {"type": "ByteFallback"},
     }
+
+
+def _bpe_normalizer(table: PieceTable, pre_tokenizer: PreTokenizer) -> dict[str, Any] | None:
+    normalizers = [{"type": "NFC"}] if table.nfc else []
+    if pre_tokenizer.lowercase:
+        normalizers.append({"type": "Lowercase"})
+    normalizers += [_replace(pattern, content) for pattern, content in pre_tokenizer.replacements]
+    if pre_tokenizer.adds_space:
+        normalizers += [_PREPEND_SPACE, _replace(r"\A▁(?=[▁\n])", "")]
+    return {"type": "Sequence", "normalizers": normalizers} if normalizers else None
+
+
+def _unknown_piece(table: PieceTable, ids: dict[str, int]) -> str | None:
+    return next((piece for piece, token in ids.items() if table.types[token] == PieceType.UNKNOWN), None)
 
 
 def _sentencepiece_bpe(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]:
@@ -104,7 +135,7 @@ def _sentencepiece_bpe(table: PieceTable, ids: dict[str, int]) -> dict[str, Any]
     ]
     add_prefix = [_PREPEND_SPACE] if table.add_space_prefix else []
     mark_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-    unknown = next((piece for piece, token in ids.items() if table.types[token] == PieceType.UNKNOWN), None)
+    unknown = _unknown_piece(table, ids)
     return {
         "normalizer": {"type": "Sequence", "normalizers": [*add_prefix, mark_spaces]},
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "unk_token": unknown},

@@ -9,6 +9,7 @@ from typing import Any
 _KNOWN_END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|call|>"),
     *("<|return|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
+    "<turn|>",
 }
 
 
@@ -31,6 +32,7 @@ class PieceTable:
     """
 
     # In GGUF's words: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "t5" Unigram, "bert" WordPiece.
+    # "gemma4" is "gpt2" with the pre-tokenizer of that name, which merges characters and not bytes.
     algorithm: str
     pieces: list[str]
     types: list[int]  # each is a PieceType
@@ -40,8 +42,9 @@ class PieceTable:
     add_space_prefix: bool = True
     lowercase: bool = True  # for WordPiece only
     strip_accents: bool | None = None  # for WordPiece only; None follows `lowercase`
-    nfc: bool = False  # for byte-level BPE only: text is put in Unicode's composed form first
+    nfc: bool = False  # for BPE by merges only: text is put in Unicode's composed form first
     strips_after: frozenset[str] = frozenset()  # control tokens that swallow the whitespace after them
+    prepend_scheme: str | None = None  # for BPE over characters; "first" starts the whole text with a space
     charsmap: bytes = b""  # for Unigram only: SentencePiece's compiled rules of normalization
     remove_extra_whitespaces: bool = False  # for Unigram only: spaces are trimmed, and a run becomes one
     pair_separator: int | None = None  # the token after the first text's EOS, as in RoBERTa's pairs

@@ -1,7 +1,7 @@
 """Reads and writes a GGUF's tokenizer keys.
 
 GGUF names each algorithm after a model: "gpt2" is byte-level BPE, "llama" SentencePiece BPE, "t5" Unigram and
-"bert" WordPiece.
+"bert" WordPiece. "gemma4" is BPE over characters.
 """
 
 from dataclasses import replace
@@ -89,6 +89,7 @@ def vocabulary_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         "add_eos_token": vocabulary.add_eos,
         "normalizer.strip_accents": table.strip_accents,
         "normalizer.nfc": table.nfc or None,
+        "metaspace.prepend_scheme": table.prepend_scheme,
     }
     if table.pair_separator is not None:
         tokenizer |= {"add_eos_token": True, "add_sep_token": True}
@@ -121,6 +122,7 @@ def _read_table(tokenizer: Config) -> PieceTable:
         lowercase=tokenizer.flag("normalizer.lowercase", True),
         strip_accents=tokenizer.optional_flag("normalizer.strip_accents"),
         nfc=tokenizer.flag("normalizer.nfc", False),
+        prepend_scheme=tokenizer.text("metaspace.prepend_scheme", "") or None,
         charsmap=_charsmap(tokenizer) if algorithm == "t5" else b"",
         remove_extra_whitespaces=tokenizer.flag("remove_extra_whitespaces", False),
     )
