@@ -182,7 +182,8 @@ def test_a_gguf_composes_accents_if_its_source_does(tmp_path):
 def test_word_pieces_keep_accents_if_told_to(tmp_path, file, strip_accents):
     (tiny.write_model(tmp_path, "bert") / "tokenizer.json").unlink()
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ne\né\n", "utf-8")
-    tiny.write_json(tmp_path / "tokenizer_config.json", {"strip_accents": strip_accents})
+    settings = {"cls_token": "[CLS]", "sep_token": "[SEP]", "strip_accents": strip_accents}
+    tiny.write_json(tmp_path / "tokenizer_config.json", settings)
     original = BertWordPieceTokenizer(str(tmp_path / "vocab.txt"), strip_accents=strip_accents)
     if file == "tokenizer.json":
         original.save(str(tmp_path / file))
