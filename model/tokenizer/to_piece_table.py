@@ -31,8 +31,6 @@ def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
     table = vocabulary.definition
     if not isinstance(table, PieceTable):
         table = _equivalent_table(table, vocabulary, size)
-    if table.charsmap:
-        raise ModelError(vocabulary.source, "unsupported: writing a Unigram tokenizer that normalizes text")
     table = vocabulary.with_end_tokens_marked(table).with_raw_spaces()
     padding = range(len(table.pieces), size)
     return replace(

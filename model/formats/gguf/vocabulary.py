@@ -97,6 +97,7 @@ def vocabulary_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         tokenizer |= {"scores": table.scores, "add_space_prefix": table.add_space_prefix}
     if table.algorithm == "t5":
         tokenizer["remove_extra_whitespaces"] = table.remove_extra_whitespaces
+        tokenizer["precompiled_charsmap"] = table.charsmap or None
     if table.algorithm == "bert":
         tokenizer |= {"token_type_count": 2, "normalizer.lowercase": table.lowercase, "add_bos_token": True}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}

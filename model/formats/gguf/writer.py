@@ -56,6 +56,8 @@ def write(
             if value is not None and value != []:
                 is_unsigned = type(value) is int and key != "general.sampling.top_k"
                 kind = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+                if isinstance(value, bytes):  # as an array of UINT8, and not as a string
+                    kind = gguf.GGUFValueType.ARRAY
                 writer.add_key_value(key, value, kind)
         for key, stack in stacks.items():
             shape = (len(stack), *stack[0].shape) if "_exps" in key else stack[0].shape

@@ -181,7 +181,7 @@ def write_folder(folder, rule):
     return made
 
 
-@pytest.mark.parametrize("rule", ["identity"])
+@pytest.mark.parametrize("rule", ["identity", "nmt_nfkc"])
 def test_a_tokenizer_json_is_written_to_a_gguf(tmp_path, rule):
     made = write_folder(tmp_path, rule)
     model = load_model(str(tmp_path))
@@ -189,9 +189,3 @@ def test_a_tokenizer_json_is_written_to_a_gguf(tmp_path, rule):
     for tokenizer in (model.tokenizer, load_model(str(tmp_path / "out.gguf")).tokenizer):
         assert tokenizer.encode_for_pooling("Ｔhe fox", "東京")[0] == made.encode("Ｔhe fox", "東京").ids
         assert tokenizer.encode_for_pooling("a</s>")[0].count(EOS) == 1
-
-
-def test_a_charsmap_is_not_dropped_from_a_gguf(tmp_path):
-    write_folder(tmp_path, "nmt_nfkc")
-    with pytest.raises(ModelError, match="normalizes text"):
-        export(load_model(str(tmp_path)), tmp_path / "out.gguf", lambda *_: None)
