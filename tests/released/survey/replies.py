@@ -32,7 +32,8 @@ def survey(models, scratch):
         replies = {fact for reply in exchanges(http) for fact in described(reply)}
         openapi = http.get("/openapi.json").json()
         metrics = set(series(http.get("/metrics").text))
-        load = ["--input-tokens=2", "--output-tokens=3", "--rounds=1"]
+        # Random tokens may be parts of characters, and the gaps in a stream need two chunks with text.
+        load = ["--input-tokens=2", "--output-tokens=40", "--rounds=1"]
         figures = json.loads(output("bench", url, "--json", *load, OCTAVO_CLIENT_API_KEY="key"))
         replies |= set(described(overloaded(http)))
         replies |= set(interrupted(http, process))
