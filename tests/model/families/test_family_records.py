@@ -29,7 +29,7 @@ GENERIC_FILES = [
 # These are programs, file formats and a kind of RoPE scaling.
 OTHER_THINGS = re.compile(r'llama\.cpp|llama2\.?c|Ollama|[Jj]lama|"llama3"')
 # GGUF names each tokenizer algorithm after a model, whichever family uses it.
-ALGORITHMS = re.compile(r'"(gpt2|llama|bert)"')
+ALGORITHMS = re.compile(r'"(gpt2|llama|bert|gemma4)"')
 TOKENIZER_FILES = ("vocabulary.py", "sentencepiece.py")
 
 

@@ -30,9 +30,14 @@ def button(scope, name):
     return scope.get_by_role("button", name=name, exact=True)
 
 
+def finish_copying(page):
+    """Waits for the last copy, which ends some time after its click."""
+    page.evaluate("window.lastCopy?.catch(() => {})")
+
+
 def pasted(page):
     """Reads the clipboard, by pasting it into the box."""
-    page.evaluate("window.lastCopy?.catch(() => {})")  # a copy ends some time after its click
+    finish_copying(page)
     page.fill("#draft", "")
     page.press("#draft", "ControlOrMeta+v")
     return page.input_value("#draft")

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from octavo.server.api.app import build_app
 from octavo.server.api.transport.sockets import listen, local_url
 from octavo.server.settings import HttpSettings
-from tests.server.web.driving import button, fill, finished, pasted, send
+from tests.server.web.driving import button, fill, finish_copying, finished, pasted, send
 from tests.support import tiny
 from tests.support.servers import serving
 
@@ -59,6 +59,7 @@ def copied_snippets(page, opener):
         button(page, opener).last.click()
         page.get_by_role("radio", name=language).check()
         page.click("#copy-code")
+        finish_copying(page)  # a refused copy falls back to a selection, which needs the dialog open
         page.keyboard.press("Escape")
         snippets[language] = pasted(page)
     return snippets
