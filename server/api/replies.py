@@ -22,6 +22,8 @@ from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
 from octavo.server.protocol.logprobs import check_logprob_count
+from octavo.server.protocol.openai.chat import ChatBody
+from octavo.server.protocol.openai.responses import ResponsesBody
 from octavo.server.protocol.pooling import PoolingBody
 from octavo.server.protocol.replies import Json, ReplyEncoder
 from octavo.server.settings import AppSettings
@@ -30,6 +32,16 @@ Steps: TypeAlias = AsyncGenerator[list[Delta]]  # a request's deltas from each s
 
 _MAX_UNMERGED_DELTAS = 20_000  # each takes a hundred times the memory of its text
 _LONG_TEXT_CHARACTERS = 1 << 20
+
+
+async def conversation_response(
+    http_request: Request, service: Service, body: ChatBody | ResponsesBody
+) -> Response:
+    """Answers a conversation, in the protocol of its body."""
+    model_name = service.accept(body)
+    request = await service.thread_pools.run(http_request, body.to_request, service.runtime.request_builder)
+    encoder = body.reply_encoder(request, model_name, service.runtime.model.tokenizer)
+    return await generation_response(http_request, service, request, encoder, stream=body.stream)
 
 
 async def generation_response(
