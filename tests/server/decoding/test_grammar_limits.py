@@ -28,7 +28,12 @@ ORDINARY = {"structured_outputs": {"regex": "[a-z]{40}"}, "max_tokens": 50}
 
 
 def descendants():
-    return {each for each in psutil.Process().children(recursive=True) if each.status() != "zombie"}
+    alive = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # it has ended since it was listed
+            if process.status() != psutil.STATUS_ZOMBIE:
+                alive.add(process)
+    return alive
 
 
 @pytest.fixture(scope="module")
