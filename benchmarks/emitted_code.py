@@ -15,21 +15,26 @@ from octavo.model.backends.cpu.isa import INSTRUCTION_SETS, InstructionSet, supp
 from octavo.model.backends.cpu.llvm import jit
 from octavo.model.backends.cpu.llvm.ir import Module
 from octavo.model.backends.cpu.lowering import lower
+from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Arena
 from octavo.model.backends.cpu.runtime.program import Program
 from octavo.model.backends.cpu.weights import Weights
+from octavo.model.backends.host_caches import HostCaches
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.passes.select_rows import select_rows_early
 
-CAPACITY = Capacity(tokens=1, outputs=1, sequences=1, context=1, pages=1)  # no kernel's code depends on it
+# No kernel's code depends on it.
+CAPACITY = Capacity(tokens=1, outputs=1, sequences=1, context=1, pages=1, states=1)
 
 
 def program_for(model: str, quantization: str, isa: InstructionSet) -> Program:
     plan = select_rows_early(load_model(model, quantization).plan)
     memory = Arena()
-    return lower(plan, CAPACITY, Inputs(CAPACITY, 1, memory), Weights(isa, memory), memory, link=None)
+    inputs = Inputs(CAPACITY, 1, memory)
+    builder = ProgramBuilder(CAPACITY, inputs, Weights(isa, memory), HostCaches(CAPACITY), memory)
+    return lower(plan, builder, link=None)
 
 
 def print_phases(program: Program) -> None:

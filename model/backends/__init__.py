@@ -5,11 +5,12 @@ from typing import Protocol
 
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan.batch import Capacity, Chunk
+from octavo.model.plan.caches import CacheKind
 from octavo.model.weights.types import Floats
 
 
 class Backend(Protocol):
-    """Owns the weights and the contents of the KV pages. One thread uses it at a time.
+    """Owns the weights and the contents of the caches. One thread uses it at a time.
 
     Starting one on a plan with an op that it lacks raises the error of `unsupported_op`.
     """
@@ -20,7 +21,7 @@ class Backend(Protocol):
     softmax: Softmax  # for the rows that `forward` returns
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        """Writes the chunks' keys and values to their pages, and returns logits: [outputs, vocabulary].
+        """Writes what the chunks add to the caches, and returns logits: [outputs, vocabulary].
 
         The caller may write to the result, which is valid until the next call. A chunk that does not fit the
         capacity or the vocabulary raises ValueError before anything is written. A numeric fault is not an
@@ -31,11 +32,14 @@ class Backend(Protocol):
     def hidden(self) -> Floats:
         """Returns the hidden states of the rows that `forward` last returned, valid as long as those."""
 
-    def read_page(self, page: int) -> bytes:
-        """Returns a copy of a KV page, in the back end's own layout."""
+    def read_slot(self, kind: CacheKind, slot: int) -> bytes:
+        """Returns a copy of a KV page or of a recurrent state, in the back end's own layout."""
 
-    def write_page(self, page: int, contents: bytes) -> None:
-        """Fills a KV page with what `read_page` gave, on any back end with the same fingerprint."""
+    def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
+        """Fills a slot with what `read_slot` gave, on any back end with the same fingerprint."""
+
+    def discard_slot(self, kind: CacheKind, slot: int) -> None:
+        """Frees a slot's memory for another kind of cache. It is called only if there are several kinds."""
 
     def fingerprint(self) -> bytes:
         """Hashes the plan, the weights and the arithmetic. That takes a pass over the weights."""

@@ -10,6 +10,7 @@ from octavo.model.backends import Backend
 from octavo.model.distributed.mpi import Ranks
 from octavo.model.distributed.sharding import Layout, Shard
 from octavo.model.plan.batch import Batch, Chunk
+from octavo.model.plan.caches import CacheKind
 from octavo.model.weights.types import Floats
 
 
@@ -26,7 +27,7 @@ class ShardedBackend:
         self.warning = local.warning
         self.description = _describe(ranks.share(local.description), layout)
         self._lock = threading.Lock()  # so that `close` waits for a step to end
-        self._page_bytes = ranks.gather(len(local.read_page(0)))
+        self._page_bytes = ranks.gather(len(local.read_slot("full", 0)))
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         Batch.build(chunks, self._vocab_size, self.capacity)  # a bad batch must not reach the others
@@ -36,11 +37,14 @@ class ShardedBackend:
     def hidden(self) -> Floats:
         return self._local.hidden()
 
-    def read_page(self, page: int) -> bytes:
-        return b"".join(self._call_on_all("_read_page", page))
+    def read_slot(self, kind: CacheKind, slot: int) -> bytes:
+        return b"".join(self._call_on_all("_read_page", slot))
 
-    def write_page(self, page: int, contents: bytes) -> None:
-        self._call_on_all("_write_page", page, contents, self._page_bytes)
+    def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
+        self._call_on_all("_write_page", slot, contents, self._page_bytes)
+
+    def discard_slot(self, kind: CacheKind, slot: int) -> None:
+        """Does nothing. Ranks hold different layers and cannot share one budget, so all caches are full."""
 
     def fingerprint(self) -> bytes:
         return sha256(b"".join(self._call_on_all("_fingerprint"))).digest()
@@ -73,11 +77,11 @@ class ShardedBackend:
         return logits
 
     def _read_page(self, page: int) -> list[bytes]:
-        return self._ranks.gather(self._local.read_page(page))
+        return self._ranks.gather(self._local.read_slot("full", page))
 
     def _write_page(self, page: int, contents: bytes, sizes: list[int]) -> None:
         start = sum(sizes[: self._ranks.rank])
-        self._local.write_page(page, contents[start : start + sizes[self._ranks.rank]])
+        self._local.write_slot("full", page, contents[start : start + sizes[self._ranks.rank]])
 
     def _fingerprint(self) -> list[bytes]:
         return self._ranks.gather(self._local.fingerprint())

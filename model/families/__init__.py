@@ -2,30 +2,18 @@
 
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 from octavo.model.errors import ModelError
 from octavo.model.families.family import Family
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
-# Each file has a list named FAMILIES. Where families share a GGUF architecture, the first reads such files.
-_FILES = (
-    "llama",
-    "mistral",
-    "phi3",
-    "qwen",
-    "gemma",
-    "smollm3",
-    "granite",
-    "olmo2",
-    "gpt2",
-    "bert",
-    "roberta",
-    "distilbert",
-)
-
+# A family's file is any here that has a list named FAMILIES.
 FAMILIES: dict[str, Family] = {
-    family.model_type: family for file in _FILES for family in import_module(f"{__name__}.{file}").FAMILIES
+    family.model_type: family
+    for module in iter_modules(__path__)
+    for family in getattr(import_module(f"{__name__}.{module.name}"), "FAMILIES", ())
 }
 
 
@@ -39,7 +27,10 @@ def family_of(config: Config) -> Family:
 
 
 def family_in_gguf(architecture: object) -> Family | None:
-    """Finds the family that a GGUF's `general.architecture` names."""
+    """Finds the family that a GGUF's `general.architecture` names.
+
+    Where families share an architecture, it is the first, by the names of their files.
+    """
     return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
 
 

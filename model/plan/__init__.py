@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from octavo.model.plan.caches import Cache, KvCache
 from octavo.model.plan.kv_types import KvType
 from octavo.model.plan.ops import Attention, Buffer, Op, WeightUse
 from octavo.model.weights.tensor import Tensor
@@ -37,8 +38,13 @@ class Plan:
         return min((table.rows for table in tables), default=2**31)
 
     @property
+    def caches(self) -> list[Cache]:
+        return [cache for op in self.ops for cache in op.caches]
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for op in self.ops for cache in op.caches)
+        """What a token's keys and values take in all the layers, while every window still reaches it."""
+        return sum(cache.bytes_per_token for cache in self.caches if isinstance(cache, KvCache))
 
     @property
     def doubling_depth(self) -> float:

@@ -7,32 +7,60 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_SIZE = 16  # tokens in a KV page, which vLLM calls a block
+from octavo.model.plan.caches import PAGE_SIZE as PAGE_SIZE
+from octavo.model.plan.caches import Cache, CacheKind, StateCache
+
+RELEASED = -1  # in a page table, a page that the sliding window has left
+NO_STATE = -1  # in a run, the source before a sequence's first token
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def first_window_page(position: int, window: int) -> int:
+    """Finds the first page that the query at a position reads through a sliding window."""
+    return max(0, position + 1 - window) // PAGE_SIZE
+
+
 @dataclass(frozen=True)
 class Capacity:
-    """The limits of a batch and of the KV pool. A back end sizes its buffers by them, once."""
+    """The limits of a batch and of the caches. A back end sizes its buffers by them, once."""
 
     tokens: int  # in a batch
     outputs: int  # rows of logits in a batch
     sequences: int  # in a batch
     context: int  # tokens in a sequence
-    pages: int  # in the KV pool
+    pages: int  # slots of the full caches
+    window_pages: int = 0  # slots of the window caches
+    states: int = 0  # slots of the recurrent caches
+    # The longest sliding window. If it is None, layers with a window keep full caches like any other.
+    window: int | None = None
+    # What the kinds may take together, where there are several. Each has slots enough to take it all.
+    cache_bytes: int | None = None
+
+    def kind_of(self, cache: Cache) -> CacheKind:
+        if isinstance(cache, StateCache):
+            return "recurrent"
+        return "window" if cache.window and self.window and cache.window <= self.window else "full"
+
+    def slots(self, kind: CacheKind) -> int:
+        return {"full": self.pages, "window": self.window_pages, "recurrent": self.states}[kind]
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. Its earlier tokens are in the KV pages already."""
+    """Consecutive tokens of one sequence. Its earlier tokens are in the caches already."""
 
     tokens: Sequence[int]
     start: int  # the first token's position
     pages: Sequence[int]  # the sequence's page table, at least as far as the chunk's end
     outputs: int  # how many of the last tokens need logits
     second_text: int | None = None  # the position at which the second text of a pair starts
+    window_pages: Sequence[int] = ()  # the page table of its window caches, which may start with RELEASED
+    state: int = 0  # the slot that has its recurrent state before the chunk, unless it starts at position 0
+    # Where its state is written, as (position, slot) in order. The last is at the chunk's end, and any slot
+    # may be `state` itself. With none, the chunk updates `state` in place.
+    saves: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -40,13 +68,18 @@ class Batch:
     """The chunks of one step, end to end, with a row for each token."""
 
     spans: list[range]  # each chunk's rows
+    # A run is rows of one chunk that take a recurrent state from one slot and leave it in another, or in the
+    # same. A chunk's runs must be done in order, since each starts from the slot that the last one wrote.
+    runs: NDArray[np.int32]  # [runs, 4]: the first row, how many rows, the source slot and the target slot
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
     ends: NDArray[np.int32]  # [rows]: the position after the last of the row's chunk
     segments: NDArray[np.int32]  # [rows]: 1 in the second text of a pair, else 0
     tables: NDArray[np.int32]  # [rows]: where the row's page table (vLLM's block table) starts in `pages`
+    window_tables: NDArray[np.int32]  # [rows]: the same for the window caches, if there are any
     pages: NDArray[np.int32]  # the page tables, end to end
     output_rows: NDArray[np.int32]  # [outputs]
+    first_runs: NDArray[np.int32]  # [chunks + 1]: where each chunk's runs start, if there are states
 
     @classmethod
     def build(cls, chunks: Iterable[Chunk], vocab_size: int, capacity: Capacity) -> "Batch":
@@ -57,7 +90,10 @@ class Batch:
         ends: list[int] = []
         segments: list[int] = []
         tables: list[int] = []
+        window_tables: list[int] = []
         pages: list[int] = []
+        runs: list[tuple[int, int, int, int]] = []
+        first_runs = [0]
         output_rows: list[int] = []
         spans = []
         for chunk in chunks:
@@ -73,15 +109,57 @@ class Batch:
             in_second = 0 if chunk.second_text is None else min(max(end - chunk.second_text, 0), count)
             segments += [0] * (count - in_second) + [1] * in_second
             tables += [len(pages)] * count
-            pages += chunk.pages[: pages_for(end)]
+            pages += _within(chunk.pages[: pages_for(end)], capacity.pages)
+            if capacity.window:
+                window_tables += [len(pages)] * count
+                pages += _window_table(chunk, capacity.window, capacity.window_pages)
+            if capacity.states:
+                runs += _runs(chunk, spans[-1].start, capacity.states)
+                first_runs.append(len(runs))
             output_rows += range(len(tokens) - chunk.outputs, len(tokens))
         _require(0 < len(spans) <= capacity.sequences, "no sequence, or too many")
         _require(len(tokens) <= capacity.tokens, "too many tokens")
         _require(len(output_rows) <= capacity.outputs, "too many rows of logits")
         _require(min(tokens) >= 0 and max(tokens) < vocab_size, "a token is outside the vocabulary")
-        _require(min(pages) >= 0 and max(pages) < capacity.pages, "a page is outside the pool")
-        lists = (tokens, positions, ends, segments, tables, pages, output_rows)
-        return cls(spans, *(np.array(values, np.int32) for values in lists))
+        lists = (tokens, positions, ends, segments, tables, window_tables, pages, output_rows, first_runs)
+        run_array = np.array(runs, np.int32).reshape(-1, 4)
+        return cls(spans, run_array, *(np.array(values, np.int32) for values in lists))
+
+    def table_starts(self, kind: CacheKind) -> NDArray[np.int32]:
+        """Gives where each row's page table starts in `pages`, for caches of this kind."""
+        return self.window_tables if kind == "window" else self.tables
+
+
+def _window_table(chunk: Chunk, window: int, slots: int) -> list[int]:
+    """Gives a chunk's table of window pages, in which a page that it reads stands in for those before.
+
+    So a kernel may load whole blocks of keys and then mask them. A cached value is always finite.
+    """
+    first = first_window_page(chunk.start, window)
+    end = pages_for(chunk.start + len(chunk.tokens))
+    _require(len(chunk.window_pages) >= end, "a page table is too short")
+    reached = _within(chunk.window_pages[first:end], slots)
+    return [reached[0]] * first + list(reached)
+
+
+def _runs(chunk: Chunk, first_row: int, slots: int) -> list[tuple[int, int, int, int]]:
+    """Cuts a chunk into runs, each of which ends where its state is saved."""
+    end = chunk.start + len(chunk.tokens)
+    position = chunk.start
+    source = _within([chunk.state], slots)[0] if position else NO_STATE
+    runs = []
+    for stop, target in chunk.saves or [(end, chunk.state)]:
+        _require(position < stop and 0 <= target < slots, "a state is saved out of order or outside the pool")
+        runs.append((first_row + position - chunk.start, stop - position, source, target))
+        position = stop
+        source = target
+    _require(position == end, "a chunk's last state is not saved at its end")
+    return runs
+
+
+def _within(slots: Sequence[int], count: int) -> Sequence[int]:
+    _require(min(slots) >= 0 and max(slots) < count, "a slot is outside the pool")
+    return slots
 
 
 def _require(condition: bool, problem: str) -> None:

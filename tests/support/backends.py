@@ -85,7 +85,9 @@ class GuardedMemory:
 
 
 def one_sequence(length):
-    return Capacity(tokens=length, outputs=length, sequences=1, context=length, pages=pages_for(length))
+    return Capacity(
+        tokens=length, outputs=length, sequences=1, context=length, pages=pages_for(length), states=1
+    )
 
 
 def all_logits(plan, tokens, backend="numpy"):

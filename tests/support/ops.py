@@ -18,7 +18,7 @@ VOCABULARY = 37
 PAGES = [[3, 14, 0, 7, 9, 1, 12, 5, 10, 4], [13], [2, 15]]
 STEPS = [[(0, 0, 139), (1, 0, 1), (2, 0, 17)], [(0, 139, 1), (1, 1, 2), (2, 17, 7)], [(0, 140, 1)]]
 STEPS += [[(1, 3, 7)], [(1, 10, 3)]]  # few enough rows for weights to be read as they lie
-CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16)
+CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16, states=3)
 
 
 def tensor(values, kind=F32):
@@ -52,7 +52,9 @@ def run(backend):
     with closing(backend):
         for step in STEPS:
             tokens = seeded(str(step)).randint(0, VOCABULARY, 160).tolist()
-            chunks = [Chunk(tokens[at : at + n], at, PAGES[sequence], n) for sequence, at, n in step]
+            chunks = [
+                Chunk(tokens[at : at + n], at, PAGES[sequence], n, state=sequence) for sequence, at, n in step
+            ]
             outputs.append(backend.forward(chunks).copy())
     return np.concatenate(outputs)
 

@@ -6,19 +6,23 @@
 
 from collections.abc import Sequence
 
-from octavo.model.backends import paging
+import numpy as np
+
 from octavo.model.backends.cpu.isa import InstructionSet, supported
 from octavo.model.backends.cpu.lowering import lower
+from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.runtime.executable import Executable
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator, Arena
 from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
+from octavo.model.backends.host_caches import HostCaches
 from octavo.model.backends.link import Link
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Rows
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Floats
@@ -48,12 +52,13 @@ class CpuBackend:
         self._inputs = Inputs(capacity, threads, memory)
 
         weights = Weights(isa, memory)
-        program = lower(plan, capacity, self._inputs, weights, memory, link)
+        self._caches = HostCaches(capacity, lambda *shape: memory.zeros(shape, np.uint8))
+        builder = ProgramBuilder(capacity, self._inputs, weights, self._caches, memory)
+        program = lower(plan, builder, link)
         buffers = program.allocate_buffers(capacity, memory, keep=plan.hidden)
         self._logits = buffers[plan.output][:, : plan.output.width]
         self._hidden = buffers[plan.hidden][:, : plan.hidden.width]
         self._weights = weights.arrays
-        self._caches = program.caches
 
         with weights.loading(threads):  # other threads pack the weights while this one compiles
             self._executable = Executable(program, buffers, isa, threads, memory)
@@ -69,11 +74,14 @@ class CpuBackend:
     def hidden(self) -> Floats:
         return self._hidden[: self._inputs.num_rows[Rows.OUTPUTS][0]]
 
-    def read_page(self, page: int) -> bytes:
-        return paging.read_page(self._caches, page)
+    def read_slot(self, kind: CacheKind, slot: int) -> bytes:
+        return self._caches.read(kind, slot)
 
-    def write_page(self, page: int, contents: bytes) -> None:
-        paging.write_page(self._caches, page, contents)
+    def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
+        self._caches.write(kind, slot, contents)
+
+    def discard_slot(self, kind: CacheKind, slot: int) -> None:
+        self._caches.discard(kind, slot)
 
     def fingerprint(self) -> bytes:
         return fingerprint(self._plan, self._weights, self._executable.arithmetic)

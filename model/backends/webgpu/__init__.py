@@ -17,6 +17,7 @@ from octavo.model.backends.webgpu.kernels import ceil_div, padded
 from octavo.model.backends.webgpu.lowering import Lowering
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Buffer
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Bytes, Floats
@@ -40,6 +41,7 @@ class WebGpuBackend:
 
     def __init__(self, plan: Plan, capacity: Capacity, gpu: Gpu) -> None:
         """Compiles the plan and uploads its weights. It owns `gpu`, and closes it if it cannot start."""
+        assert capacity.window is None
         self.capacity = capacity
         self._plan = plan
         self._vocab_size = plan.vocab_size
@@ -87,16 +89,19 @@ class WebGpuBackend:
             self._hidden = _as_rows(buffer, raw)
         return self._hidden
 
-    def read_page(self, page: int) -> bytes:
+    def read_slot(self, kind: CacheKind, slot: int) -> bytes:
         with self._gpu.running():
-            return self._gpu.read(self._page_regions(page)).tobytes()
+            return self._gpu.read(self._page_regions(slot)).tobytes()
 
-    def write_page(self, page: int, contents: bytes) -> None:
+    def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
         rest = np.frombuffer(contents, np.uint8)
         with self._gpu.running():
-            for memory, offset, size in self._page_regions(page):
+            for memory, offset, size in self._page_regions(slot):
                 self._gpu.write(memory, rest[:size], offset)
                 rest = rest[size:]
+
+    def discard_slot(self, kind: CacheKind, slot: int) -> None:
+        """Does nothing. A device's buffers cannot shrink, which is why all the caches here are full ones."""
 
     def fingerprint(self) -> bytes:
         """Hashes the weights as read from their files again, which is cheaper than from the device."""

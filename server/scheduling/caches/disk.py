@@ -21,7 +21,7 @@ class DiskCache:
     def __init__(self, folder: Path, cap: int, backend: Backend) -> None:
         self._backend = backend
         self._cap = cap
-        self._page_bytes = len(backend.read_page(0))
+        self._page_bytes = len(backend.read_slot("full", 0))
         self._identity = __version__.encode() + backend.fingerprint()
         self.loads_per_step = max(1, _BYTES_LOADED_IN_A_STEP // self._page_bytes)
         self._files = PageFiles(folder)
@@ -39,7 +39,7 @@ class DiskCache:
         if (contents := self._files.read(name, self._page_bytes)) is None:
             self._remove(name)
             return False
-        self._backend.write_page(page, contents)
+        self._backend.write_slot("full", page, contents)
         self.loaded += 1
         return True
 
@@ -51,7 +51,7 @@ class DiskCache:
         if name in self._sizes:
             self._idle.pop(name, None)
         elif self._files.can_queue(size) and self._make_room(size):
-            self._files.write(name, self._backend.read_page(page))
+            self._files.write(name, self._backend.read_slot("full", page))
             self._sizes[name] = size
             self.bytes += size
 

@@ -10,6 +10,7 @@ from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model, start_backend
 from octavo.model.plan.batch import Chunk
+from octavo.model.plan.caches import StateCache
 from octavo.model.plan.ops import Buffer, Cost, Op, Rows, SelectRows, WeightUse
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import quantize
@@ -31,11 +32,6 @@ DECLARATIONS = {
 
 
 @dataclass(frozen=True)
-class State:
-    bytes_per_token: int
-
-
-@dataclass(frozen=True)
 class RunningSum(Op):
     """A stateful op: each row is the decayed sum of its sequence's rows so far, times a matrix."""
 
@@ -45,7 +41,7 @@ class RunningSum(Op):
 
     input_fields = ("x",)
     weight_fields = {"weight": WeightUse.MATMUL}
-    caches = (State(24),)
+    caches = (StateCache(24),)
     rows_independent = False
     cost = Cost(per_token=1000)
 
@@ -131,7 +127,7 @@ def test_rows_are_dropped_only_before_an_op_with_no_cache_and_independent_rows(l
 def test_a_new_ops_weights_cache_and_cost_are_counted(llama):
     plan = with_op(llama)
     assert set(plan.tensors()) - set(llama.tensors()) == {new_op(plan).weight}
-    assert plan.kv_bytes_per_token == llama.kv_bytes_per_token + 24
+    assert plan.caches == [*llama.caches, StateCache(24)]
     attention = sum(4 * op.q.width for op in llama.attentions())
     assert plan.doubling_depth == pytest.approx(llama.doubling_depth + 1000 / attention)
     assert new_op(plan).weight.type == F32

@@ -1,4 +1,4 @@
-"""Kernels whose job is one row: norms, RoPE, activations and the like.
+"""Kernels whose job is one row: norms, activations and the like.
 
 Neighbours in the plan run back to back, while the row is in the cache.
 """
@@ -108,11 +108,11 @@ def activation(
     x_row = x.row(k.job)
     up_row = up.row(k.job) if up else None
     for at, count in k.vectors(width):
-        value = _activate(k, function, k.load(x_row + at, count))
+        value = activate(k, function, k.load(x_row + at, count))
         k.store(out_row + at, value * k.load(up_row + at, count) if up_row else value, count)
 
 
-def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
+def activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
     match function:
         case "silu":
             return x / (k.exp(x * -1.0) + 1.0)
@@ -130,35 +130,3 @@ def _activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
         case "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
             factor = -2 * math.sqrt(2 / math.pi)
             return x / (k.exp(x * k.multiply_add(x * x, 0.044715 * factor, factor)) + 1.0)
-
-
-def rotary(
-    k: Kernel,
-    out: F32Array,
-    x: F32Array,
-    cos_sin: F32Array,
-    positions: I32Array,
-    *,
-    width: int,
-    head_size: int,
-    pairs: int,
-) -> None:
-    """Applies RoPE: rotates elements i and i + pairs of each head, and copies any that follow the pairs.
-
-    Shapes: out and x [rows, width]; cos_sin [context, 2, pairs]; positions [rows].
-    Job: one row.
-    Loops: heads, then vectors of pairs.
-    """
-    angles = cos_sin.row(positions[k.job])
-    with k.loop(0, width, head_size) as start:
-        out_head = out.row(k.job) + start
-        x_head = x.row(k.job) + start
-        for at, count in k.vectors(pairs):
-            cos = k.load(angles + at, count)
-            sin = k.load(angles + pairs + at, count)
-            x1 = k.load(x_head + at, count)
-            x2 = k.load(x_head + pairs + at, count)
-            k.store(out_head + at, x1 * cos - x2 * sin, count)
-            k.store(out_head + pairs + at, x1 * sin + x2 * cos, count)
-        for at, count in k.vectors(head_size - 2 * pairs):
-            k.store(out_head + 2 * pairs + at, k.load(x_head + 2 * pairs + at, count), count)

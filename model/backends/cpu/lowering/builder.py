@@ -1,5 +1,8 @@
 """Collects kernel calls into as few phases as their dependencies allow."""
 
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
 import numpy as np
 
 from octavo.model.backends.cpu.kernels.call import Call
@@ -7,6 +10,7 @@ from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.cpu.runtime.program import Phase, Program
 from octavo.model.backends.cpu.weights import Weights
+from octavo.model.backends.host_caches import HostCaches
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.ops import Buffer, Rope, Rows
 from octavo.model.weights.types import Floats
@@ -15,11 +19,14 @@ from octavo.model.weights.types import Floats
 class ProgramBuilder:
     """The program so far, and what the lowering of every op draws on."""
 
-    def __init__(self, capacity: Capacity, inputs: Inputs, weights: Weights, memory: Allocator) -> None:
+    def __init__(
+        self, capacity: Capacity, inputs: Inputs, weights: Weights, caches: HostCaches, memory: Allocator
+    ) -> None:
         self.program = Program()
         self.capacity = capacity
         self.inputs = inputs
         self.weights = weights
+        self.caches = caches
         self.memory = memory
         # What one op has made, and later ones use again.
         self.quantized: dict[Buffer, Buffer] = {}
@@ -46,3 +53,6 @@ class ProgramBuilder:
         count = self.memory.zeros((1,), np.int64)
         count[0] = 1
         self.add_phase(Phase([call], count, reserved=reserved))
+
+
+Lowering: TypeAlias = Callable[[ProgramBuilder, Any], None]  # adds an op's calls to the program

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from octavo.model.backends.cpu.kernels import experts, matmul, rowwise
 from octavo.model.backends.cpu.kernels.call import Call, IndexBuffer
-from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
+from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
 from octavo.model.backends.cpu.lowering.linear import fused_output, matmul_input
 from octavo.model.backends.cpu.runtime.program import Phase
 from octavo.model.plan import ops
@@ -112,3 +112,6 @@ def _feed_forward(
     builder.add_rowwise(Rows.ROUTES, activation)
     project(activated, {down: op.downs})
     return down
+
+
+LOWERINGS: dict[type[ops.Op], Lowering] = {ops.Experts: lower_experts}

@@ -8,6 +8,7 @@ from octavo.model.backends.cpu.kernels.attention.paged import KEY_BLOCK, MAX_SPL
 from octavo.model.backends.cpu.kernels.attention.softmax import state_words
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.plan.batch import Batch, Capacity, pages_for
+from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Rows
 
 
@@ -46,8 +47,14 @@ class Inputs:
         self.positions = memory.zeros((capacity.tokens,), np.int32)
         self.chunk_ends = memory.zeros((capacity.tokens,), np.int32)
         self.segments = memory.zeros((capacity.tokens,), np.int32)
-        self.table_starts = memory.zeros((capacity.tokens,), np.int32)  # each row's, in `page_tables`
-        self.page_tables = memory.zeros((capacity.sequences * pages_for(capacity.context),), np.int32)
+        # Where each row's page table starts in `page_tables`.
+        kinds: list[CacheKind] = ["full", "window"] if capacity.window else ["full"]
+        self.table_starts = {kind: memory.zeros((capacity.tokens,), np.int32) for kind in kinds}
+        max_tables = len(kinds) * capacity.sequences
+        self.page_tables = memory.zeros((max_tables * pages_for(capacity.context),), np.int32)
+        self.runs = memory.zeros((capacity.tokens, 4), np.int32)
+        self.first_runs = memory.zeros((capacity.sequences + 1,), np.int32)
+        self.num_chunks = memory.zeros((1,), np.int64)
         self.output_rows = memory.zeros((capacity.outputs,), np.int32)
         self.num_rows = {rows: memory.zeros((1,), np.int64) for rows in Rows}  # `experts.sort` sets ROUTES
         self._attention_jobs: dict[HeadLayout, AttentionJobs] = {}
@@ -65,7 +72,12 @@ class Inputs:
         self.positions[:rows] = batch.positions
         self.chunk_ends[:rows] = batch.ends
         self.segments[:rows] = batch.segments
-        self.table_starts[:rows] = batch.tables
+        for kind, table_starts in self.table_starts.items():
+            table_starts[:rows] = batch.table_starts(kind)
+        if self._capacity.states:
+            self.runs[: len(batch.runs)] = batch.runs
+            self.first_runs[: len(batch.first_runs)] = batch.first_runs
+            self.num_chunks[0] = len(batch.spans)
         self.page_tables[: len(batch.pages)] = batch.pages
         self.output_rows[:outputs] = batch.output_rows
         self.num_rows[Rows.TOKENS][0] = rows

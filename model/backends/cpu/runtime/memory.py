@@ -25,6 +25,8 @@ class Arena:
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size % mmap.PAGESIZE == 0:  # so that a cache can give its slots back to the system
+            self._free = self._free[-self._free.ctypes.data % mmap.PAGESIZE :]
         if size > len(self._free):
             self._free = _map(max(size, _MAPPING_BYTES))
         array = self._free[:size]

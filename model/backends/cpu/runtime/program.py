@@ -13,7 +13,7 @@ from octavo.model.backends.cpu.kernels.call import Call
 from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.ops import Buffer, Rows
-from octavo.model.weights.types import Bytes, Floats
+from octavo.model.weights.types import Floats
 
 
 @dataclass
@@ -38,7 +38,6 @@ class View(NamedTuple):
 class Program:
     phases: list[Phase] = field(default_factory=list)
     views: dict[Buffer, View] = field(default_factory=dict)
-    caches: list[Bytes] = field(default_factory=list)  # each attention op's KV cache, as [pages, bytes]
     max_top_k: int = 0  # the most experts that a token goes to
 
     def kernels(self) -> dict[str, Call]:

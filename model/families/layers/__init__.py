@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.model.errors import ModelError
+from octavo.model.families.layers.experts import mixture_of_experts
 from octavo.model.plan import Plan
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import Buffer, Nonlinearity, Rope
@@ -20,7 +21,6 @@ _NONLINEARITIES: dict[str, Nonlinearity] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _MAX_HEAD_SIZE = 512  # attention keeps a few heads' worth of numbers on a thread's stack
-_MAX_EXPERTS = 4096  # the router keeps its scores there too
 
 
 def head_size_of(config: Config) -> int:
@@ -40,36 +40,36 @@ class LayerBuilder:
         self.width = config.size("hidden_size")
         self.context_length = config.size("max_position_embeddings")
         self.head_size = _attention_sizes(config).head_size
-        self._checkpoint = checkpoint
-        self._eps = eps
+        self.checkpoint = checkpoint
+        self.eps = eps
         self._centered = centered
         activation = config.text("hidden_act", activation)
         if activation not in _NONLINEARITIES:
             raise ModelError(config.source, f"unsupported activation {activation}")
-        self._nonlinearity = _NONLINEARITIES[activation]
+        self.nonlinearity = _NONLINEARITIES[activation]
         self._embedding = checkpoint.tensor("token_embd.weight", config.size("vocab_size"), self.width)
 
     def embed_tokens(self) -> Buffer:
         return self.ops.embed(self._embedding)
 
     def embed_positions(self) -> Buffer:
-        table = self._checkpoint.tensor("position_embd.weight", self.context_length, self.width)
+        table = self.checkpoint.tensor("position_embd.weight", self.context_length, self.width)
         return self.ops.embed(table, "positions")
 
     def norm(self, x: Buffer, name: str, width: int | None = None) -> Buffer:
         """Normalizes each row of `x`, or each run of `width` within it."""
-        weight = self._checkpoint.tensor(f"{name}.weight", width or x.width)
-        bias = self._checkpoint.optional(f"{name}.bias", width or x.width)
-        return self.ops.norm(x, weight, bias, self._eps, centered=self._centered)
+        weight = self.checkpoint.tensor(f"{name}.weight", width or x.width)
+        bias = self.checkpoint.optional(f"{name}.bias", width or x.width)
+        return self.ops.norm(x, weight, bias, self.eps, centered=self._centered)
 
     def linear(self, x: Buffer, name: str, outputs: int) -> Buffer:
-        weight = self._checkpoint.tensor(f"{name}.weight", outputs, x.width)
-        return self.ops.linear(x, weight, self._checkpoint.optional(f"{name}.bias", outputs))
+        weight = self.checkpoint.tensor(f"{name}.weight", outputs, x.width)
+        return self.ops.linear(x, weight, self.checkpoint.optional(f"{name}.bias", outputs))
 
     def fused_linears(self, x: Buffer, name: str, widths: list[int]) -> list[Buffer]:
         """Applies several projections that are stored as one matrix, each below the last."""
-        weight = self._checkpoint.tensor(f"{name}.weight", sum(widths), x.width)
-        bias = self._checkpoint.optional(f"{name}.bias", sum(widths))
+        weight = self.checkpoint.tensor(f"{name}.weight", sum(widths), x.width)
+        bias = self.checkpoint.optional(f"{name}.bias", sum(widths))
         parts = np.split(np.arange(sum(widths)), np.cumsum(widths[:-1]))
         return [
             self.ops.linear(x, weight.select(rows), bias.select(rows) if bias else None) for rows in parts
@@ -77,7 +77,7 @@ class LayerBuilder:
 
     def window(self, layer: int, is_sliding: bool) -> int | None:
         """Gives a layer's sliding window. `is_sliding` is the family's rule, and `layer_types` wins."""
-        config = self._checkpoint.config.for_layer(layer)
+        config = self.checkpoint.config.for_layer(layer)
         types = config.items("layer_types", str, [])
         if others := set(types) - {"attention", "full_attention", "sliding_attention"}:
             raise ModelError(config.source, f"unsupported layer type {min(others)}")
@@ -101,13 +101,13 @@ class LayerBuilder:
         have them, and each covers all the heads at once.
         """
         name = f"blk.{layer}.attn"
-        heads, kv_heads, head_size = _attention_sizes(self._checkpoint.config.for_layer(layer))
+        heads, kv_heads, head_size = _attention_sizes(self.checkpoint.config.for_layer(layer))
         widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
-        if f"{name}_qkv.weight" in self._checkpoint:
+        if f"{name}_qkv.weight" in self.checkpoint:
             q, k, v = self.fused_linears(x, f"{name}_qkv", widths)
         else:
             q, k, v = (self.linear(x, f"{name}_{part}", n) for part, n in zip("qkv", widths, strict=True))
-        if norm_across_heads or f"{name}_q_norm.weight" in self._checkpoint:
+        if norm_across_heads or f"{name}_q_norm.weight" in self.checkpoint:
             norm_width = None if norm_across_heads else head_size
             q = self.norm(q, f"{name}_q_norm", norm_width)
             k = self.norm(k, f"{name}_k_norm", norm_width)
@@ -120,16 +120,16 @@ class LayerBuilder:
     def feed_forward(self, x: Buffer, layer: int, *, gated: bool) -> Buffer:
         """Applies a layer's MLP, or its mixture of experts if it has a router."""
         name = f"blk.{layer}.ffn"
-        config = self._checkpoint.config.for_layer(layer)
+        config = self.checkpoint.config.for_layer(layer)
         intermediate_size = config.size("intermediate_size", 4 * self.width)
-        if f"{name}_gate_inp.weight" in self._checkpoint:
-            return self._experts(x, name, config, config.size("moe_intermediate_size", intermediate_size))
-        if gated and f"{name}_gate.weight" not in self._checkpoint:
+        if f"{name}_gate_inp.weight" in self.checkpoint:
+            return mixture_of_experts(self.ops, self.checkpoint, x, layer, self.nonlinearity)
+        if gated and f"{name}_gate.weight" not in self.checkpoint:
             inputs = self.fused_linears(x, f"{name}_up", [intermediate_size, intermediate_size])
         else:
             parts = ["gate", "up"] if gated else ["up"]
             inputs = [self.linear(x, f"{name}_{part}", intermediate_size) for part in parts]
-        return self.linear(self.ops.activation(self._nonlinearity, *inputs), f"{name}_down", self.width)
+        return self.linear(self.ops.activation(self.nonlinearity, *inputs), f"{name}_down", self.width)
 
     def logits(
         self, x: Buffer, *, sensitive: bool = False, factor: float = 1, cap: float | None = None
@@ -138,32 +138,14 @@ class LayerBuilder:
 
         With no head, a tied model uses its embedding, and any other only embeds.
         """
-        head = self._checkpoint.optional("output.weight", *self._embedding.shape) or self._embedding
+        head = self.checkpoint.optional("output.weight", *self._embedding.shape) or self._embedding
         hidden = self.norm(self.ops.select_rows(x), "output_norm")
-        if head is self._embedding and not self._checkpoint.config.flag("tie_word_embeddings", True):
+        if head is self._embedding and not self.checkpoint.config.flag("tie_word_embeddings", True):
             return self.ops.finish(self.context_length)
         logits = self.ops.scale(self.ops.linear(hidden, head, sensitive=sensitive), factor / (cap or 1))
         if cap:
             self.ops.scale(self.ops.activation("tanh", logits), cap)
         return self.ops.finish(self.context_length, hidden)
-
-    def _experts(self, x: Buffer, name: str, config: Config, intermediate_size: int) -> Buffer:
-        checkpoint = self._checkpoint
-        count = config.size("num_experts")
-        top_k = config.size("num_experts_per_tok")
-        if not top_k <= count <= _MAX_EXPERTS:
-            raise ModelError(config.source, f"unsupported: {top_k} of {count} experts for each token")
-        shape = (intermediate_size, self.width)
-        weights = [
-            tuple(checkpoint.tensor(f"{name}_{part}.{expert}.weight", *sizes) for expert in range(count))
-            for part, sizes in (("gate", shape), ("up", shape), ("down", shape[::-1]))
-        ]
-        if any(tensor.type != each[0].type for each in weights for tensor in each):
-            raise ModelError(checkpoint.source, f"unsupported: the experts of {name} differ in weight type")
-        router = checkpoint.tensor(f"{name}_gate_inp.weight", count, self.width)
-        scores = self.ops.linear(x, router, sensitive=True)  # a small error can choose another expert
-        normalized = config.flag("norm_topk_prob", True)
-        return self.ops.experts(x, scores, weights, self._nonlinearity, top_k, normalized=normalized)
 
 
 class _AttentionSizes(NamedTuple):

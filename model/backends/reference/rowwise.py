@@ -1,0 +1,77 @@
+"""What the ops that work on one row at a time compute."""
+
+import math
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.backends.reference.step import Forward, Step
+from octavo.model.plan import ops
+from octavo.model.plan.ops import Nonlinearity, Op
+from octavo.model.weights.types import Floats
+
+
+def embed(op: ops.Embed, step: Step) -> Floats:
+    indices: NDArray[np.int32] = getattr(step.batch, op.index)
+    return step[op.table][indices]
+
+
+def norm(op: ops.Norm, step: Step) -> Floats:
+    x = step[op.x].reshape(-1, op.weight.columns)
+    if op.centered:
+        x = x - x.mean(axis=-1, keepdims=True)
+    rms: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.eps)
+    out: Floats = x / rms * step[op.weight]
+    if op.bias is not None:
+        out = out + step[op.bias]
+    return out.reshape(-1, op.x.width)
+
+
+def linear(op: ops.Linear, step: Step) -> Floats:
+    out = step[op.x] @ step[op.weight].T
+    return out if op.bias is None else out + step[op.bias]
+
+
+def activation(op: ops.Activation, step: Step) -> Floats:
+    activated = activate(op.function, step[op.x])
+    return activated if op.up is None else activated * step[op.up]
+
+
+def activate(function: Nonlinearity, x: Floats) -> Floats:
+    # All but tanh and ReLU are x times a gate between 0 and 1.
+    match function:
+        case "tanh":
+            return np.tanh(x)
+        case "relu":
+            return np.maximum(x, 0)
+        case "gelu":
+            gate = (1 + np.frompyfunc(math.erf, 1, 1)(x / math.sqrt(2)).astype(np.float32)) / 2
+        case "silu":
+            gate = 1 / (1 + np.exp(-x))
+        case "gelu_tanh":
+            gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return cast(Floats, x * gate)
+
+
+def scale(op: ops.Scale, step: Step) -> Floats:
+    return step[op.x] * op.factor
+
+
+def add(op: ops.Add, step: Step) -> Floats:
+    return step[op.x] + step[op.y]
+
+
+def select_rows(op: ops.SelectRows, step: Step) -> Floats:
+    return step[op.x][step.batch.output_rows]
+
+
+FORWARD: dict[type[Op], Forward] = {
+    ops.Embed: embed,
+    ops.Norm: norm,
+    ops.Linear: linear,
+    ops.Activation: activation,
+    ops.Scale: scale,
+    ops.Add: add,
+    ops.SelectRows: select_rows,
+}

@@ -1,0 +1,87 @@
+"""Attention, and the rotary position embedding that comes before it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.model.plan.caches import KvCache
+from octavo.model.plan.kv_types import KvType
+from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """The angles of a rotary position embedding (RoPE).
+
+    Pair i of a head, its elements i and i + len(frequencies), is rotated by position * frequencies[i].
+    """
+
+    frequencies: NDArray[np.float64]
+    magnitude: float = 1.0  # the pair is also scaled by this
+
+    def table(self, positions: NDArray[np.integer]) -> NDArray[np.float32]:
+        """Returns the cosines and then the sines: [positions, 2, pairs]."""
+        angles = positions[:, None] * self.frequencies
+        cos = self.magnitude * np.cos(angles)
+        sin = self.magnitude * np.sin(angles)
+        return np.stack([cos, sin], axis=1, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Rotary(Op):
+    """Applies RoPE to each head of `x`."""
+
+    x: Buffer
+    head_size: int
+    rope: Rope
+
+    input_fields = ("x",)
+    weight_fields = {}
+    caches = ()
+    rows_independent = False  # the batch has a position for every token
+    cost = Cost()
+
+    def check_sizes(self) -> None:
+        assert self.x.rows is Rows.TOKENS and self.x.width % self.head_size == 0
+        assert 2 * len(self.rope.frequencies) <= self.head_size
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Stores k and v in this op's own KV pages, then attends over each row's sequence."""
+
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    head_size: int
+    scale: float
+    window: int | None = None  # a sliding window: a query sees this many keys at most, its own among them
+    cap: float | None = None  # soft-capping: a score becomes cap * tanh(score / cap)
+    causal: bool = True  # if not, a query also sees the later keys of its chunk
+    kv_type: KvType = "f16"
+
+    input_fields = ("q", "k", "v")
+    weight_fields = {}
+    rows_independent = False
+
+    @property
+    def caches(self) -> tuple[KvCache]:
+        return (KvCache(self.kv_heads, self.head_size, self.kv_type, self.window),)
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(per_key=2 * self.q.width)  # each head scores the key, and then adds the value
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.head_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.width // self.head_size
+
+    def check_sizes(self) -> None:
+        assert self.q.rows is self.k.rows is self.v.rows is Rows.TOKENS
+        assert self.k.width == self.v.width and self.k.width % self.head_size == 0
+        assert self.q.width % self.k.width == 0
