@@ -2,18 +2,18 @@
 
 from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from octavo.model.errors import ModelError
 from octavo.model.families.family import Family
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
-# A family's file is any here that has a list named FAMILIES.
+# A family's file is any below this folder that has a list named FAMILIES.
 FAMILIES: dict[str, Family] = {
     family.model_type: family
-    for module in iter_modules(__path__)
-    for family in getattr(import_module(f"{__name__}.{module.name}"), "FAMILIES", ())
+    for module in walk_packages(__path__, f"{__name__}.")
+    for family in getattr(import_module(module.name), "FAMILIES", ())
 }
 
 
@@ -29,7 +29,7 @@ def family_of(config: Config) -> Family:
 def family_in_gguf(architecture: object) -> Family | None:
     """Finds the family that a GGUF's `general.architecture` names.
 
-    Where families share an architecture, it is the first, by the names of their files.
+    Where families share an architecture, it is the first, by the paths of their files.
     """
     return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
 

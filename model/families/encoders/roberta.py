@@ -6,7 +6,7 @@ Like llama.cpp's converter, the reader cuts off the positions before that, and w
 import numpy as np
 
 from octavo.model.errors import ModelError
-from octavo.model.families import bert
+from octavo.model.families.encoders import bert
 from octavo.model.families.family import Family, HuggingFaceSpec
 from octavo.model.weights.checkpoint import Config
 from octavo.model.weights.tensor import Tensor

@@ -1,6 +1,6 @@
 """Qwen2, which is Llama with biases on Q, K and V. Qwen3 and Qwen3-MoE have a norm on each head instead."""
 
-from octavo.model.families import llama
+from octavo.model.families.decoders import llama
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint

@@ -1,6 +1,6 @@
 """DistilBERT: BERT with no token types, and with a ReLU in its classifier."""
 
-from octavo.model.families import bert
+from octavo.model.families.encoders import bert
 from octavo.model.families.family import Family, HuggingFaceSpec
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint

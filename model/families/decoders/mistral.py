@@ -1,6 +1,6 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which adds experts. GGUF calls both Llama."""
 
-from octavo.model.families import llama
+from octavo.model.families.decoders import llama
 from octavo.model.families.family import Family, HuggingFaceSpec
 
 FAMILIES = [

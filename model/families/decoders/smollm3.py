@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from octavo.model.families import llama
+from octavo.model.families.decoders import llama
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.plan import Plan
 from octavo.model.plan.ops import Rotary

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from octavo.model.families import llama
+from octavo.model.families.decoders import llama
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.tokenizer.vocabulary import PieceTable, PieceType
 

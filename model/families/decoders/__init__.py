@@ -1,0 +1,1 @@
+"""The decoders whose every layer is attention and an MLP or experts."""

@@ -1,0 +1,1 @@
+"""The decoders that have recurrent layers beside attention, and so keep a state for each sequence."""
