@@ -138,7 +138,7 @@ def _regions_before(linear: ops.Linear, inner: list[Op]) -> Iterator[_Region]:
     for attention in (op for op in inner if isinstance(op, ops.Attention)):
         kv_heads = attention.kv_heads
         units = kv_heads if weight_type.is_float else math.gcd(kv_heads, blocks)
-        if any(isinstance(op, ops.Norm) and op.weight.columns > attention.head_size for op in inner):
+        if any(isinstance(op, ops.Norm) and op.size > attention.head_size for op in inner):
             yield _Region(buffers, 1, "this model's heads, which are normalized together,")
         elif units < kv_heads:
             yield _Region(buffers, units, f"this model's KV heads, in whole blocks of {weight_type.name},")

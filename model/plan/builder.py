@@ -21,6 +21,7 @@ from octavo.model.plan.ops import (
     Scale,
     SelectRows,
 )
+from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.tensor import Tensor
 
 
@@ -33,8 +34,20 @@ class PlanBuilder:
     def embed(self, table: Tensor, index: Index = "tokens") -> Buffer:
         return self.append(Embed(self.buffer(table.name, Rows.TOKENS, table.columns), table, index))
 
-    def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, *, centered: bool) -> Buffer:
-        return self.append(Norm(self.like(x, weight.name), x, weight, bias, eps, centered))
+    def norm(
+        self,
+        x: Buffer,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        *,
+        centered: bool = False,
+        size: int | None = None,
+    ) -> Buffer:
+        """Normalizes each run of `size` columns. By default a run is as wide as the weight, or the row."""
+        size = size or (weight.columns if weight else x.width)
+        out = self.like(x, weight.name if weight else "norm")
+        return self.append(Norm(out, x, weight, bias, eps, centered, size))
 
     def linear(
         self, x: Buffer, weight: Tensor, bias: Tensor | None = None, *, sensitive: bool = False
@@ -51,7 +64,11 @@ class PlanBuilder:
         return self.append(Attention(self.like(q, "attention"), q, k, v, head_size, scale, **options))
 
     def activation(self, function: Nonlinearity, x: Buffer, up: Buffer | None = None) -> Buffer:
-        return self.append(Activation(self.like(x, function), x, up, function))
+        return self.append(Activation(self.like(up or x, function), x, up, function))
+
+    def multiply(self, x: Buffer, y: Buffer) -> Buffer:
+        """Multiplies two buffers. `x` may have only one column for each head of `y`, or one in all."""
+        return self.activation("identity", x, y)
 
     def experts(
         self,
@@ -70,8 +87,14 @@ class PlanBuilder:
     def scale(self, x: Buffer, factor: float) -> Buffer:
         return x if factor == 1 else self.append(Scale(self.like(x, "scale"), x, factor))
 
+    def scale_by_position(self, x: Buffer, beta: float, period: int) -> Buffer:
+        return self.append(ScaleByPosition(self.like(x, "scale_by_position"), x, beta, period))
+
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         return self.append(Add(self.like(x, "add"), x, y))
+
+    def slice_columns(self, x: Buffer, start: int, width: int) -> Buffer:
+        return self.append(SliceColumns(self.buffer("slice_columns", x.rows, width), x, start))
 
     def select_rows(self, x: Buffer) -> Buffer:
         return self.append(SelectRows(self.buffer("select_rows", Rows.OUTPUTS, x.width), x))

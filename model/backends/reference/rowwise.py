@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from octavo.model.backends.reference.step import Forward, Step
 from octavo.model.plan import ops
 from octavo.model.plan.ops import Nonlinearity, Op
+from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.types import Floats
 
 
@@ -18,11 +19,13 @@ def embed(op: ops.Embed, step: Step) -> Floats:
 
 
 def norm(op: ops.Norm, step: Step) -> Floats:
-    x = step[op.x].reshape(-1, op.weight.columns)
+    x = step[op.x].reshape(-1, op.size)
     if op.centered:
         x = x - x.mean(axis=-1, keepdims=True)
     rms: Floats = np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.eps)
-    out: Floats = x / rms * step[op.weight]
+    out: Floats = x / rms
+    if op.weight is not None:
+        out = out.reshape(-1, op.weight.columns) * step[op.weight]
     if op.bias is not None:
         out = out + step[op.bias]
     return out.reshape(-1, op.x.width)
@@ -35,20 +38,28 @@ def linear(op: ops.Linear, step: Step) -> Floats:
 
 def activation(op: ops.Activation, step: Step) -> Floats:
     activated = activate(op.function, step[op.x])
-    return activated if op.up is None else activated * step[op.up]
+    if op.up is None:
+        return activated
+    return np.repeat(activated, op.up.width // op.x.width, axis=1) * step[op.up]
 
 
 def activate(function: Nonlinearity, x: Floats) -> Floats:
-    # All but tanh and ReLU are x times a gate between 0 and 1.
     match function:
+        case "identity":
+            return x
+        case "sigmoid":
+            return cast(Floats, 1 / (1 + np.exp(-x)))
         case "tanh":
             return np.tanh(x)
         case "relu":
             return np.maximum(x, 0)
+        case "relu2":
+            return np.square(np.maximum(x, 0))
+        # The rest are x times a gate between 0 and 1.
         case "gelu":
             gate = (1 + np.frompyfunc(math.erf, 1, 1)(x / math.sqrt(2)).astype(np.float32)) / 2
         case "silu":
-            gate = 1 / (1 + np.exp(-x))
+            gate = activate("sigmoid", x)
         case "gelu_tanh":
             gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
     return cast(Floats, x * gate)
@@ -58,8 +69,17 @@ def scale(op: ops.Scale, step: Step) -> Floats:
     return step[op.x] * op.factor
 
 
+def scale_by_position(op: ScaleByPosition, step: Step) -> Floats:
+    factors = op.factors(step.capacity.context)
+    return step[op.x] * factors[step.batch.positions // op.period, None]
+
+
 def add(op: ops.Add, step: Step) -> Floats:
     return step[op.x] + step[op.y]
+
+
+def slice_columns(op: SliceColumns, step: Step) -> Floats:
+    return step[op.x][:, op.start : op.start + op.out.width]
 
 
 def select_rows(op: ops.SelectRows, step: Step) -> Floats:
@@ -72,6 +92,8 @@ FORWARD: dict[type[Op], Forward] = {
     ops.Linear: linear,
     ops.Activation: activation,
     ops.Scale: scale,
+    ScaleByPosition: scale_by_position,
     ops.Add: add,
+    SliceColumns: slice_columns,
     ops.SelectRows: select_rows,
 }

@@ -14,6 +14,7 @@ from octavo.model.backends.webgpu.weights import RowLayout, Weights, allocate_pi
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
+from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.tensor import Tensor
 
 _THREADS = 64  # in a workgroup
@@ -113,12 +114,17 @@ class Lowering:
             case ops.Attention():
                 self._attention(op)
             case ops.Activation():
-                up = {"up": memory[op.up]} if op.up else {}
-                self._elementwise("activation", op.out, op.x, up, function=op.function, gated=bool(up))
+                self._activation(op)
             case ops.Experts():
                 self._experts(op)
             case ops.Scale():
                 self._elementwise("scale", op.out, op.x, {}, factor=float(op.factor))
+            case ScaleByPosition():
+                factors = self._gpu.upload(op.factors(self._capacity.context), "the queries' scales")
+                others = {"factors": factors, "batch": inputs.rows}
+                self._elementwise("scale_by_position", op.out, op.x, others, period=op.period)
+            case SliceColumns():
+                self._elementwise("slice_columns", op.out, op.x, {}, start=op.start, x_width=op.x.width)
             case ops.Add():
                 self._elementwise("add", op.out, op.x, {"y": memory[op.y]})
             case ops.SelectRows():
@@ -135,8 +141,8 @@ class Lowering:
             self._launch("embed", buffers, groups, layout=layout, index=op.index)
 
     def _norm(self, op: ops.Norm) -> None:
-        weight = op.weight.values()
-        runs = op.x.width // op.weight.columns
+        weight = op.weight.values() if op.weight else np.ones(op.size, np.float32)
+        runs = op.x.width // op.size
         affine = np.stack([weight, op.bias.values() if op.bias else np.zeros_like(weight)], axis=-1)
         self._launch(
             "norm",
@@ -148,9 +154,16 @@ class Lowering:
             self._groups_for(op.x.rows, runs * _THREADS),
             rows=op.x.rows.name.lower(),
             width=op.x.width,
-            size=op.weight.columns,
+            size=op.size,
+            weight_width=len(weight),
             eps=float(op.eps),
             centered=op.centered,
+        )
+
+    def _activation(self, op: ops.Activation) -> None:
+        up = {"up": self.memory[op.up]} if op.up else {}
+        self._elementwise(
+            "activation", op.out, op.x, up, function=op.function, gated=bool(up), x_width=op.x.width
         )
 
     def _elementwise(
@@ -232,9 +245,7 @@ class Lowering:
             self._launch("sort", routes, one_group, routing=routing, tile=tile)
             self._matmul(gate, op.x, op.gates, tile, routes, routing)
             self._matmul(up, op.x, op.ups, tile, routes, routing)
-        self._elementwise(
-            "activation", activated, gate, {"up": self.memory[up]}, function=op.function, gated=True
-        )
+        self._activation(ops.Activation(activated, gate, up, op.function))
         for tile in _TILES:
             self._matmul(down, activated, op.downs, tile, routes, routing)
         self._elementwise("combine", op.out, down, routes, routing=routing)

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse
 from octavo.model.weights.tensor import Tensor
+from octavo.model.weights.types import Floats
 
 Index: TypeAlias = Literal["tokens", "positions", "segments"]  # an array of the batch
 
@@ -29,13 +32,14 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """RMSNorm or LayerNorm, over each run of `x` that is as wide as the weight: the row, or one head."""
+    """RMSNorm or LayerNorm, over each run of `size` columns: the row, one head or one group."""
 
     x: Buffer
-    weight: Tensor
+    weight: Tensor | None  # `size` wide if the runs share it, and else as wide as `x`
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm if so, else RMSNorm
+    size: int
 
     input_fields = ("x",)
     weight_fields = {"weight": WeightUse.UNQUANTIZED, "bias": WeightUse.UNQUANTIZED}
@@ -44,8 +48,9 @@ class Norm(Op):
     cost = Cost()
 
     def check_sizes(self) -> None:
-        assert self.weight.rows == 1 and self.x.width % self.weight.columns == 0
-        assert self.bias is None or self.bias.shape == self.weight.shape
+        assert self.x.width % self.size == 0
+        assert self.weight is None or self.weight.shape in ((self.size,), (self.x.width,))
+        assert self.bias is None or (self.weight and self.bias.shape == self.weight.shape)
 
 
 @dataclass(frozen=True)
@@ -75,12 +80,15 @@ class Linear(Op):
         assert self.bias is None or self.bias.shape == (self.weight.rows,)
 
 
-Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu"]
+Nonlinearity: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "relu", "relu2", "sigmoid", "identity"]
 
 
 @dataclass(frozen=True)
 class Activation(Op):
-    """Computes function(x), times `up` if the activation is gated."""
+    """Computes function(x), times `up` if the activation is gated.
+
+    If `x` is narrower than `up`, each of its elements gates a run of columns: one head, or the whole row.
+    """
 
     x: Buffer
     up: Buffer | None
@@ -93,7 +101,8 @@ class Activation(Op):
     cost = Cost()
 
     def check_sizes(self) -> None:
-        assert self.up is None or (self.up.rows, self.up.width) == (self.x.rows, self.x.width)
+        assert self.out.width == (self.up or self.x).width
+        assert self.up is None or (self.up.rows is self.x.rows and self.up.width % self.x.width == 0)
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,29 @@ class Scale(Op):
 
 
 @dataclass(frozen=True)
+class ScaleByPosition(Op):
+    """Multiplies each row by 1 + beta * ln(1 + position // period), which sharpens far queries."""
+
+    x: Buffer
+    beta: float
+    period: int
+
+    input_fields = ("x",)
+    weight_fields = {}
+    caches = ()
+    rows_independent = False  # the batch has a position for every token
+    cost = Cost()
+
+    def factors(self, context: int) -> Floats:
+        """Returns the factor of each period that starts within a context."""
+        periods = np.arange(0, context, self.period) // self.period
+        return (1 + self.beta * np.log1p(periods)).astype(np.float32)
+
+    def check_sizes(self) -> None:
+        assert self.x.rows is Rows.TOKENS and self.period > 0
+
+
+@dataclass(frozen=True)
 class Add(Op):
     x: Buffer
     y: Buffer
@@ -121,6 +153,23 @@ class Add(Op):
 
     def check_sizes(self) -> None:
         assert (self.x.rows, self.x.width) == (self.y.rows, self.y.width)
+
+
+@dataclass(frozen=True)
+class SliceColumns(Op):
+    """Keeps as many columns as `out` has, from `start` on."""
+
+    x: Buffer
+    start: int
+
+    input_fields = ("x",)
+    weight_fields = {}
+    caches = ()
+    rows_independent = True
+    cost = Cost()
+
+    def check_sizes(self) -> None:
+        assert 0 <= self.start < self.start + self.out.width <= self.x.width
 
 
 @dataclass(frozen=True)

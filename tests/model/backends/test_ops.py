@@ -109,6 +109,48 @@ def test_activation(target, function, gated, scale):
     compare(b, target, 1e-6)
 
 
+def test_products_by_element_head_and_row(target):
+    b = PlanBuilder()
+    x = b.multiply(rows(b, "x", 63), b.activation("relu2", rows(b, "squared", 63)))
+    for width in (63, 3, 1):
+        x = b.activation("sigmoid", rows(b, f"gate {width}", width, 3), x)
+    b.select_rows(b.multiply(rows(b, "factors", 9), x))
+    compare(b, target, 1e-6)
+
+
+def test_a_sigmoid_is_flat_far_out_and_keeps_a_nan(target):
+    b = PlanBuilder()
+    values = normal("x", VOCABULARY, 21) * 30
+    values[5, 20] = np.nan
+    b.select_rows(b.activation("sigmoid", b.embed(tensor(values))))
+    assert np.isnan(compare(b, target, 1e-6)).any()
+
+
+def test_norms_with_a_weight_for_each_group_or_none(target):
+    b = PlanBuilder()
+    weight, bias = (tensor(normal(name, 63)) for name in ("weight", "bias"))
+    grouped = b.norm(rows(b, "x", 63), weight, bias, 0.01, size=21)
+    b.select_rows(b.add(b.norm(grouped, None, None, 0.01), b.norm(grouped, None, None, 0.01, size=7)))
+    compare(b, target)
+
+
+def test_slices_of_a_buffer_and_of_a_fused_matmul(target):
+    b = PlanBuilder()
+    x = rows(b, "x", 70)
+    first, second = (b.linear(x, tensor(normal(name, 45, 70))) for name in ("first", "second"))
+    inner = b.slice_columns(b.slice_columns(second, 3, 40), 19, 21)
+    projected = b.linear(b.slice_columns(x, 5, 33), tensor(normal("third", 21, 33)))
+    b.select_rows(b.add(b.add(inner, b.slice_columns(first, 24, 21)), projected))
+    compare(b, target)
+
+
+def test_scale_by_position(target):
+    b = PlanBuilder()
+    b.select_rows(b.scale_by_position(b.embed(tensor(np.ones((VOCABULARY, 21)))), 0.5, 23))
+    expected = 1 + 0.5 * np.log(1 + np.arange(139) // 23)
+    assert np.allclose(compare(b, target, 1e-7)[:139], expected[:, None])
+
+
 @pytest.mark.parametrize(("size", "pairs"), [(32, 16), (80, 40), (96, 13)])
 def test_rotary(target, size, pairs):
     b = PlanBuilder()

@@ -4,6 +4,7 @@ Neighbours in the plan run back to back, while the row is in the cache.
 """
 
 import math
+from collections.abc import Iterator
 
 from octavo.model.backends.cpu.kernels.kernel import F32Array, I32Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
@@ -44,36 +45,58 @@ def scale(k: Kernel, out: F32Array, x: F32Array, *, width: int, factor: float) -
     Job: one row.
     Loops: vectors.
     """
-    out_row = out.row(k.job)
-    x_row = x.row(k.job)
-    for at, count in k.vectors(width):
-        k.store(out_row + at, k.load(x_row + at, count) * factor, count)
+    _scale_run(k, out.row(k.job), x.row(k.job), width, k.floats(factor))
+
+
+def scale_by_position(
+    k: Kernel, out: F32Array, x: F32Array, factors: F32Array, positions: I32Array, *, width: int, period: int
+) -> None:
+    """Computes out = x * factors[position // period].
+
+    Shapes: out and x [rows, width]; factors [the periods in the context]; positions [rows].
+    Job: one row.
+    Loops: vectors.
+    """
+    factor = (factors + positions[k.job] // period).broadcast(k.lanes)
+    _scale_run(k, out.row(k.job), x.row(k.job), width, factor)
+
+
+def _scale_run(k: Kernel, out: Pointer, x: Pointer, size: int, factor: Value) -> None:
+    for at, count in k.vectors(size):
+        k.store(out + at, k.load(x + at, count) * factor, count)
 
 
 def norm(
     k: Kernel,
     out: F32Array,
     x: F32Array,
-    affine: F32Array,
+    affine: F32Array | None,
     *,
     width: int,
     size: int,
+    weight_width: int,
     eps: float,
     centered: bool,
 ) -> None:
-    """Applies RMSNorm, or LayerNorm if `centered`, to each `size` columns: the whole row, or one head.
+    """Applies RMSNorm, or LayerNorm if `centered`, to each `size` columns: the row, a head or a group.
 
-    Shapes: out and x [rows, width]; affine [2 * size], the weight and then the bias.
+    Shapes: out and x [rows, width]; affine [2 * weight_width], the weight and then the bias.
     Job: one row.
     Loops: heads, then a pass over the vectors for each of the mean, the variance and the output.
     """
     with k.loop(0, width, size) as start:
-        _normalize(k, out.row(k.job) + start, x.row(k.job) + start, affine, size, eps, centered)
+        out_run = out.row(k.job) + start
+        for at, count, value in _normalized(k, x.row(k.job) + start, size, eps, centered):
+            if affine:
+                weight = affine + at if weight_width == size else affine + start + at
+                value = k.multiply_add(value, k.load(weight, count), k.load(weight + weight_width, count))
+            k.store(out_run + at, value, count)
 
 
-def _normalize(
-    k: Kernel, out: Pointer, x: Pointer, affine: Pointer, size: int, eps: float, centered: bool
-) -> None:
+def _normalized(
+    k: Kernel, x: Pointer, size: int, eps: float, centered: bool
+) -> Iterator[tuple[Value, int, Value]]:
+    """Covers one normalized run with (start, count, values)."""
     if centered:
         total = Variable(k.floats(0))
         for at, count in k.vectors(size):
@@ -90,9 +113,7 @@ def _normalize(
         squares.set(k.multiply_add(value, value, squares.get()))
     factor = k.floats(1) / k.sqrt(squares.get().sum() / size + eps)
     for at, count in k.vectors(size):
-        weight = k.load(affine + at, count)
-        bias = k.load(affine + size + at, count)
-        k.store(out + at, k.multiply_add(deviation(at, count) * factor, weight, bias), count)
+        yield at, count, deviation(at, count) * factor
 
 
 def activation(
@@ -112,14 +133,34 @@ def activation(
         k.store(out_row + at, value * k.load(up_row + at, count) if up_row else value, count)
 
 
+def gate_heads(
+    k: Kernel, out: F32Array, x: F32Array, up: F32Array, *, heads: int, size: int, function: Nonlinearity
+) -> None:
+    """Multiplies each head of `up` by function(x) of that head. With one head, that gates the whole row.
+
+    Shapes: out and up [rows, heads * size]; x [rows, heads].
+    Job: one row.
+    Loops: heads, then vectors.
+    """
+    with k.loop(0, heads) as head:
+        gate = activate(k, function, (x.row(k.job) + head).broadcast(k.lanes))
+        _scale_run(k, out.row(k.job) + head * size, up.row(k.job) + head * size, size, gate)
+
+
 def activate(k: Kernel, function: Nonlinearity, x: Value) -> Value:
     match function:
+        case "identity":
+            return x
+        case "sigmoid":
+            return k.floats(1) / (k.exp(x * -1.0) + 1.0)
         case "silu":
             return x / (k.exp(x * -1.0) + 1.0)
         case "tanh":
             return k.tanh(x)
         case "relu":
             return x.max(0.0)
+        case "relu2":
+            return x.max(0.0) * x.max(0.0)
         case "gelu":  # erfc by formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7
             t = k.floats(1) / k.multiply_add(x.max(x * -1.0), 0.3275911 / math.sqrt(2), 1.0)
             series = k.floats(1.061405429)

@@ -6,10 +6,16 @@
 {% endif %}
 
 fn activated(v: vec4f) -> vec4f {
-{% if function == "tanh" %}
+{% if function == "identity" %}
+    return v;
+{% elif function == "sigmoid" %}
+    return select(1.0 / (1.0 + exp(min(-v, vec4f(80.0)))), v, is_nan(v));
+{% elif function == "tanh" %}
     return safe_tanh(v);
 {% elif function == "relu" %}
     return select(v, vec4f(), v < vec4f());  // `max` may turn a NaN into 0, and so hide it
+{% elif function == "relu2" %}
+    return select(v * v, vec4f(), v < vec4f());
 {% elif function == "silu" %}
     return v / (1.0 + exp(min(-v, vec4f(80.0))));
 {% elif function == "gelu_tanh" %}
@@ -23,5 +29,12 @@ fn activated(v: vec4f) -> vec4f {
 {% endif %}
 }
 
-fn value(row: u32, at: u32) -> vec4f { return activated(x[at]){{ " * up[at]" if gated else "" }}; }
+fn value(row: u32, at: u32) -> vec4f {
+{% if x_width == width %}
+    let v = x[at];
+{% else %}
+    let v = gather(row, {{ padded(x_width) }}u, columns_of(at) / {{ width // x_width }}u);  // one for each head
+{% endif %}
+    return activated(v){{ " * up[at]" if gated else "" }};
+}
 {% endblock %}

@@ -1,4 +1,4 @@
-// RMSNorm or LayerNorm. A workgroup normalizes one run of SIZE elements: a whole row, or one head.
+// RMSNorm or LayerNorm. A workgroup normalizes one run of SIZE elements: a row, a head or a group.
 
 {{ write("out", "array<f32>") }}
 {{ read("x", "array<f32>") }}
@@ -20,7 +20,8 @@ fn run(group: u32, thread: u32) {
     var squares = 0.0;
     for (var i = thread; i < SIZE; i += THREADS) { squares += (x[start + i] - mean) * (x[start + i] - mean); }
     let rms = sqrt(lanes_sum(vec4f(squares), thread).x / f32(SIZE) + {{ eps }}f);
+    let first = group % RUNS * SIZE % {{ weight_width }}u;  // 0 if the runs share their weights
     for (var i = thread; i < SIZE; i += THREADS) {
-        out[start + i] = (x[start + i] - mean) / rms * affine[i].x + affine[i].y;
+        out[start + i] = (x[start + i] - mean) / rms * affine[first + i].x + affine[first + i].y;
     }
 }
