@@ -11,6 +11,7 @@ from octavo.model.plan.ops.attention import Attention, Rope, Rotary
 from octavo.model.plan.ops.collectives import AllReduce, Collective, Gather, Receive, Send
 from octavo.model.plan.ops.experts import Experts
 from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse, unsupported_op
+from octavo.model.plan.ops.recurrent import CausalConv, GatedDeltaRule
 from octavo.model.plan.ops.rowwise import (
     Activation,
     Add,
@@ -29,10 +30,12 @@ __all__ = [
     "AllReduce",
     "Attention",
     "Buffer",
+    "CausalConv",
     "Collective",
     "Cost",
     "Embed",
     "Experts",
+    "GatedDeltaRule",
     "Gather",
     "Index",
     "Linear",

@@ -95,6 +95,19 @@ class Kernel(Function):
     def tanh(self, x: Value) -> Value:
         return self.floats(1) - self.floats(2) / (self.exp(x * 2.0) + 1.0)
 
+    def sigmoid(self, x: Value) -> Value:
+        return self.floats(1) / (self.exp(x * -1.0) + 1.0)
+
+    def softplus(self, x: Value) -> Value:
+        """Computes log(1 + exp(x)) as max(x, 0) + log(1 + exp(-|x|)), so that small results are accurate."""
+        small = self.bounded_exp(x.min(x * -1.0))
+        # log(1 + small) is 2 atanh(ratio), whose series is short since the ratio is at most a third.
+        ratio = small / (small + 2.0)
+        series = self.floats(2 / 15)
+        for n in range(13, 0, -2):
+            series = self.multiply_add(series, ratio * ratio, 2 / n)
+        return self.multiply_add(series, ratio, x.max(0.0))
+
     def exp(self, x: Value) -> Value:
         """Computes exp(min(x, 60)). Sigmoid and tanh are flat long before that."""
         return self.bounded_exp(x.min(60.0))
