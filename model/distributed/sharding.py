@@ -7,6 +7,7 @@ from octavo.model.errors import ModelError
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.ops import unsupported_op
+from octavo.model.plan.options import refuse_other_options
 from octavo.model.plan.passes.select_rows import select_rows_early
 
 
@@ -41,6 +42,9 @@ class Shard:
 
 def check_layout(plan: Plan, layout: Layout) -> None:
     """Raises ModelError if the plan has an op that cannot be split in this way, or has too few parts."""
+    if layout.tensor > 1:
+        for op in filter(tensor_parallel.supports, plan.ops):
+            refuse_other_options(f"--tensor-parallel-size {layout.tensor}", op, tensor_parallel.OPTIONS)
     splits = [
         ("--tensor-parallel-size", layout.tensor, tensor_parallel.supports, tensor_parallel.max_ranks),
         ("--pipeline-parallel-size", layout.pipeline, pipeline.supports, pipeline.max_ranks),

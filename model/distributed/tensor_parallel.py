@@ -41,6 +41,8 @@ _RULES: dict[type[Op], _Rule] = {
     ops.SelectRows: _Rule.COLUMNS,
     ops.Add: _Rule.REPLICATED,
 }
+# So is one that uses any other option of an op, which may be a weight that would have to be cut.
+OPTIONS: dict[type[Op], set[str]] = {ops.Attention: {"window", "cap", "causal", "kv_type"}}
 
 
 class _Region(NamedTuple):

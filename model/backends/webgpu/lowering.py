@@ -15,6 +15,7 @@ from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
 from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
+from octavo.model.plan.options import refuse_other_options
 from octavo.model.weights.tensor import Tensor
 
 _THREADS = 64  # in a workgroup
@@ -23,6 +24,8 @@ _MAX_SPLIT_ROWS = (
     16  # a step of so few rows splits each query's keys among workgroups, as flash decoding does
 )
 _MAX_SPLITS = 16
+# A model that uses any other option of an op is refused.
+_OPTIONS: dict[type[Op], set[str]] = {ops.Attention: {"window", "cap", "causal", "kv_type"}}
 
 
 class Tile(NamedTuple):
@@ -91,6 +94,7 @@ class Lowering:
 
         last_reads = plan.last_reads()
         for op in plan.ops:
+            refuse_other_options("--backend webgpu", op, _OPTIONS)
             self._allocate(op.out)
             self._lower(op)
             self._release(*last_reads[op])
