@@ -10,8 +10,13 @@ from octavo.model.plan.ops import Rope
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
 
-def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_parameters") -> Rope:
-    """Computes the RoPE that a section of the checkpoint's configuration describes."""
+def read_rope(
+    checkpoint: Checkpoint, head_size: int, section: str = "rope_parameters", *, stored_divisors: bool = True
+) -> Rope:
+    """Computes the RoPE that a section of the checkpoint's configuration describes.
+
+    `stored_divisors` says whether a GGUF's `rope_freqs` applies. Some are for the full layers only.
+    """
     config = checkpoint.config.section(section)
     context = checkpoint.config.size("max_position_embeddings")
     rotary_dim = config.size("rotary_dim", int(head_size * config.number("partial_rotary_factor", 1.0)))
@@ -27,6 +32,9 @@ def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_param
             pass
         case "linear":
             frequencies /= config.number("factor", 1.0)
+        case "proportional":  # the pairs span the whole head, and only the first of them turn
+            frequencies = base ** (np.arange(0, head_size - 1, 2) / -head_size) / config.number("factor", 1.0)
+            frequencies[rotary_dim // 2 :] = 0
         case "llama3":
             frequencies *= _llama3_scales(frequencies, config)
         case "yarn" if base > 1:
@@ -41,10 +49,10 @@ def read_rope(checkpoint: Checkpoint, head_size: int, section: str = "rope_param
             usual_magnitude = math.sqrt(1 + math.log(factor) / math.log(original_context))
             magnitude = config.number("attention_factor", usual_magnitude)
         case other:
-            cause = f"unsupported RoPE type {other}; Octavo runs default, linear, llama3, yarn and longrope"
-            raise ModelError(config.source, cause)
-    if "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 scaling
-        frequencies /= _stored_divisors(checkpoint, "rope_freqs.weight", rotary_dim // 2)
+            known = "default, linear, llama3, yarn, longrope and proportional"
+            raise ModelError(config.source, f"unsupported RoPE type {other}; Octavo runs {known}")
+    if stored_divisors and "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 and proportional
+        frequencies /= _stored_divisors(checkpoint, "rope_freqs.weight", len(frequencies))
     # GGUF states a factor on the magnitude, where transformers states the magnitude.
     return Rope(frequencies, magnitude * config.number("magnitude_factor", 1.0))
 

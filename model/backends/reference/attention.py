@@ -1,10 +1,11 @@
 """What attention and RoPE compute."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.model.backends.reference.step import Forward, Step
 from octavo.model.plan import kv_types, ops
-from octavo.model.plan.batch import PAGE_SIZE, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, first_window_page, pages_for
 from octavo.model.plan.ops import Op
 from octavo.model.weights.types import Bytes, Floats
 
@@ -20,33 +21,54 @@ def rotary(op: ops.Rotary, step: Step) -> Floats:
 
 def attention(op: ops.Attention, step: Step) -> Floats:
     batch = step.batch
-    (array,) = step.caches[op]
-    cache = array.reshape(len(array), PAGE_SIZE, 2, op.kv_heads, -1)  # [page, slot, K or V, KV head, bytes]
-    table_starts = batch.table_starts(step.capacity.kind_of(*op.caches))
+    cache, table_starts = _pages(op, step)
     page, slot = np.divmod(batch.positions, PAGE_SIZE)
     cache[batch.pages[table_starts + page], slot] = _encoded(op, step[op.k], step[op.v])
+    return _attend(op, step, step[op.q], np.arange(len(batch.tokens)))
 
-    q = step[op.q]
+
+def _pages(op: ops.Attention, step: Step) -> tuple[Bytes, NDArray[np.int32]]:
+    """Gives an op's cache as [page, slot, K or V, KV head, bytes], and where each row's page table starts."""
+    (array,) = step.caches[op]
+    cache = array.reshape(len(array), PAGE_SIZE, 2, op.kv_heads, -1)
+    return cache, step.batch.table_starts(step.capacity.kind_of(*op.caches))
+
+
+def _attend(op: ops.Attention, step: Step, q: Floats, rows: NDArray[np.integer]) -> Floats:
+    """Attends over an op's pages. `q` has the queries of these rows of the batch."""
+    batch = step.batch
+    cache, table_starts = _pages(op, step)
     out = np.empty_like(q)
-    for rows in batch.spans:
-        positions = batch.positions[rows]
-        length = int(positions[-1]) + 1
-        page_table = batch.pages[table_starts[rows.start] :][: pages_for(length)]
-        history = kv_types.decode(op.kv_type, np.concatenate(cache[page_table])[:length], op.head_size)
-        keys, values = history.transpose(1, 2, 0, 3)[:, :, None]  # [KV heads, 1, length, head size]
+    for span in batch.spans:
+        own = (span.start <= rows) & (rows < span.stop)
+        if not own.any():
+            continue
+        positions = batch.positions[rows[own]]
+        end = int(batch.ends[span.start])
+        first_page = first_window_page(int(positions[0]), op.window or end)
+        key_positions = np.arange(first_page * PAGE_SIZE, end)
+        page_table = batch.pages[table_starts[span.start] :][first_page : pages_for(end)]
+        stored = np.concatenate(cache[page_table])[: len(key_positions)]
+        history = kv_types.decode(op.kv_type, stored, op.head_size)
+        keys, values = history.transpose(1, 2, 0, 3)[:, :, None]  # [KV heads, 1, keys, head size]
         # [KV heads, the query heads that share one, rows, head size]
-        queries = q[rows].reshape(len(rows), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
+        queries = q[own].reshape(len(positions), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
 
         scores = queries @ keys.swapaxes(-1, -2) * op.scale
+        offsets = key_positions - positions[:, None]  # [rows, keys]
+        if op.position_bias is not None:
+            reach = op.position_bias.columns // 2
+            scores += step[op.position_bias][:, offsets.clip(-reach, reach) + reach].reshape(scores.shape)
         if op.cap:
             scores = op.cap * np.tanh(scores / op.cap)
-        distances = positions[:, None] - np.arange(length)
-        masked = ((distances < 0) & op.causal) | (distances >= (op.window or length))
+        masked = ((offsets > 0) & op.causal) | (np.abs(offsets) >= (op.window or end))
         scores[..., masked] = -np.inf
         # The softmax, whose division is left until the values have been summed.
-        probs = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        attended = probs @ values / probs.sum(axis=-1, keepdims=True)
-        out[rows] = attended.transpose(2, 0, 1, 3).reshape(len(rows), -1)
+        sinks = np.float32(-np.inf) if op.sinks is None else step[op.sinks].reshape(op.kv_heads, -1, 1, 1)
+        highest = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+        probs = np.exp(scores - highest)
+        attended = probs @ values / (probs.sum(axis=-1, keepdims=True) + np.exp(sinks - highest))
+        out[own] = attended.transpose(2, 0, 1, 3).reshape(len(positions), -1)
     return out
 
 

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from octavo.model.plan.caches import KvCache
 from octavo.model.plan.kv_types import KvType
-from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows
+from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse
+from octavo.model.weights.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +59,15 @@ class Attention(Op):
     scale: float
     window: int | None = None  # a sliding window: a query sees this many keys at most, its own among them
     cap: float | None = None  # soft-capping: a score becomes cap * tanh(score / cap)
-    causal: bool = True  # if not, a query also sees the later keys of its chunk
+    causal: bool = True  # if not, a query also sees its chunk's later keys, as far as a window reaches back
     kv_type: KvType = "f16"
+    sinks: Tensor | None = None  # [heads]: a score that joins each softmax, and has no value
+    # [heads, 2 * reach + 1]: added to a score, by how far the key lies after the query, from -reach to reach.
+    # A key that is further off takes the first or the last.
+    position_bias: Tensor | None = None
 
     input_fields = ("q", "k", "v")
-    weight_fields = {}
+    weight_fields = {"sinks": WeightUse.UNQUANTIZED, "position_bias": WeightUse.UNQUANTIZED}
     rows_independent = False
 
     @property
@@ -85,3 +90,6 @@ class Attention(Op):
         assert self.q.rows is self.k.rows is self.v.rows is Rows.TOKENS
         assert self.k.width == self.v.width and self.k.width % self.head_size == 0
         assert self.q.width % self.k.width == 0
+        assert self.sinks is None or self.sinks.shape == (self.heads,)
+        if self.position_bias is not None:
+            assert self.position_bias.shape[:-1] == (self.heads,) and self.position_bias.columns % 2

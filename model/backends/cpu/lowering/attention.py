@@ -8,6 +8,7 @@ from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
 from octavo.model.backends.cpu.runtime.program import Phase
 from octavo.model.plan import ops
 from octavo.model.plan.ops import Rope, Rows
+from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Floats
 
 
@@ -19,6 +20,7 @@ def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
     cache = builder.caches.allocate(*op.caches)
     table_starts = inputs.table_starts[builder.capacity.kind_of(*op.caches)]
     jobs = inputs.attention_jobs(heads)
+    sinks = builder.weights.vectors([op.sinks], [op.heads]) if op.sinks else None
 
     store = Call(
         kv_cache.store_kv,
@@ -44,6 +46,8 @@ def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
         page_tables=inputs.page_tables,
         row_ranges=jobs.row_ranges,
         job_counts=jobs.job_counts,
+        sinks=sinks,
+        position_bias=_padded_bias(builder, op.position_bias) if op.position_bias else None,
         heads=heads,
         params=params,
     )
@@ -56,10 +60,17 @@ def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
         positions=inputs.positions,
         chunk_ends=inputs.chunk_ends,
         job_counts=jobs.job_counts,
+        sinks=sinks,
         heads=heads,
         params=params,
     )
     builder.add_rowwise(Rows.TOKENS, merge)
+
+
+def _padded_bias(builder: ProgramBuilder, bias: Tensor) -> Floats:
+    """Repeats the first and the last column, so that any block of keys finds its biases side by side."""
+    padded = np.pad(bias.values(), [(0, 0), (paged.KEY_BLOCK, paged.KEY_BLOCK)], "edge")
+    return builder.weights.vectors([Tensor.from_array(bias.name, padded.ravel())], [padded.size])
 
 
 def lower_rotary(builder: ProgramBuilder, op: ops.Rotary) -> None:

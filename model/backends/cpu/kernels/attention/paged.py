@@ -30,11 +30,18 @@ class AttentionParams(NamedTuple):
     softcap: float | None
     causal: bool
 
+    def first_key(self, position: Value) -> Value:
+        """Finds the first key that the query at a position can see."""
+        return (position + 1 - self.sliding_window).max(0) if self.sliding_window else position.like(0)
+
+    def last_key(self, position: Value, chunk_end: Value) -> Value:
+        """Finds the last key that the query at a position can see."""
+        if self.causal:
+            return position
+        return (position + self.sliding_window).min(chunk_end) - 1 if self.sliding_window else chunk_end - 1
+
     def first_block(self, position: Value) -> Value:
-        """Finds the first block of keys that the query at a position can see."""
-        if self.sliding_window:
-            return (position + 1 - self.sliding_window).max(0) // KEY_BLOCK
-        return position.like(0)
+        return self.first_key(position) // KEY_BLOCK
 
 
 def rows_per_job(heads: HeadLayout) -> int:
@@ -53,6 +60,8 @@ def attend(
     page_tables: I32Array,
     row_ranges: I32Array,
     job_counts: I64Array,
+    sinks: F32Array | None,
+    position_bias: F32Array | None,
     *,
     heads: HeadLayout,
     params: AttentionParams,
@@ -62,7 +71,8 @@ def attend(
     Shapes: out and q [rows, heads * head size]; cache [pages, bytes];
         split_states [blocks, MAX_SPLIT_ROWS, heads, state words]; positions, chunk_ends and table_starts
         [rows]; page_tables has every sequence's page table, end to end; row_ranges [ranges, 2], as
-        (first row, rows); job_counts [2], as (jobs for each KV head, splits).
+        (first row, rows); job_counts [2], as (jobs for each KV head, splits); sinks [heads];
+        position_bias [heads, 2 * reach + 1], with its first and last columns repeated KEY_BLOCK times more.
     Job: one KV head, one range of a sequence's rows, and one split of its blocks of keys. Its queries are
         [rows, queries_per_kv], flattened.
     Loops: blocks of keys. For each block come the scores, each query's softmax, the weighted values, and
@@ -85,14 +95,18 @@ def attend(
     num_queries = num_rows * heads.queries_per_kv
     chunk_end = chunk_ends[first_row]
     # `merge_splits` reads every block up to the chunk's end, so splits must write them all.
-    context_length = (first_position + num_rows).where(is_unsplit, chunk_end) if params.causal else chunk_end
+    last_key = params.last_key(first_position + num_rows - 1, chunk_end)
+    context_length = (last_key + 1).where(is_unsplit, chunk_end)
 
     next_job = (k.job + 1).min(jobs_per_head * heads.num_kv_heads - 1)
     next_row = row_ranges.row(next_job % jobs_per_head // num_splits)[0]
-    context = _Context(cache, page_tables + table_starts[first_row], kv_head, context_length)
-    next_context = _Context(
-        cache, page_tables + table_starts[next_row], next_job // jobs_per_head, chunk_ends[next_row]
-    )
+
+    def context_of(row: Value, head: Value, length: Value) -> _Context:
+        start = params.first_key(positions[row]) & -PAGE_SIZE if params.sliding_window else None
+        return _Context(cache, page_tables + table_starts[row], head, start, length)
+
+    context = context_of(first_row, kv_head, context_length)
+    next_context = context_of(next_row, next_job // jobs_per_head, chunk_ends[next_row])
     products = _BlockProducts(k, heads, num_queries, context, next_context)
     accumulators = k.scratch(F32, rows_per_job(heads) * heads.queries_per_kv * state_words)
 
@@ -106,7 +120,7 @@ def attend(
         for at, count in k.vectors(head_size):
             scaled = k.load(q.row(row) + head * head_size + at, count) * params.scale
             (products.queries + query * state_words + at).store(scaled)
-        softmax.clear_state(k, accumulators + query * state_words, head_size)
+        softmax.clear_state(k, accumulators + query * state_words, head_size, sinks[head] if sinks else None)
 
     first_block = params.first_block(first_position)
     num_blocks = (context_length + KEY_BLOCK - 1) // KEY_BLOCK - first_block
@@ -117,12 +131,15 @@ def attend(
         num_keys = (context_length - first_key).min(KEY_BLOCK)
         products.compute_scores(first_key, num_keys)
         with k.loop(0, num_queries) as query:
-            own_key = first_position + query // heads.queries_per_kv - first_key  # counted within the block
-            first_visible = own_key + 1 - params.sliding_window if params.sliding_window else k.index(0)
-            last_visible = own_key if params.causal else num_keys - 1
+            position = first_position + query // heads.queries_per_kv
             scores = products.scores + query * _SCORES_STRIDE
             state = products.states + query * state_words
-            last_visible = last_visible.min(num_keys - 1)
+            if position_bias:
+                _, head = row_and_head(query)
+                _add_position_bias(k, scores, num_keys, position_bias, heads, head, first_key - position)
+            # These two are counted within the block.
+            first_visible = params.first_key(position) - first_key if params.sliding_window else k.index(0)
+            last_visible = (params.last_key(position, chunk_end) - first_key).min(num_keys - 1)
             softmax.block_softmax(k, state, scores, num_keys, first_visible, last_visible, params.softcap)
         products.weighted_values(first_key, num_keys)
         with k.loop(0, num_queries) as query:
@@ -145,6 +162,7 @@ def merge_splits(
     positions: I32Array,
     chunk_ends: I32Array,
     job_counts: I64Array,
+    sinks: F32Array | None,
     *,
     heads: HeadLayout,
     params: AttentionParams,
@@ -161,7 +179,8 @@ def merge_splits(
     num_splits = job_counts[1]
     with k.if_(num_splits > 1):
         with k.loop(0, heads.num_heads) as head:
-            softmax.clear_state(k, accumulators + head * state_words, head_size)
+            sink = sinks[head] if sinks else None
+            softmax.clear_state(k, accumulators + head * state_words, head_size, sink)
         first_block = params.first_block(positions[k.job])
         end_block = (chunk_ends[k.job] + KEY_BLOCK - 1) // KEY_BLOCK
         with k.loop(first_block, end_block) as block, k.loop(0, heads.num_heads) as head:
@@ -171,6 +190,22 @@ def merge_splits(
         with k.loop(0, heads.num_heads) as head:
             accumulator = accumulators + head * state_words
             softmax.normalize(k, accumulator, out.row(k.job) + head * head_size, head_size)
+
+
+def _add_position_bias(
+    k: Kernel,
+    scores: Pointer,
+    num_keys: Value,
+    table: F32Array,
+    heads: HeadLayout,
+    head: Value,
+    offset: Value,
+) -> None:
+    """Adds the bias to one query's scores for a block, whose first key lies `offset` after the query."""
+    columns = table.length // heads.num_heads
+    biases = table + head * columns + (columns // 2 + offset).max(0).min(columns - KEY_BLOCK)
+    with k.loop(0, num_keys, k.lanes) as at:
+        (scores + at).store((scores + at).load(k.lanes) + (biases + at).load(k.lanes))
 
 
 def _split_state(split_states: F32Array, heads: HeadLayout, block: Value, row: Value, head: Value) -> Pointer:
@@ -183,7 +218,12 @@ class _Context(NamedTuple):
     cache: Pointer
     page_table: Pointer
     kv_head: Value
+    start: Value | None  # with a window, the first position of the first page that it reaches
     length: Value
+
+    def keys_skipped(self, first_key: Value) -> Value:
+        """Counts the keys of a block that lie in pages before the window. Their probs are all zero."""
+        return first_key.like(0) if self.start is None else (self.start - first_key).max(0)
 
     def keys_at(self, k: Kernel, heads: HeadLayout, position: Value) -> KVBlock:
         """Finds the keys of a position's page. Past the end, where scores are masked, it takes the last."""
@@ -218,11 +258,11 @@ class _BlockProducts:
         k = self._k
         operands = Operands(self.queries, self._state_words, self.scores, _SCORES_STRIDE)
         for branch in self._multiplier.branches():
-            with k.loop(0, num_keys, branch.max_vectors * k.lanes) as key:
+            width = branch.max_vectors * k.lanes
+            with k.loop(self._context.keys_skipped(first_key) & -width, num_keys, width) as key:
                 rows = partial(self._key_rows, first_key + key, branch.max_vectors)
-                branch.multiply(
-                    operands, Strip(rows, k.index(self._heads.head_size), branch.max_vectors, key)
-                )
+                strip = Strip(rows, k.index(0), k.index(self._heads.head_size), branch.max_vectors, key)
+                branch.multiply(operands, strip)
 
     def weighted_values(self, first_key: Value, num_keys: Value) -> None:
         """Puts probs @ values in `states`. Loops: strips of the head's elements, tiles of queries, keys."""
@@ -233,7 +273,9 @@ class _BlockProducts:
         for branch in self._multiplier.branches():
             for first_element, width in k.spans(self._heads.head_size, branch.max_vectors * k.lanes):
                 rows = partial(self._value_rows, first_key, num_keys, first_element, width)
-                branch.multiply(operands, Strip(rows, num_keys, ceil_div(width, k.lanes), first_element))
+                skipped = self._context.keys_skipped(first_key)
+                strip = Strip(rows, skipped, num_keys, ceil_div(width, k.lanes), first_element)
+                branch.multiply(operands, strip)
 
     def _key_rows(self, first_key: Value, vectors: int) -> StripRows:
         """Yields each element of some keys, and prefetches their values."""
@@ -257,7 +299,7 @@ class _BlockProducts:
         heads = self._heads
         element_bytes = heads.kv_block_bytes // (PAGE_SIZE * heads.head_size)  # leaving out any scales
         spans = [(at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
-        with k.loop(0, num_keys, PAGE_SIZE) as key:
+        with k.loop(self._context.keys_skipped(first_key), num_keys, PAGE_SIZE) as key:
             block = self._context.keys_at(k, heads, first_key + key).value_block()
             upcoming = self._upcoming_keys(first_key, key) + first_element * (PAGE_SIZE * element_bytes)
             # Slots past the sequence's end hold another's old values, which may not be finite.
@@ -270,7 +312,9 @@ class _BlockProducts:
         """Finds the page with that key of the next block: this job's, or else the next job's first."""
         next_block = first_key + KEY_BLOCK
         own = self._context.keys_at(self._k, self._heads, next_block + key)
-        next_jobs = self._next_context.keys_at(self._k, self._heads, key)
+        next_start = self._next_context.start
+        next_key = key if next_start is None else next_start + key
+        next_jobs = self._next_context.keys_at(self._k, self._heads, next_key)
         return Pointer(
             own.start.address.where(next_block < self._context.length, next_jobs.start.address), I8
         )

@@ -24,10 +24,10 @@ def state_words(head_size: int) -> int:
     return WEIGHTED_VALUES + round_up(head_size, 16)
 
 
-def clear_state(k: Kernel, state: Pointer, head_size: int) -> None:
-    """Writes the state of a query that has seen no key."""
-    (state + _MAX_SCORE).store(k.constant(F32, _LOWEST_SCORE))
-    (state + _PROB_SUM).store(k.constant(F32, 0))
+def clear_state(k: Kernel, state: Pointer, head_size: int, sink: Value | None) -> None:
+    """Writes the state of a query that has seen no key. A sink is the score of a key whose value is zeros."""
+    (state + _MAX_SCORE).store(k.constant(F32, _LOWEST_SCORE) if sink is None else sink.max(_LOWEST_SCORE))
+    (state + _PROB_SUM).store(k.constant(F32, 0 if sink is None else 1))
     for at in range(0, head_size, k.lanes):
         (state + WEIGHTED_VALUES + at).store(k.floats(0))
 

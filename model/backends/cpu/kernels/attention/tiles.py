@@ -26,7 +26,8 @@ class Strip(NamedTuple):
     """Some columns of the right-hand matrix, which lies in the KV cache."""
 
     rows: Callable[[], StripRows]
-    num_rows: Value
+    first_row: Value
+    end_row: Value
     vectors: int  # in a row
     first_column: Value
 
@@ -76,7 +77,7 @@ class StripMultiplier:
                 (self._converted + number * width + v * k.lanes).store(vector)
 
         def converted_rows() -> StripRows:
-            for start, count in k.tiles(0, strip.num_rows, [4, 1]):
+            for start, count in k.tiles(strip.first_row, strip.end_row, [4, 1]):
                 for i in range(count):
                     row = self._converted + start * width + i * width
                     yield start + i, [(row + v * k.lanes).load(k.lanes) for v in range(strip.vectors)]

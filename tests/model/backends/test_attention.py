@@ -1,0 +1,78 @@
+"""Attention's sinks, two-sided windows and position biases, and what a window leaves unread."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from octavo.model.backends.cpu import CpuBackend
+from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.plan.batch import RELEASED, Chunk, first_window_page
+from octavo.model.plan.builder import PlanBuilder
+from tests.support.backends import INSTRUCTION_SETS, GuardedMemory, one_sequence
+from tests.support.ops import VOCABULARY, compare, normal, rows, tensor
+from tests.support.tiny import seeded
+
+LENGTH = 400
+TOKENS = seeded("tokens").randint(0, VOCABULARY, LENGTH).tolist()
+PAGES = range(LENGTH // 16)
+SINKS = tensor(np.array([-100, 0.5, 3, 100]))
+BIAS = tensor(normal("bias", 4, 41) * 2)
+FIRST, *OTHERS = INSTRUCTION_SETS
+EACH_SET = pytest.mark.parametrize(
+    "isa", [FIRST, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)], ids=lambda isa: isa.name
+)
+
+
+def attention(size=24, **options):
+    """Builds one attention of four heads, which share two KV heads."""
+    b = PlanBuilder()
+    q = rows(b, "q", 4 * size, 3)
+    b.select_rows(b.attention(q, rows(b, "k", 2 * size), rows(b, "v", 2 * size), size, 0.2, **options))
+    return b
+
+
+@EACH_SET
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 30, "causal": False, "sinks": SINKS},
+        {"causal": False, "position_bias": BIAS},
+        {"size": 512, "window": 40},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_match_the_reference(isa, options):
+    compare(attention(**options), isa, 3e-5 if "size" in options else 1e-5)
+
+
+def test_a_window_on_both_sides_averages_the_positions_within_it():
+    b = PlanBuilder()
+    zeros = rows(b, "zeros", 20, 0)
+    b.select_rows(
+        b.attention(zeros, zeros, b.embed(tensor(np.eye(20)), "positions"), 20, 1, window=4, causal=False)
+    )
+    probs = ReferenceBackend(b.finish(20), one_sequence(20)).forward([Chunk([0] * 20, 0, [0, 1], 20)])
+    assert np.flatnonzero(probs[1]).tolist() == [0, 1, 2, 3, 4]
+    assert np.flatnonzero(probs[17]).tolist() == [14, 15, 16, 17, 18, 19]
+
+
+@EACH_SET
+def test_any_chunk_gives_the_same_bits_from_its_window_alone(isa):
+    """The pages before the window are released. A few rows have their keys split among the threads."""
+    window = 150
+    plan = attention(window=window, sinks=SINKS, position_bias=BIAS).finish(LENGTH)
+    capacity = replace(one_sequence(LENGTH), window=window, window_pages=len(PAGES))
+    whole = Chunk(TOKENS, 0, PAGES, LENGTH, window_pages=PAGES)
+    with closing(CpuBackend(plan, capacity, 3, isa, GuardedMemory())) as backend:
+        expected = backend.forward([whole]).copy()
+        assert expected == pytest.approx(ReferenceBackend(plan, capacity).forward([whole]), abs=1e-5)
+        for start, stop in [(128, 129), (181, 230), (274, 279), (323, 331), (399, 400)]:
+            first = first_window_page(start, window)
+            for page in range(first):
+                garbage = b"\xff" * len(backend.read_slot("window", page))
+                backend.write_slot("window", page, garbage)
+            kept = [RELEASED] * first + list(PAGES[first:])
+            chunk = Chunk(TOKENS[start:stop], start, PAGES, stop - start, window_pages=kept)
+            assert np.array_equal(backend.forward([chunk]), expected[start:stop])
