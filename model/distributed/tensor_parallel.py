@@ -88,7 +88,7 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
             case ops.Embed(index="tokens"):
                 add_with_all_reduce(replace(op, table=vocab_parallel(op.table)))
             case ops.Experts():
-                span = _partition(op.gates[0].rows, _expert_units(op), len(group))[tp_rank]
+                span = _partition(op.ups[0].rows, _expert_units(op), len(group))[tp_rank]
                 add_with_all_reduce(_split_experts(op, span))
             case ops.Linear() if op.x in columns:  # row-parallel
                 weight = op.weight.slice_columns(columns[op.x])
@@ -161,6 +161,9 @@ def _split_experts(op: ops.Experts, span: range) -> ops.Experts:
         gates=tuple(_outputs(gate, span) for gate in op.gates),
         ups=tuple(_outputs(up, span) for up in op.ups),
         downs=tuple(down.slice_columns(span) for down in op.downs),
+        gate_bias=op.gate_bias.slice_columns(span) if op.gate_bias else None,
+        up_bias=op.up_bias.slice_columns(span) if op.up_bias else None,
+        down_bias=op.down_bias if span.start == 0 else None,  # the sum must have it once
     )
 
 

@@ -21,6 +21,7 @@ from octavo.model.plan.ops import (
     Scale,
     SelectRows,
 )
+from octavo.model.plan.ops.experts import ClampedSwiGlu, Router
 from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.tensor import Tensor
 
@@ -75,14 +76,14 @@ class PlanBuilder:
         x: Buffer,
         scores: Buffer,
         weights: list[tuple[Tensor, ...]],
-        function: Nonlinearity,
-        used: int,
+        function: Nonlinearity | ClampedSwiGlu,
+        router: Router,
         **options: Any,
     ) -> Buffer:
         """Appends a mixture of experts. `weights` has the gates, the ups and the downs."""
         gates, ups, downs = weights
         out = self.like(x, "experts")
-        return self.append(Experts(out, x, scores, gates, ups, downs, function, used, **options))
+        return self.append(Experts(out, x, scores, gates, ups, downs, function, router, **options))
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
         return x if factor == 1 else self.append(Scale(self.like(x, "scale"), x, factor))

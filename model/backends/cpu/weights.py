@@ -58,9 +58,15 @@ class Weights:
     def vectors(self, stack: Sequence[Tensor | None], widths: Sequence[int]) -> Floats:
         """Lays vectors end to end, each padded to its width. One that is absent is zeros."""
         array = self._memory.zeros((sum(widths),), np.float32)
-        for tensor, part in zip(stack, np.split(array, np.cumsum(widths[:-1], dtype=int)), strict=True):
-            if tensor is not None:
-                part[: tensor.columns] = tensor.values()
+        _fill(array, stack, widths)
+        self.arrays.append(array)
+        return array
+
+    def table(self, parts: Sequence[Tensor | None], widths: Sequence[int]) -> Floats:
+        """Lays matrices side by side as float32, each padded to its width. One that is absent is zeros."""
+        rows = max(tensor.rows for tensor in parts if tensor)
+        array = self._memory.zeros((rows, sum(widths)), np.float32)
+        _fill(array, parts, widths)
         self.arrays.append(array)
         return array
 
@@ -76,6 +82,14 @@ class Weights:
         finally:
             pool.shutdown(cancel_futures=True)  # so that an error or Ctrl-C does not wait for the rest
         self._pending.clear()
+
+
+def _fill(array: Floats, parts: Sequence[Tensor | None], widths: Sequence[int]) -> None:
+    """Copies tensors into neighbouring runs of columns."""
+    starts = np.cumsum([0, *widths[:-1]])
+    for tensor, start in zip(parts, starts, strict=True):
+        if tensor is not None:
+            array[..., start : start + tensor.columns] = tensor.values()
 
 
 def _pack(layout: PanelLayout, tensor: Tensor, start: int, stop: int, panels: Bytes) -> None:

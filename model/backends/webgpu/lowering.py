@@ -14,6 +14,7 @@ from octavo.model.backends.webgpu.weights import RowLayout, Weights, allocate_pi
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
+from octavo.model.plan.ops.experts import ClampedSwiGlu, Router
 from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.plan.options import refuse_other_options
 from octavo.model.weights.tensor import Tensor
@@ -90,7 +91,8 @@ class Lowering:
         self._free: dict[tuple[Rows, int], list[Memory]] = defaultdict(list)
         self._route_buffers: dict[Routing, dict[str, Memory]] = {}
         self._split_results: dict[int, Memory] = {}  # by size
-        self.inputs.experts_used = max((op.used for op in plan.ops if isinstance(op, ops.Experts)), default=0)
+        routers = [op.router for op in plan.ops if isinstance(op, ops.Experts)]
+        self.inputs.experts_used = max((router.used for router in routers), default=0)
 
         last_reads = plan.last_reads()
         for op in plan.ops:
@@ -221,19 +223,23 @@ class Lowering:
 
     def _experts(self, op: ops.Experts) -> None:
         """Routes the tokens, sorts the routes by expert, runs the MLPs and combines their outputs."""
+        extras = op.weights_for(ops.WeightUse.UNQUANTIZED)
+        is_usual_router = op.router == Router(op.router.used, op.router.normalized)
+        if extras or not is_usual_router or not op.gates or isinstance(op.function, ClampedSwiGlu):
+            raise unsupported_op("--backend webgpu", op)
         count = op.scores.width
         tokens = self._capacity.tokens
-        tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, op.used, tile) for tile in _TILES)
-        routing = Routing(count, op.used, tiles)
+        tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, op.router.used, tile) for tile in _TILES)
+        routing = Routing(count, op.router.used, tiles)
         if routing not in self._route_buffers:
             self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
-                "choices": self._gpu.zeros(8 * tokens * op.used, "routes"),
+                "choices": self._gpu.zeros(8 * tokens * op.router.used, "routes"),
                 "sorted": self._gpu.zeros(4 + 12 * tiles + 4 * count * tokens, "routes"),
             }
         routes = self._route_buffers[routing]
         scores = {"scores": self.memory[op.scores]}
         groups = self._groups_for(Rows.TOKENS, 1)
-        self._launch("route", routes | scores, groups, routing=routing, normalized=op.normalized)
+        self._launch("route", routes | scores, groups, routing=routing, normalized=op.router.normalized)
 
         gate = Buffer("gate", Rows.ROUTES, op.gates[0].rows)
         up = Buffer("up", Rows.ROUTES, gate.width)

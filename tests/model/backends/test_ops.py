@@ -11,6 +11,7 @@ from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import Rope
+from octavo.model.plan.ops.experts import Router
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import arm, gpus, ops
@@ -212,7 +213,7 @@ def test_experts(target, count, used, normalized):
         for kind, r, c in shapes
     ]
     b.select_rows(
-        b.experts(rows(b, "x", 19), b.embed(tensor(scores)), weights, "silu", used, normalized=normalized)
+        b.experts(rows(b, "x", 19), b.embed(tensor(scores)), weights, "silu", Router(used, normalized))
     )
     compare(b, target)
 

@@ -14,6 +14,7 @@ from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import BackendLost, ModelError
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops.experts import Router
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
 from tests.support import gpus
@@ -43,7 +44,7 @@ def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
     x = b.attention(x, rows(b, "k", 128), rows(b, "v", 128), 32, 0.2)
     shapes = [("gate", 61, 128), ("up", 61, 128), ("down", 128, 61)]
     weights = [tuple(tensor(normal(f"{name}{n}", *shape) / 8) for n in range(4)) for name, *shape in shapes]
-    x = b.experts(x, rows(b, "scores", 4), weights, "silu", 1, normalized=False)
+    x = b.experts(x, rows(b, "scores", 4), weights, "silu", Router(1, normalized=False))
     b.select_rows(b.linear(x, stored("head", WEIGHT_TYPES["F16"], 99, 128), tensor(normal("bias", 99))))
     compare(b, lambda: gpu, kv_type="f32")
 

@@ -47,6 +47,7 @@ def expert_matmul(
     x: F32Array,
     weights: ByteArray,
     tasks: I32Array,
+    bias: F32Array | None,
     *,
     layout: PanelLayout,
     groups_per_expert: int,
@@ -54,14 +55,16 @@ def expert_matmul(
     """Multiplies each expert's rows by that expert's weights: a grouped GEMM.
 
     Shapes: out [routes, groups_per_expert * group_rows]; x [routes, ...] as for `matmul`, sorted by expert;
-        weights [experts * groups_per_expert, bytes]; tasks [tasks, 3], as (expert, first row, end row).
+        weights [experts * groups_per_expert, bytes]; tasks [tasks, 3], as (expert, first row, end row);
+        bias [experts, groups_per_expert * group_rows].
     Job: one group for one task.
     Loops: as in `matmul`.
     """
     task = tasks.row(k.job // groups_per_expert)
     group = k.job % groups_per_expert
     panels = weights.row(task[0] * groups_per_expert + group)
-    _multiply_group(k, layout, panels, x, out, task[1], task[2], group * layout.group_rows, bias=None)
+    own_bias = bias.row(task[0]) if bias else None
+    _multiply_group(k, layout, panels, x, out, task[1], task[2], group * layout.group_rows, own_bias)
 
 
 def _multiply_group(
@@ -73,7 +76,7 @@ def _multiply_group(
     first_row: Value,
     end_row: Value,
     first_column: Value,
-    bias: Array | None,
+    bias: Pointer | None,
 ) -> None:
     """Multiplies some rows of `x` by one group of panels.
 

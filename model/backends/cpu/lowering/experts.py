@@ -1,7 +1,7 @@
 """Lowers a mixture of experts (MoE): route, sort, a grouped feed-forward network, and combine."""
 
-from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,22 @@ from octavo.model.backends.cpu.lowering.linear import fused_output, matmul_input
 from octavo.model.backends.cpu.runtime.program import Phase
 from octavo.model.plan import ops
 from octavo.model.plan.ops import Buffer, Rows
+from octavo.model.plan.ops.experts import ClampedSwiGlu
 from octavo.model.weights.tensor import Tensor
+
+
+class _Projection(NamedTuple):
+    """One of the matrices that every expert has, and where the product goes."""
+
+    out: Buffer
+    weights: tuple[Tensor, ...]  # for each expert
+    bias: Tensor | None
 
 
 def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
     """Adds the phases of one layer. Rows are sorted by expert, so that an expert's weights are read once."""
     num_experts = op.scores.width
-    top_k = op.used
+    top_k = op.router.used
     builder.program.max_top_k = max(builder.program.max_top_k, top_k)
 
     topk_ids = IndexBuffer("topk_ids", Rows.TOKENS, top_k)
@@ -29,9 +38,12 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
         topk_ids=topk_ids,
         topk_weights=topk_weights,
         router_logits=op.scores,
+        selection_bias=builder.weights.vectors([op.selection_bias], [num_experts])
+        if op.selection_bias
+        else None,
+        scales=builder.weights.vectors([op.scales], [num_experts]) if op.scales else None,
         num_experts=num_experts,
-        top_k=top_k,
-        renormalize=op.normalized,
+        router=op.router,
     )
     builder.add_rowwise(Rows.TOKENS, route)
 
@@ -78,40 +90,49 @@ def _feed_forward(
     tasks: NDArray[np.int32],
     num_tasks: NDArray[np.int64],
 ) -> Buffer:
-    """Adds each expert's gated feed-forward network over its own rows of `x`, and returns the output."""
+    """Adds each expert's feed-forward network over its own rows of `x`, and returns the output."""
 
-    def project(x: Buffer, outputs: Mapping[Buffer, tuple[Tensor, ...]]) -> None:
-        """Adds one matmul. Each output comes with a weight for each expert, and all have one type."""
-        first_expert = {output: weights[0] for output, weights in outputs.items()}
-        layout = builder.weights.layout(next(iter(first_expert.values())))
-        by_expert = zip(*outputs.values(), strict=True)
+    def project(x: Buffer, *projections: _Projection) -> None:
+        """Adds one matmul, for projections whose weights have one type."""
+        first_expert = {each.out: each.weights[0] for each in projections}
+        layout = builder.weights.layout(projections[0].weights[0])
+        by_expert = zip(*(each.weights for each in projections), strict=True)
         matrix = builder.weights.matrix(*chain.from_iterable(by_expert))
         groups_per_expert = len(matrix) // op.scores.width
+        biases = [each.bias for each in projections]
+        widths = [builder.weights.padded_rows(weight) for weight in first_expert.values()]
         call = Call(
             matmul.expert_matmul,
             out=fused_output(builder, Rows.ROUTES, first_expert),
             x=matmul_input(builder, x, layout.type),
             weights=matrix,
             tasks=tasks,
+            bias=builder.weights.table(biases, widths) if any(biases) else None,
             layout=layout,
             groups_per_expert=groups_per_expert,
         )
         builder.add_phase(Phase([call], num_tasks, jobs_per_slice=groups_per_expert))
 
-    width = op.gates[0].rows
-    gate = Buffer("gate", Rows.ROUTES, width)
-    up = Buffer("up", Rows.ROUTES, width)
+    width = op.ups[0].rows
+    gate = _Projection(Buffer("gate", Rows.ROUTES, width), op.gates, op.gate_bias)
+    up = _Projection(Buffer("up", Rows.ROUTES, width), op.ups, op.up_bias)
+    down = _Projection(Buffer("down", Rows.ROUTES, x.width), op.downs, op.down_bias)
+    for _, of_one_type in groupby([gate, up] if op.gates else [up], lambda each: each.weights[0].type):
+        project(x, *of_one_type)
     activated = Buffer("activated", Rows.ROUTES, width)
-    down = Buffer("down", Rows.ROUTES, x.width)
-    if op.gates[0].type == op.ups[0].type:
-        project(x, {gate: op.gates, up: op.ups})
-    else:
-        project(x, {gate: op.gates})
-        project(x, {up: op.ups})
-    activation = Call(rowwise.activation, out=activated, x=gate, up=up, width=width, function=op.function)
-    builder.add_rowwise(Rows.ROUTES, activation)
-    project(activated, {down: op.downs})
-    return down
+    builder.add_rowwise(Rows.ROUTES, _activation(op, activated, gate.out, up.out))
+    project(activated, down)
+    return down.out
+
+
+def _activation(op: ops.Experts, out: Buffer, gate: Buffer, up: Buffer) -> Call:
+    if isinstance(op.function, ClampedSwiGlu):
+        alpha, limit = op.function
+        return Call(
+            experts.clamped_swiglu, out=out, gate=gate, up=up, width=out.width, alpha=alpha, limit=limit
+        )
+    x, multiplier = (gate, up) if op.gates else (up, None)
+    return Call(rowwise.activation, out=out, x=x, up=multiplier, width=out.width, function=op.function)
 
 
 LOWERINGS: dict[type[ops.Op], Lowering] = {ops.Experts: lower_experts}
