@@ -5,6 +5,7 @@ import math
 import mmap
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from octavo.model.backends.cpu import isa
 from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.loader import load_model, start_backend
-from octavo.model.plan.batch import Capacity, Chunk, pages_for
+from octavo.model.plan.batch import RELEASED, Capacity, Chunk, first_window_page, pages_for
+from octavo.model.plan.caches import KvCache
 from tests.support import tiny
 
 # The largest error that a logit may have, as a share of the logits' spread.
@@ -98,11 +100,38 @@ def all_logits(plan, tokens, backend="numpy"):
         return (logits if plan.causal else started.hidden()).copy()
 
 
+def chunked_logits(plan, tokens, backend="numpy", ends=(19, 20, 37)):
+    """Returns a decoder's logits from several chunks, as a scheduler would run them.
+
+    The pages are out of order, each that a window has left is released, and the state changes its slot.
+    """
+    windows = [cache.window for cache in plan.caches if isinstance(cache, KvCache) and cache.window]
+    window = max(windows) if windows and backend != "webgpu" else None
+    pages = list(reversed(range(pages_for(len(tokens)))))
+    capacity = replace(one_sequence(len(tokens)), window=window, window_pages=len(pages), states=2)
+    logits = []
+    with closing(start_backend(backend, plan, capacity, threads=2)) as started:
+        for number, (start, end) in enumerate(pairwise([0, *ends, len(tokens)])):
+            released = first_window_page(start, window) if window else 0
+            chunk = Chunk(
+                tokens[start:end],
+                start,
+                pages,
+                end - start,
+                window_pages=[RELEASED] * released + sorted(pages)[released:],
+                state=number % 2,
+                saves=[(end, 1 - number % 2)],
+            )
+            logits.append(started.forward([chunk]).copy())
+    return np.concatenate(logits)
+
+
 def logit_error(path, case, backend="numpy", kv_type="f32", tokenizer=None):
     """Returns a small random model's largest difference from transformers, as a share of the spread."""
-    expected = np.load(tiny.GOLDEN / "families.npz")[case]
+    expected = tiny.expected(case)
     plan = load_model(str(path), "none", tokenizer=tokenizer, kv_type=kv_type).plan
-    return np.abs(all_logits(plan, tiny.tokens(50), backend)[:, ::10] - expected).max() / expected.std()
+    run = chunked_logits if plan.causal else all_logits
+    return np.abs(run(plan, tiny.tokens(50), backend)[:, ::10] - expected).max() / expected.std()
 
 
 def log_softmax(logits):

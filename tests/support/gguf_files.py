@@ -1,21 +1,24 @@
-"""Writes a small random model as llama.cpp's converter did, which golden/converted.json records."""
+"""Writes a small random model as llama.cpp's converter did, from what golden/converted.py recorded."""
 
-import hashlib
-import json
-import re
+import math
+from functools import cache
 
 import gguf
 import numpy as np
 
 from tests.support import tiny
 
-_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 AS_OCTAVO_0_1 = {"general.name": "tiny", "general.quantization_version": 2}  # its only general keys
 
 
+@cache
 def converted():
-    """By case. One whose name ends in +fused was converted with --fuse-qkv."""
-    return json.loads((tiny.GOLDEN / "converted.json").read_text())
+    """By CASE, or by CASE+NAME for a named conversion. A caller must not change them."""
+    return tiny.records("converted.json")
+
+
+def case_of(conversion):
+    return conversion.partition("+")[0]
 
 
 def settings_of(reader):
@@ -25,21 +28,34 @@ def settings_of(reader):
     return {"general.architecture": architecture} | {key: reader.fields[key].contents() for key in keys}
 
 
-def digest_of(reader):
-    """Of the names, shapes and bytes of a file's weights."""
-    digest = hashlib.sha256()
-    for tensor in sorted(reader.tensors, key=lambda tensor: tensor.name):
-        if not tensor.name.startswith("rope_"):
-            digest.update(f"{tensor.name} {tensor.data.shape}".encode())
-            digest.update((tensor.data + 0).tobytes())  # adding 0 turns -0 into 0
-    return digest.hexdigest()[:16]
+def source_elements(case):
+    """The elements of all a case's weights, end to end."""
+    shapes = tiny.families()[case]["shapes"]
+    return np.concatenate([tiny.weight(name, shape, case).ravel() for name, shape in shapes.items()])
 
 
-def interleaved(values, head_size):
-    return values.reshape(-1, 2, head_size // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+def converted_tensors(conversion):
+    """The data and the type of each tensor that the converter wrote.
+
+    Most are made of the source's elements, and the record says which. It holds the others whole.
+    """
+    case = case_of(conversion)
+    record = converted()[conversion]
+    with np.load(tiny.data_folder(case) / "converted.npz") as arrays:
+        moved = source_elements(case)[np.cumsum(arrays[f"{conversion}.steps"])]
+        computed = arrays[f"{conversion}.bytes"]
+    tensors = {}
+    for name, shape in record["moved"].items():
+        values, moved = np.split(moved, [math.prod(shape)])
+        tensors[name] = values.reshape(shape), gguf.GGMLQuantizationType.F32
+    for name, (kind, shape) in record["computed"].items():
+        data, computed = np.split(computed, [math.prod(shape)])
+        data = data.reshape(shape).copy()
+        tensors[name] = data.view(np.float32) if kind == "F32" else data, gguf.GGMLQuantizationType[kind]
+    return tensors
 
 
-def write_gguf(path, case="llama", kind="F32", split=0, **overrides):
+def write_gguf(path, case="llama", kind="F32", split=0, more_tensors=None, **overrides):
     """An override's key may start with {arch}, and a value of None leaves the key out."""
     record = converted()[case]
     keys = record["settings"] | vocabulary_keys({})
@@ -49,57 +65,16 @@ def write_gguf(path, case="llama", kind="F32", split=0, **overrides):
     for key, value in keys.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    tensors = _tensors(case.removesuffix("+fused"), architecture)
-    if case.endswith("+fused"):
-        tensors = _fused(tensors)
-    tensors |= {name: np.array(values, np.float32) for name, values in record["rope"].items()}
-    for name, values in tensors.items():
-        stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
-        writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
+    for name, (data, stored) in (converted_tensors(case) | (more_tensors or {})).items():
+        if stored.name == "F32" and data.ndim > 1 and data.shape[-1] % 32 == 0:
+            stored = gguf.GGMLQuantizationType[kind]
+            data = gguf.quantize(data, stored)
+        writer.add_tensor(name, data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-
-def _tensors(case, architecture):
-    saved = tiny.families()[case]
-    config = saved["config"]
-    number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    layers = next(config[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in config)
-    names = gguf.get_tensor_name_map(number, layers)
-    tensors = {}
-    experts = {}
-    for name, shape in saved["shapes"].items():
-        values = tiny.weight(name, shape, architecture)
-        if architecture in ("llama", "granite", "smollm3") and re.search(r"\.[qk]_proj\.", name):
-            values = interleaved(values, config["head_dim"])
-        if architecture == "gpt2" and ".c_" in name:
-            values = np.ascontiguousarray(values.T)
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            values = values + 1
-        if "roberta" in case and "position_embeddings" in name:
-            values = values[config["pad_token_id"] + 1 :]
-        if architecture == "bert":
-            name = re.sub(r"^(roberta|distilbert)\.", "", name)
-            name = re.sub(r"^classifier\.(weight|bias)", r"classifier.out_proj.\1", name)
-        if expert := _EXPERT.fullmatch(name):
-            stack = expert[1] + expert[3]
-            if architecture == "llama":  # the package knows Mixtral's experts by Mistral's own names
-                stack = stack.removeprefix("model.").replace("block_sparse_moe", "feed_forward")
-            experts.setdefault(stack, {})[int(expert[2])] = values
-        elif not name.startswith("pooler."):
-            tensors[name] = values
-    tensors |= {name: np.stack([each[n] for n in sorted(each)]) for name, each in experts.items()}
-    return {names.get_name(name, (".weight", ".bias")): values for name, values in tensors.items()}
-
-
-def _fused(tensors):
-    for name in [name for name in tensors if ".attn_q." in name]:
-        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
-        tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
-    return tensors
 
 
 def vocabulary_keys(added):

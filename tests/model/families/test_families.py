@@ -8,31 +8,37 @@ import pytest
 from safetensors.numpy import save_file
 
 from octavo.model.backends.reference import ReferenceBackend
-from octavo.model.families import FAMILIES, build_plan
+from octavo.model.families import FAMILIES, build_plan, family_of
 from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import weight_types
+from octavo.model.weights.checkpoint import Config
+from tests.golden.cases import CASES
 from tests.support import gpus, tiny
 from tests.support.backends import FLOAT_ERROR, HALF_CACHE_ERROR, all_logits, logit_error, one_sequence
 from tests.support.gguf_files import converted, write_gguf
 
 CLASSIFIERS = [case for case in tiny.families() if case.endswith("-classifier")]
-DEFAULTS = json.loads((tiny.GOLDEN / "defaults.json").read_text())
-# These differ from another case only in constants, which every back end takes from the plan.
-ONLY_CONSTANTS = ("llama-yarn-", "smollm3-", "xlm-roberta")
+DEFAULTS = {case: saved["defaults"] for case, saved in tiny.families().items() if "defaults" in saved}
 RUNS = [
-    pytest.param(case, backend, marks=[pytest.mark.slow] if backend == "webgpu" else [])
-    for case in tiny.families()
-    for backend in ("numpy", "cpu", "webgpu")
-    if backend == "numpy" or not case.startswith(ONLY_CONSTANTS)
+    pytest.param(name, backend, marks=[pytest.mark.slow] if backend == "webgpu" else [])
+    for name, case in CASES.items()
+    for backend in case.backends
 ]
 
 
 def test_every_family_has_a_case():
-    assert {saved["config"]["model_type"] for saved in tiny.families().values()} == set(FAMILIES)
-    assert {saved["stated"]["model_type"] for saved in DEFAULTS.values()} == set(FAMILIES)
+    for cases in (CASES, DEFAULTS):
+        configs = [Config(tiny.GOLDEN, {"model_type": CASES[case].model_type}) for case in cases]
+        assert {family_of(config).model_type for config in configs} == set(FAMILIES)
+
+
+def test_the_records_are_those_of_the_cases():
+    assert set(tiny.families()) == set(CASES)
+    conversions = {f"{name}+{each}".rstrip("+") for name, case in CASES.items() for each in case.conversions}
+    assert set(converted()) == conversions
 
 
 @pytest.mark.parametrize(("case", "backend"), RUNS)
@@ -55,7 +61,7 @@ def classifier_error(path, case, second_text=None):
     capacity = one_sequence(50)
     chunk = Chunk(tiny.tokens(50), 0, range(capacity.pages), 50, second_text)
     logits = ReferenceBackend(plan, capacity).forward([chunk])
-    expected = np.load(tiny.GOLDEN / "families.npz")[f"{case}.logits"]
+    expected = tiny.expected(f"{case}.logits")
     return np.abs(logits[0] - expected).max() / expected.std()
 
 
@@ -124,7 +130,7 @@ def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path):
         .limited_to(30)
         .plan
     )
-    expected = np.load(tiny.GOLDEN / "families.npz")["phi3-longrope.short"]
+    expected = tiny.expected("phi3-longrope.short")
     assert np.abs(all_logits(plan, tiny.tokens(30))[:, ::10] - expected).max() < FLOAT_ERROR * expected.std()
 
 
@@ -142,7 +148,8 @@ def test_gemma_3_as_it_is_published(tmp_path):
         tiny.write_model(tmp_path, "gemma3") / "config.json", {"model_type": "gemma3", "text_config": text}
     )
     weights = {
-        f"language_model.{name}": tiny.weight(name, shape, "gemma") for name, shape in saved["shapes"].items()
+        f"language_model.{name}": tiny.weight(name, shape, "gemma3")
+        for name, shape in saved["shapes"].items()
     }
     save_file(weights | {"vision_tower.head.weight": np.zeros(3, np.float32)}, tmp_path / "model.safetensors")
     assert logit_error(tmp_path, "gemma3") < FLOAT_ERROR

@@ -12,19 +12,20 @@ from octavo.model.errors import ModelError
 from octavo.model.formats.gguf.export import export
 from octavo.model.loader import load_model
 from octavo.model.weights.checkpoint import Readout
+from tests.golden.cases import CASES
 from tests.support import tiny
 from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
-from tests.support.gguf_files import converted, digest_of, settings_of, write_gguf
+from tests.support.gguf_files import case_of, converted, converted_tensors, settings_of, write_gguf
 from tests.support.real import SMOLLM, TEXTS
 
-BEYOND_GGUF = ["gpt2-odd-sizes", "gemma2-scalar", "qwen3-moe-mixed"]
+AS_CONVERTED = [name for name, case in CASES.items() if name in converted() and case.export == "as converted"]
 
 
 @pytest.mark.parametrize("case", tiny.families())
 def test_the_file_is_the_same_model_or_is_not_written(tmp_path, case):
     model = load_model(str(tiny.write_model(tmp_path / "source", case)), "q4_0", kv_type="f32")
     path = tmp_path / "out.gguf"
-    if case in BEYOND_GGUF:
+    if CASES[case].export == "refused":
         with pytest.raises(ModelError, match="GGUF cannot state"):
             export(model, path, lambda *_: None)
         assert [each.name for each in tmp_path.iterdir()] == ["source"]
@@ -43,18 +44,19 @@ def exported(source, path):
     return gguf.GGUFReader(path)
 
 
-@pytest.mark.parametrize("case", [case for case in converted() if "+" not in case and case != "bert"])
+@pytest.mark.parametrize("case", AS_CONVERTED)
 def test_the_file_is_what_the_converter_of_llama_cpp_writes(tmp_path, case):
-    """Reading it back cannot show a mistake that the reader shares. Only our BERT keeps its pooler."""
+    """Reading it back cannot show a mistake that the reader shares."""
     reader = exported(tiny.write_model(tmp_path, case), tmp_path / "out.gguf")
-    expected = converted()[case]
-    assert digest_of(reader) == expected["digest"]
+    expected = converted_tensors(case)
+    shapes = {name: data.shape for name, (data, _) in expected.items()}
+    assert {tensor.name: tensor.data.shape for tensor in reader.tensors} == shapes
     for tensor in reader.tensors:
-        if tensor.name.startswith("rope_"):
-            assert tensor.data == pytest.approx(expected["rope"][tensor.name], rel=1e-6)
+        np.testing.assert_allclose(tensor.data, expected[tensor.name][0], rtol=1e-6, err_msg=tensor.name)
     settings = settings_of(reader)
-    for key, value in expected["settings"].items():
-        if not key.endswith((".vocab_size", ".yarn_attn_factor")):  # llama.cpp has no need of them
+    unneeded = (".vocab_size", ".yarn_attn_factor", *CASES[case].export_omits)
+    for key, value in converted()[case]["settings"].items():
+        if not key.endswith(unneeded):
             assert settings.get(key) == (pytest.approx(value) if type(value) is float else value), key
 
 
@@ -77,7 +79,7 @@ def test_a_granite_states_the_scales_that_its_configuration_left_out(tmp_path):
 @pytest.mark.parametrize("case", ["llama-biases+fused", "qwen3-moe", "llama-yarn", "phi3-longrope"])
 def test_a_gguf_can_be_the_source(tmp_path, case):
     exported(write_gguf(tmp_path / "source.gguf", case), tmp_path / "out.gguf")
-    assert logit_error(tmp_path / "out.gguf", case.removesuffix("+fused")) < FLOAT_ERROR
+    assert logit_error(tmp_path / "out.gguf", case_of(case)) < FLOAT_ERROR
 
 
 def with_post_processor(folder, processor):

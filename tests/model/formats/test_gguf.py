@@ -1,6 +1,5 @@
 """Files as llama.cpp's converter writes them, against transformers."""
 
-import gguf
 import numpy as np
 import pytest
 
@@ -11,20 +10,19 @@ from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.model.plan.passes.quantize import weight_types
 from tests.support import tiny
 from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
-from tests.support.gguf_files import AS_OCTAVO_0_1, converted, digest_of, write_gguf
+from tests.support.gguf_files import AS_OCTAVO_0_1, case_of, converted, write_gguf
 
 
 @pytest.mark.parametrize("case", converted())
 def test_every_family(tmp_path, case):
     path = write_gguf(tmp_path / "model", case)
-    assert digest_of(gguf.GGUFReader(path)) == converted()[case]["digest"]
-    assert logit_error(path, case.removesuffix("+fused")) < FLOAT_ERROR
+    assert logit_error(path, case_of(case)) < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("case", ["llama-biases", "llama-biases+fused", "gpt2"])
 @pytest.mark.parametrize("kind", ["F16", "BF16"])
 def test_half_floats(tmp_path, case, kind):
-    assert logit_error(write_gguf(tmp_path / "model", case, kind), case.removesuffix("+fused")) < FLOAT_ERROR
+    assert logit_error(write_gguf(tmp_path / "model", case, kind), case_of(case)) < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])

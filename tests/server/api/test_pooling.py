@@ -8,7 +8,6 @@ from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
 from tests.support.servers import hosting, serving, strict
 
 REAL = np.load(tiny.GOLDEN / "encoders.npz")
-RANDOM = np.load(tiny.GOLDEN / "families.npz")
 
 
 def embed(server, inputs, **fields):
@@ -67,14 +66,14 @@ def test_classify(tmp_path):
     with serving(tiny.write_model(tmp_path, "bert-classifier")) as server:
         (entry,) = server.http.post("/classify", json={"input": tiny.tokens(50)}).json()["data"]
         assert "3 labels" in server.refusal("/v1/rerank", query="a", documents=["b"]).message
-    expected = np.exp(RANDOM["bert-classifier.logits"])
+    expected = np.exp(tiny.expected("bert-classifier.logits"))
     assert entry["probs"] == pytest.approx(expected / expected.sum(), abs=1e-3)
     assert (entry["label"], entry["num_classes"]) == (["low", "middle", "high"][expected.argmax()], 3)
 
 
 @pytest.mark.parametrize("mode", [None, "mean_tokens", "cls_token"])
 def test_a_decoder_pools_as_its_configuration_says_also_on_a_cache_hit(tmp_path, mode):
-    hidden = RANDOM["llama.hidden"]
+    hidden = tiny.expected("llama.hidden")
     expected = {None: unit(hidden[-1]), "mean_tokens": hidden.mean(axis=0), "cls_token": hidden[0]}[mode]
     (tiny.write_model(tmp_path) / "1_Pooling").mkdir()
     if mode:
@@ -93,7 +92,9 @@ def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
         tiny.write_model(tmp_path) / "config.json", architectures=["LlamaModel"], tie_word_embeddings=False
     )
     with serving(tmp_path, quantization="none") as server:
-        assert embed(server, tiny.tokens(50))[0] == pytest.approx(unit(RANDOM["llama.hidden"][-1]), abs=5e-4)
+        assert embed(server, tiny.tokens(50))[0] == pytest.approx(
+            unit(tiny.expected("llama.hidden")[-1]), abs=5e-4
+        )
         assert "/v1/embeddings" in server.refusal("/v1/completions", prompt="a").message
 
 
