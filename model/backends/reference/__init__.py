@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo.model.backends.host_caches import HostCaches
 from octavo.model.backends.link import Link
-from octavo.model.backends.reference import attention, collectives, experts, recurrent, rowwise
+from octavo.model.backends.reference import attention, collectives, experts, mamba, recurrent, rowwise
 from octavo.model.backends.reference.step import Step
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
@@ -17,7 +17,14 @@ from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Floats
 
 # A model with any other op is refused.
-FORWARD = rowwise.FORWARD | attention.FORWARD | experts.FORWARD | recurrent.FORWARD | collectives.FORWARD
+FORWARD = (
+    rowwise.FORWARD
+    | attention.FORWARD
+    | experts.FORWARD
+    | recurrent.FORWARD
+    | mamba.FORWARD
+    | collectives.FORWARD
+)
 
 
 class ReferenceBackend:

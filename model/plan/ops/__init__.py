@@ -10,6 +10,7 @@ parallelism, refuse a model that has the op until they are taught it too.
 from octavo.model.plan.ops.attention import Attention, Rope, Rotary
 from octavo.model.plan.ops.collectives import AllReduce, Collective, Gather, Receive, Send
 from octavo.model.plan.ops.experts import Experts
+from octavo.model.plan.ops.mamba import MambaScan, MambaSizes
 from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse, unsupported_op
 from octavo.model.plan.ops.recurrent import CausalConv, GatedDeltaRule
 from octavo.model.plan.ops.rowwise import (
@@ -39,6 +40,8 @@ __all__ = [
     "Gather",
     "Index",
     "Linear",
+    "MambaScan",
+    "MambaSizes",
     "Nonlinearity",
     "Norm",
     "Op",
