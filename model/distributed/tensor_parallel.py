@@ -38,11 +38,16 @@ _RULES: dict[type[Op], _Rule] = {
     ops.Attention: _Rule.COLUMNS,
     ops.Activation: _Rule.COLUMNS,
     ops.Scale: _Rule.COLUMNS,
+    ops.ScaleByPosition: _Rule.COLUMNS,
     ops.SelectRows: _Rule.COLUMNS,
     ops.Add: _Rule.REPLICATED,
+    ops.SliceColumns: _Rule.REPLICATED,
 }
 # So is one that uses any other option of an op, which may be a weight that would have to be cut.
-OPTIONS: dict[type[Op], set[str]] = {ops.Attention: {"window", "cap", "causal", "kv_type"}}
+OPTIONS: dict[type[Op], set[str]] = {
+    ops.Attention: {"window", "cap", "causal", "kv_type", "sinks", "position_bias"},
+    ops.Experts: {"selection_bias", "scales", "gate_bias", "up_bias", "down_bias"},
+}
 
 
 class _Region(NamedTuple):
@@ -59,7 +64,7 @@ def supports(op: Op) -> bool:
 
 def max_ranks(plan: Plan) -> tuple[int, str]:
     """Returns the most ranks that the plan splits among, and what sets that limit."""
-    return min((region.units, region.description) for region in _regions(plan))
+    return min(((region.units, region.description) for region in _regions(plan)), default=(1, "its layers"))
 
 
 def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range]:
@@ -94,8 +99,8 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
                 weight = op.weight.slice_columns(columns[op.x])
                 bias = op.bias if tp_rank == 0 else None  # the sum must have it once
                 add_with_all_reduce(replace(op.with_buffers(local_buffers), weight=weight, bias=bias))
-            case ops.Linear() if op.out in columns:  # column-parallel
-                slices = {weight: _outputs(weight, columns[op.out]) for weight in op.weights}
+            case _ if op.out in columns:  # a column-parallel linear, or an op within its region
+                slices = _cut_weights(op, columns[op.out])
                 local_ops.append(op.with_buffers(local_buffers).with_weights(slices))
             case ops.Linear() if op.x is plan.hidden and plan.generates:  # the LM head
                 assert op.bias is None and op.weight.rows == plan.vocab_size
@@ -106,13 +111,14 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
                     break
                 local_ops.append(ops.Gather(op.out, logits, group, tuple(map(len, vocabularies))))
             case _:
-                local_ops.append(op.with_buffers(local_buffers))
+                local_ops.append(op)
     return replace(plan, ops=tuple(local_ops)), vocabulary
 
 
 def _regions(plan: Plan) -> Iterator[_Region]:
     """Finds each layer's attention and MLP. A classifier's head is too small to be worth splitting."""
     producers = {op.out: op for op in plan.ops}
+    row_parallel: set[Op] = set()
 
     def column_ops(buffer: Buffer) -> Iterator[Op]:
         """Walks back from the buffer through the ops that can run on some of their columns."""
@@ -122,6 +128,14 @@ def _regions(plan: Plan) -> Iterator[_Region]:
             for each in op.inputs:
                 yield from column_ops(each)
 
+    def is_closed(linear: Op, inner: list[Op]) -> bool:
+        """Whether only linears lead into these ops, and only `linear` leads out. If not, they stay whole."""
+        buffers = {buffer for op in inner for buffer in (op.out, *op.inputs)}
+        entries = {producers[buffer] for buffer in buffers} - set(inner)
+        readers = {op for op in plan.ops if not buffers.isdisjoint(op.inputs)}
+        are_linears = all(isinstance(op, ops.Linear) and op not in row_parallel for op in entries)
+        return are_linears and readers == {linear, *inner}
+
     for op in plan.ops:
         if op.out is plan.hidden:
             return
@@ -129,25 +143,40 @@ def _regions(plan: Plan) -> Iterator[_Region]:
             description = f"its experts' columns, in blocks of {op.downs[0].type.name},"
             yield _Region([], _expert_units(op), description)
         elif isinstance(op, ops.Linear):
-            yield from _regions_before(op, list(column_ops(op.x)))
+            inner = list(column_ops(op.x))
+            if any(isinstance(each, ops.Attention | ops.Activation) for each in inner) and is_closed(
+                op, inner
+            ):
+                row_parallel.add(op)
+                yield _region_before(op, inner)
 
 
-def _regions_before(linear: ops.Linear, inner: list[Op]) -> Iterator[_Region]:
-    """Yields the region that `linear` leads out of, if any. `inner` are the ops before it, nearest first."""
+def _region_before(linear: ops.Linear, inner: list[Op]) -> _Region:
+    """Describes the attention or the MLP that `linear` leads out of. `inner` are the ops within it."""
     buffers = [buffer for op in inner for buffer in (op.out, *op.inputs)]
     weight_type = linear.weight.type
-    blocks = linear.x.width // weight_type.block_size
-    for attention in (op for op in inner if isinstance(op, ops.Attention)):
-        kv_heads = attention.kv_heads
-        units = kv_heads if weight_type.is_float else math.gcd(kv_heads, blocks)
-        if any(isinstance(op, ops.Norm) and op.size > attention.head_size for op in inner):
-            yield _Region(buffers, 1, "this model's heads, which are normalized together,")
-        elif units < kv_heads:
-            yield _Region(buffers, units, f"this model's KV heads, in whole blocks of {weight_type.name},")
-        else:
-            yield _Region(buffers, units, "this model's KV heads")
-    if inner and isinstance(inner[0], ops.Activation):
-        yield _Region(buffers, blocks, f"this model's feed-forward columns, in blocks of {weight_type.name},")
+    # A gate for each head has one column for it, and a norm needs each of its runs whole.
+    runs = [op.x.width // op.size for op in inner if isinstance(op, ops.Norm)]
+    units = math.gcd(linear.x.width // weight_type.block_size, *runs, *(each.width for each in buffers))
+    attentions = [op for op in inner if isinstance(op, ops.Attention)]
+    if not attentions:
+        return _Region(buffers, units, f"this model's feed-forward columns, in blocks of {weight_type.name},")
+    kv_heads = math.gcd(*(op.kv_heads for op in attentions))
+    units = math.gcd(units, kv_heads)
+    if any(count % kv_heads for count in runs):
+        return _Region(buffers, units, "this model's heads, which are normalized together,")
+    if units < kv_heads:
+        return _Region(buffers, units, f"this model's KV heads, in whole blocks of {weight_type.name},")
+    return _Region(buffers, units, "this model's KV heads")
+
+
+def _cut_weights(op: Op, span: range) -> dict[Tensor, Tensor]:
+    """Keeps those weights of an op within a region that go with these columns of its output."""
+    if isinstance(op, ops.Attention):
+        span = range(span.start // op.head_size, span.stop // op.head_size)
+    elif isinstance(op, ops.Norm) and op.weight and op.weight.columns < op.x.width:
+        return {}  # all the heads share them
+    return {weight: _outputs(weight, span) for weight in op.weights}
 
 
 def _expert_units(op: ops.Experts) -> int:

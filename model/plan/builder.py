@@ -19,10 +19,11 @@ from octavo.model.plan.ops import (
     Rotary,
     Rows,
     Scale,
+    ScaleByPosition,
     SelectRows,
+    SliceColumns,
 )
 from octavo.model.plan.ops.experts import ClampedSwiGlu, Router
-from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.tensor import Tensor
 
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from octavo.model.backends.reference.step import Forward, Step
 from octavo.model.plan import ops
 from octavo.model.plan.ops import Nonlinearity, Op
-from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 from octavo.model.weights.types import Floats
 
 
@@ -69,7 +68,7 @@ def scale(op: ops.Scale, step: Step) -> Floats:
     return step[op.x] * op.factor
 
 
-def scale_by_position(op: ScaleByPosition, step: Step) -> Floats:
+def scale_by_position(op: ops.ScaleByPosition, step: Step) -> Floats:
     factors = op.factors(step.capacity.context)
     return step[op.x] * factors[step.batch.positions // op.period, None]
 
@@ -78,7 +77,7 @@ def add(op: ops.Add, step: Step) -> Floats:
     return step[op.x] + step[op.y]
 
 
-def slice_columns(op: SliceColumns, step: Step) -> Floats:
+def slice_columns(op: ops.SliceColumns, step: Step) -> Floats:
     return step[op.x][:, op.start : op.start + op.out.width]
 
 
@@ -92,8 +91,8 @@ FORWARD: dict[type[Op], Forward] = {
     ops.Linear: linear,
     ops.Activation: activation,
     ops.Scale: scale,
-    ScaleByPosition: scale_by_position,
+    ops.ScaleByPosition: scale_by_position,
     ops.Add: add,
-    SliceColumns: slice_columns,
+    ops.SliceColumns: slice_columns,
     ops.SelectRows: select_rows,
 }

@@ -22,7 +22,9 @@ from octavo.model.plan.ops.rowwise import (
     Nonlinearity,
     Norm,
     Scale,
+    ScaleByPosition,
     SelectRows,
+    SliceColumns,
 )
 
 __all__ = [
@@ -50,8 +52,10 @@ __all__ = [
     "Rotary",
     "Rows",
     "Scale",
+    "ScaleByPosition",
     "SelectRows",
     "Send",
+    "SliceColumns",
     "WeightUse",
     "unsupported_op",
 ]

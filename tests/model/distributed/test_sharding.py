@@ -17,7 +17,7 @@ from octavo.model.plan.ops import AllReduce, Norm, Rotary
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import one_sequence
-from tests.support.ops import normal, rows, stored, tensor
+from tests.support.ops import ONE_CPU_ONLY, normal, rows, stored, tensor
 from tests.support.real import SMOLLM
 
 CAPACITY = one_sequence(32)
@@ -65,14 +65,19 @@ def normalizes_heads_together(plan):
     """Whether a norm of the queries or the keys is wider than a head. Those heads must stay on one rank."""
     rotated = {op.x for op in plan.ops if isinstance(op, Rotary)}
     norms = [op for op in plan.ops if isinstance(op, Norm) and op.out in rotated]
-    return any(op.weight.columns > plan.attentions()[0].head_size for op in norms)
+    return any(op.size > plan.attentions()[0].head_size for op in norms)
 
 
 @pytest.mark.parametrize("case", tiny.families())
 def test_every_family_splits_or_says_why_not(tmp_path, case):
     plan = load_model(str(tiny.write_model(tmp_path, case)), "none", kv_type="f32").plan
+    if refused := "|".join(ONE_CPU_ONLY & {type(op).__name__ for op in plan.ops}):
+        for layout in (Layout(tensor=2), Layout(pipeline=2)):
+            with pytest.raises(ModelError, match=f"parallel-size 2: unsupported op ({refused}),"):
+                check_layout(plan, layout)
+        return
     layers = len(plan.attentions())
-    kv_heads = 1 if normalizes_heads_together(plan) else plan.attentions()[0].kv_heads
+    kv_heads = 1 if normalizes_heads_together(plan) else min(op.kv_heads for op in plan.attentions())
     for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), 2)}:
         assert_same(plan, layout)
     for layout, most in [(Layout(kv_heads + 1, 1), kv_heads), (Layout(1, layers + 1), layers)]:
@@ -116,6 +121,36 @@ def test_heads_that_are_normalized_together_are_not_split():
     b.select_rows(b.linear(b.attention(q, k, v, 16, 0.25), tensor(normal("o", 64, 64))))
     with pytest.raises(ModelError, match=r"normalized together.*only size 1 works"):
         check_layout(b.finish(32), Layout(2))
+
+
+def project(b, x, name, outputs):
+    return b.linear(x, tensor(normal(name, outputs, x.width) / 8))
+
+
+def test_weights_and_gates_of_each_head_go_with_their_heads():
+    b = PlanBuilder()
+    x = rows(b, "x", 64)
+    q, k, v, gate = (project(b, x, name, n) for name, n in zip("qkvg", (96, 48, 48, 6), strict=True))
+    q = b.scale_by_position(b.norm(q, tensor(normal("q_norm", 96)), None, 1e-6, size=16), 0.5, 7)
+    learned = {"sinks": tensor(normal("sinks", 6)), "position_bias": tensor(normal("bias", 6, 9))}
+    attended = b.attention(q, k, b.norm(v, None, None, 1e-6, size=16), 16, 0.25, **learned)
+    b.select_rows(b.add(x, project(b, b.activation("sigmoid", gate, attended), "o", 64)))
+    plan = b.finish(32).with_kv_type("f32")
+    assert_same(plan, Layout(2))
+    assert [shard_of(plan, Layout(2), rank).plan.attentions()[0].heads for rank in range(2)] == [2, 4]
+
+
+def test_an_mlp_stays_whole_if_more_than_its_linears_lead_in_or_out():
+    b = PlanBuilder()
+    x = rows(b, "x", 64)
+    gated = b.activation("gelu", project(b, x, "gate", 32), b.slice_columns(x, 16, 32))
+    x = b.add(x, project(b, gated, "gated", 64))
+    read_twice = b.activation("silu", project(b, x, "up", 64))
+    x = b.add(read_twice, project(b, read_twice, "down", 64))
+    for layer in range(3):  # the second linear ends a region, and so cannot start one
+        x = b.activation("tanh", project(b, x, f"chained {layer}", 64))
+    b.select_rows(x)
+    assert_same(b.finish(32), Layout(2))
 
 
 def test_a_real_models_weights_are_shared_out():

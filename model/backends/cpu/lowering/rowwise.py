@@ -7,7 +7,6 @@ from octavo.model.backends.cpu.kernels.call import Call
 from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
 from octavo.model.backends.cpu.runtime.program import View
 from octavo.model.plan import ops
-from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
 
 
 def lower_embed(builder: ProgramBuilder, op: ops.Embed) -> None:
@@ -58,7 +57,7 @@ def lower_scale(builder: ProgramBuilder, op: ops.Scale) -> None:
     )
 
 
-def lower_scale_by_position(builder: ProgramBuilder, op: ScaleByPosition) -> None:
+def lower_scale_by_position(builder: ProgramBuilder, op: ops.ScaleByPosition) -> None:
     values = op.factors(builder.capacity.context)
     factors = builder.memory.zeros(values.shape, np.float32)
     factors[:] = values
@@ -78,7 +77,7 @@ def lower_add(builder: ProgramBuilder, op: ops.Add) -> None:
     builder.add_rowwise(op.out.rows, Call(rowwise.add, out=op.out, x=op.x, y=op.y, width=op.x.width))
 
 
-def lower_slice_columns(builder: ProgramBuilder, op: SliceColumns) -> None:
+def lower_slice_columns(builder: ProgramBuilder, op: ops.SliceColumns) -> None:
     """Makes the slice a view, so that nothing is copied."""
     views = builder.program.views
     base, first_column = views.get(op.x, View(op.x, 0))
@@ -96,8 +95,8 @@ LOWERINGS: dict[type[ops.Op], Lowering] = {
     ops.Norm: lower_norm,
     ops.Activation: lower_activation,
     ops.Scale: lower_scale,
-    ScaleByPosition: lower_scale_by_position,
+    ops.ScaleByPosition: lower_scale_by_position,
     ops.Add: lower_add,
-    SliceColumns: lower_slice_columns,
+    ops.SliceColumns: lower_slice_columns,
     ops.SelectRows: lower_select_rows,
 }
