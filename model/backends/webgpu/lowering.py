@@ -14,8 +14,7 @@ from octavo.model.backends.webgpu.weights import RowLayout, Weights, allocate_pi
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
-from octavo.model.plan.ops.experts import ClampedSwiGlu, Router
-from octavo.model.plan.ops.rowwise import ScaleByPosition, SliceColumns
+from octavo.model.plan.ops.experts import ClampedSwiGlu
 from octavo.model.plan.options import refuse_other_options
 from octavo.model.weights.tensor import Tensor
 
@@ -26,7 +25,10 @@ _MAX_SPLIT_ROWS = (
 )
 _MAX_SPLITS = 16
 # A model that uses any other option of an op is refused.
-_OPTIONS: dict[type[Op], set[str]] = {ops.Attention: {"window", "cap", "causal", "kv_type"}}
+_OPTIONS: dict[type[Op], set[str]] = {
+    ops.Attention: {"window", "cap", "causal", "kv_type", "sinks", "position_bias"},
+    ops.Experts: {"selection_bias", "scales", "gate_bias", "up_bias", "down_bias"},
+}
 
 
 class Tile(NamedTuple):
@@ -110,7 +112,7 @@ class Lowering:
             case ops.Norm():
                 self._norm(op)
             case ops.Linear():
-                bias = {"bias": self._gpu.upload(op.bias.values(), "biases")} if op.bias else {}
+                bias = self._bias(op.bias)
                 for tile in _TILES:
                     self._matmul(op.out, op.x, (op.weight,), tile, bias)
             case ops.Rotary():
@@ -125,11 +127,11 @@ class Lowering:
                 self._experts(op)
             case ops.Scale():
                 self._elementwise("scale", op.out, op.x, {}, factor=float(op.factor))
-            case ScaleByPosition():
+            case ops.ScaleByPosition():
                 factors = self._gpu.upload(op.factors(self._capacity.context), "the queries' scales")
                 others = {"factors": factors, "batch": inputs.rows}
                 self._elementwise("scale_by_position", op.out, op.x, others, period=op.period)
-            case SliceColumns():
+            case ops.SliceColumns():
                 self._elementwise("slice_columns", op.out, op.x, {}, start=op.start, x_width=op.x.width)
             case ops.Add():
                 self._elementwise("add", op.out, op.x, {"y": memory[op.y]})
@@ -223,43 +225,64 @@ class Lowering:
 
     def _experts(self, op: ops.Experts) -> None:
         """Routes the tokens, sorts the routes by expert, runs the MLPs and combines their outputs."""
-        extras = op.weights_for(ops.WeightUse.UNQUANTIZED)
-        is_usual_router = op.router == Router(op.router.used, op.router.normalized)
-        if extras or not is_usual_router or not op.gates or isinstance(op.function, ClampedSwiGlu):
-            raise unsupported_op("--backend webgpu", op)
-        count = op.scores.width
-        tokens = self._capacity.tokens
-        tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, op.router.used, tile) for tile in _TILES)
-        routing = Routing(count, op.router.used, tiles)
-        if routing not in self._route_buffers:
-            self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
-                "choices": self._gpu.zeros(8 * tokens * op.router.used, "routes"),
-                "sorted": self._gpu.zeros(4 + 12 * tiles + 4 * count * tokens, "routes"),
-            }
+        routing = self._route(op)
         routes = self._route_buffers[routing]
-        scores = {"scores": self.memory[op.scores]}
-        groups = self._groups_for(Rows.TOKENS, 1)
-        self._launch("route", routes | scores, groups, routing=routing, normalized=op.router.normalized)
-
-        gate = Buffer("gate", Rows.ROUTES, op.gates[0].rows)
-        up = Buffer("up", Rows.ROUTES, gate.width)
-        activated = Buffer("activated", Rows.ROUTES, gate.width)
-        down = Buffer("down", Rows.ROUTES, op.x.width)
-        for buffer in (gate, up, activated, down):
-            self._allocate(buffer)
         for tile in _TILES:
 
             def one_group(tokens: int, _: int, tile: Tile = tile) -> int:
                 return 1 if tokens in tile.rows else 0
 
             self._launch("sort", routes, one_group, routing=routing, tile=tile)
-            self._matmul(gate, op.x, op.gates, tile, routes, routing)
-            self._matmul(up, op.x, op.ups, tile, routes, routing)
-        self._activation(ops.Activation(activated, gate, up, op.function))
-        for tile in _TILES:
-            self._matmul(down, activated, op.downs, tile, routes, routing)
+
+        def project(x: Buffer, stack: tuple[Tensor, ...], bias: Tensor | None) -> Buffer:
+            out = Buffer(stack[0].name, Rows.ROUTES, stack[0].rows)
+            self._allocate(out)
+            others = routes | self._bias(bias)
+            for tile in _TILES:
+                self._matmul(out, x, stack, tile, others, routing)
+            return out
+
+        gate = project(op.x, op.gates, op.gate_bias) if op.gates else None
+        up = project(op.x, op.ups, op.up_bias)
+        activated = Buffer("activated", Rows.ROUTES, up.width)
+        self._allocate(activated)
+        if isinstance(op.function, ClampedSwiGlu):
+            assert gate is not None
+            alpha, limit = map(float, op.function)
+            self._elementwise(
+                "clamped_swiglu", activated, gate, {"up": self.memory[up]}, alpha=alpha, limit=limit
+            )
+        else:
+            self._activation(ops.Activation(activated, gate or up, up if gate else None, op.function))
+        down = project(activated, op.downs, op.down_bias)
         self._elementwise("combine", op.out, down, routes, routing=routing)
-        self._release(gate, up, activated, down)
+        self._release(*filter(None, (gate, up, activated, down)))
+
+    def _route(self, op: ops.Experts) -> Routing:
+        """Chooses each token's experts and their weights."""
+        count = op.scores.width
+        router = op.router
+        tokens = self._capacity.tokens
+        tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, router.used, tile) for tile in _TILES)
+        routing = Routing(count, router.used, tiles)
+        if routing not in self._route_buffers:
+            self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
+                "choices": self._gpu.zeros(8 * tokens * router.used, "routes"),
+                "sorted": self._gpu.zeros(4 + 12 * tiles + 4 * count * tokens, "routes"),
+            }
+        adjustments = np.empty((count, 2), np.float32)
+        adjustments[:, 0] = op.selection_bias.values() if op.selection_bias else 0
+        adjustments[:, 1] = router.factor * (op.scales.values() if op.scales else 1)
+        buffers = self._route_buffers[routing] | {
+            "logits": self.memory[op.scores],
+            "adjustments": self._gpu.upload(adjustments, "a router's biases"),
+        }
+        groups = self._groups_for(Rows.TOKENS, 1)
+        self._launch("route", buffers, groups, routing=routing, router=router, biased=bool(op.selection_bias))
+        return routing
+
+    def _bias(self, bias: Tensor | None) -> dict[str, Memory]:
+        return {"bias": self._gpu.upload(bias.values(), "biases")} if bias else {}
 
     def _attention(self, op: ops.Attention) -> None:
         """Allocates the KV cache, stores the new keys and values, attends, and merges any splits."""
@@ -272,6 +295,9 @@ class Lowering:
             "pages": self.inputs.pages,
             "jobs": self.inputs.attention_jobs(group_size),
         }
+        if op.weights:
+            learned = [each.values().reshape(op.heads, -1) for each in (op.sinks, op.position_bias) if each]
+            buffers["learned"] = self._gpu.upload(np.hstack(learned), "attention's sinks and biases")
         keys = min(op.window if op.window and op.causal else capacity.context, capacity.context)
         splits = min(ceil_div(keys, self._gpu.keys_per_split), _MAX_SPLITS)
         if splits > 1:
@@ -304,6 +330,8 @@ class Lowering:
                 window=op.window,
                 cap=op.cap and float(op.cap),
                 causal=op.causal,
+                has_sinks=bool(op.sinks),
+                bias_width=op.position_bias.columns if op.position_bias else 0,
                 splits=splits,
                 max_split_rows=_MAX_SPLIT_ROWS,
             )

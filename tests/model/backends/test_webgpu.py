@@ -17,13 +17,19 @@ from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops.experts import Router
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
-from tests.support import gpus
-from tests.support.backends import log_softmax, one_sequence
-from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, stored, tensor
+from tests.golden.cases import CASES
+from tests.model.backends import test_attention, test_experts
+from tests.support import gpus, tiny
+from tests.support.backends import FLOAT_ERROR, log_softmax, logit_error, one_sequence
+from tests.support.ops import CAPACITY, ONE_CPU_ONLY, VOCABULARY, compare, normal, rows, stored, tensor
 from tests.support.real import GPT2, SMOLLM
 from tests.support.servers import serving
 
 PROMPTS = ["The capital of", "def", "Once upon"]  # short, since a software adapter is slow
+# Those that the families' own tests run on the cpu back end, and not here.
+OTHER_CASES = [
+    name for name, case in CASES.items() if "cpu" in case.backends and "webgpu" not in case.backends
+]
 
 
 @pytest.fixture
@@ -47,6 +53,27 @@ def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
     x = b.experts(x, rows(b, "scores", 4), weights, "silu", Router(1, normalized=False))
     b.select_rows(b.linear(x, stored("head", WEIGHT_TYPES["F16"], 99, 128), tensor(normal("bias", 99))))
     compare(b, lambda: gpu, kv_type="f32")
+
+
+@pytest.mark.slow
+def test_attentions_options_and_the_experts_variants(gpu):
+    gpu.keys_per_split = 64
+    b = test_attention.attention(sinks=test_attention.SINKS, position_bias=test_attention.BIAS)
+    compare(b, lambda: gpu)
+    compare(test_attention.attention(window=30, causal=False), gpus.usual)
+    compare(test_experts._variants(), gpus.usual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", OTHER_CASES)
+def test_every_family_runs_or_is_refused_by_name(tmp_path, case):
+    gpus.require()
+    plan = loader.load_model(str(tiny.write_model(tmp_path, case)), "none").plan
+    if refused := "|".join(ONE_CPU_ONLY & {type(op).__name__ for op in plan.ops}):
+        with pytest.raises(ModelError, match=f"^--backend webgpu: unsupported op ({refused}),"):
+            loader.start_backend("webgpu", plan, one_sequence(16), threads=1)
+    else:
+        assert logit_error(tmp_path, case, "webgpu") < FLOAT_ERROR
 
 
 def test_a_product_beyond_one_binding_and_rows_that_cannot_be_split(gpu):

@@ -23,6 +23,15 @@ const MASKED = -3e38;
 {{ write("parts", "array<f32>") }}  // as `merge.wgsl` reads them
 {% endif %}
 
+{% if has_sinks or bias_width %}
+// Each head's sink and then its position biases, in one binding, since a shader may have only eight.
+{{ read("learned", "array<f32>") }}
+fn learned_at(heads: vec4u, columns: vec4u) -> vec4f {
+    let at = heads * {{ has_sinks + bias_width }}u + columns;
+    return vec4f(learned[at.x], learned[at.y], learned[at.z], learned[at.w]);
+}
+{% endif %}
+
 {% if heads.kv_type == "f32" %}
 {{ read("cache", "array<vec4f>") }}
 fn cached(at: u32, quad: u32) -> vec4f { return cache[at / 4u + quad]; }
@@ -62,7 +71,13 @@ fn run(workgroup_number: u32, thread: u32) {
         queries[thread] = mat4x4f({% for i in "xyzw" %}q_quad(starts.{{ i }}, thread), {% endfor %});
     }
     let causal_ends = vec4u({% for i in "xyzw" %}rows[row.{{ i }}].positions, {% endfor %}) + 1u;
-    let ends = {{ "causal_ends" if causal else "vec4u(rows[row.x].end)" }};
+{% if causal %}
+    let ends = causal_ends;
+{% elif window %}
+    let ends = min(causal_ends + {{ window - 1 }}u, vec4u(rows[row.x].end));
+{% else %}
+    let ends = vec4u(rows[row.x].end);
+{% endif %}
     let firsts = {% if window %}causal_ends - min(causal_ends, vec4u({{ window }}u)){% else %}vec4u(){% endif %};
     let split_keys = ((ends.w - firsts.x - 1u) / (splits * THREADS) + 1u) * THREADS;
     let first = firsts.x + split * split_keys;
@@ -70,6 +85,12 @@ fn run(workgroup_number: u32, thread: u32) {
 
     var running_max = vec4f(MASKED);
     var total = vec4f();
+{% if has_sinks %}
+    if split == 0u {  // a sink counts once, as a key whose value is zero
+        running_max = learned_at(query_heads, vec4u());
+        total = vec4f(f32(thread == 0u));
+    }
+{% endif %}
     var accumulators = mat4x4f();  // [query, element of this thread's quad]
     for (var block = first; block < min(first + split_keys, ends.w); block += THREADS) {
         let position = block + thread;
@@ -79,6 +100,11 @@ fn run(workgroup_number: u32, thread: u32) {
             scores += cached(key, quad) * queries[quad];
         }
         scores *= {{ scale }}f;
+{% if bias_width %}
+        let offsets = vec4i(i32(position) + 1) - vec4i(causal_ends);
+        let columns = clamp(offsets + {{ bias_width // 2 }}, vec4i(), vec4i({{ bias_width - 1 }}));
+        scores += learned_at(query_heads, vec4u(columns) + {{ has_sinks | int }}u);
+{% endif %}
 {% if cap %}
         scores = {{ cap }}f * safe_tanh(scores / {{ cap }}f);
 {% endif %}

@@ -53,6 +53,6 @@ fn weight_row(job: Job, number: u32) -> u32 {
 fn store(job: Job, input: u32, number: u32, sum: f32) {
     let output = job.output + number;
     if input < job.inputs && output < WIDTH && job.base + output - piece.first < piece.count {
-        out[out_row(job.input + input) * {{ padded(width) }}u + output] = sum{{ " + bias[output]" if biased else "" }};
+        out[out_row(job.input + input) * {{ padded(width) }}u + output] = sum{{ " + bias[job.base + output]" if biased else "" }};
     }
 }
