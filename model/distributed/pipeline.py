@@ -13,8 +13,11 @@ from octavo.model.plan.ops import Buffer, Op, Receive, Rows, Send
 
 
 def supports(op: Op) -> bool:
-    """Whether a stage can hold the op. Ranks know how to share out KV pages, and no other kind of cache."""
-    return all(isinstance(cache, KvCache) for cache in op.caches)
+    """Whether a stage can hold the op. Ranks know how to share out KV pages, and no other kind of cache.
+
+    Nor may an op read another's cache, which could be on another stage.
+    """
+    return not op.shared_caches and all(isinstance(cache, KvCache) for cache in op.caches)
 
 
 def max_ranks(plan: Plan) -> tuple[int, str]:

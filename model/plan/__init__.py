@@ -34,8 +34,8 @@ class Plan:
     @property
     def vocab_size(self) -> int:
         """How many token ids the plan can embed. A shard that embeds no tokens takes any id."""
-        tables = (table for op in self.ops for table in op.weights_for(WeightUse.TOKEN_EMBEDDING))
-        return min((table.rows for table in tables), default=2**31)
+        tables = [table for op in self.ops for table in op.weights_for(WeightUse.TOKEN_EMBEDDING)]
+        return min((table.rows for table in tables + self.mapped_tensors()), default=2**31)
 
     @property
     def caches(self) -> list[Cache]:
@@ -60,6 +60,15 @@ class Plan:
     def tensors(self) -> Iterator[Tensor]:
         """Yields each weight once, in the order of first use."""
         return iter(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    def mapped_tensors(self) -> list[Tensor]:
+        """Lists the weights that stay in their files, and so take no memory of their own."""
+        return list(dict.fromkeys(table for op in self.ops for table in op.weights_for(WeightUse.MAPPED)))
+
+    def resident_tensors(self) -> list[Tensor]:
+        """Lists the weights that a back end reads into memory as it starts."""
+        mapped = self.mapped_tensors()
+        return [tensor for tensor in self.tensors() if tensor not in mapped]
 
     def last_reads(self) -> dict[Op, list[Buffer]]:
         """Lists for each op the inputs that it frees: those that neither a later op nor the caller needs."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.errors import ModelError
+from octavo.model.weights.file_rows import FileRows
 from octavo.model.weights.types import F32, Bytes, Floats, WeightType
 
 
@@ -39,18 +40,7 @@ class Tensor:
         size = path.stat().st_size
         if end > size:
             raise ModelError(path, f"truncated: it has {size:,} bytes, but tensor {name} ends at {end:,}")
-        row_bytes = kind.nbytes(shape[-1])
-
-        def read(start: int, stop: int) -> Bytes:
-            # It avoids mmap, whose pages would count against the process beside the repacked weights.
-            rows = np.empty((stop - start, row_bytes), np.uint8)
-            with path.open("rb") as file:
-                file.seek(offset + start * row_bytes)
-                if file.readinto(rows.data) != rows.size:
-                    raise ModelError(path, f"truncated while tensor {name} was being read")
-            return rows
-
-        return cls(name, kind, shape, read)
+        return cls(name, kind, shape, FileRows(name, path, offset, kind.nbytes(shape[-1])))
 
     @classmethod
     def from_array(cls, name: str, values: Floats) -> "Tensor":
@@ -73,6 +63,12 @@ class Tensor:
     def values(self) -> Floats:
         """Reads the whole tensor, dequantized to float32."""
         return self.type.decode(self.read(0, self.rows)).reshape(self.shape)
+
+    def gatherer(self) -> Callable[[NDArray[np.integer]], Bytes]:
+        """Makes a function that reads the rows that it is given. Rows that lie in a file are mapped."""
+        if isinstance(self.read, FileRows):
+            return self.read.mapped(self.rows).__getitem__
+        return lambda rows: np.concatenate([self.read(row, row + 1) for row in rows.tolist()])
 
     def converted(self, kind: WeightType) -> "Tensor":
         """Returns the tensor in another weight type. Rows are dequantized and quantized as they are read."""

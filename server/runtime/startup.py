@@ -111,7 +111,8 @@ def start_runtime(name: str, settings: EngineSettings, *, progress: bool = False
 
 def _with_progress(plan: Plan, report: ProgressCallback) -> Plan:
     """Returns the same plan, with weights that report how many of their bytes have been read."""
-    total = sum(tensor.nbytes for tensor in plan.tensors())
+    resident = plan.resident_tensors()
+    total = sum(tensor.nbytes for tensor in resident)
     done = 0
     lock = threading.Lock()
 
@@ -123,7 +124,7 @@ def _with_progress(plan: Plan, report: ProgressCallback) -> Plan:
             report(done, total)
         return rows
 
-    return plan.with_tensors({each: replace(each, read=partial(read, each)) for each in plan.tensors()})
+    return plan.with_tensors({each: replace(each, read=partial(read, each)) for each in resident})
 
 
 def _template_source(setting: str | None) -> str | None:

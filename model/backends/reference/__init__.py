@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo.model.backends.host_caches import HostCaches
 from octavo.model.backends.link import Link
-from octavo.model.backends.reference import attention, collectives, experts, mamba, recurrent, rowwise
+from octavo.model.backends.reference import attention, collectives, experts, mamba, mapped, recurrent, rowwise
 from octavo.model.backends.reference.step import Step
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
@@ -23,6 +23,7 @@ FORWARD = (
     | experts.FORWARD
     | recurrent.FORWARD
     | mamba.FORWARD
+    | mapped.FORWARD
     | collectives.FORWARD
 )
 
@@ -42,14 +43,15 @@ class ReferenceBackend:
         self._plan = plan
         self._link = link
         self._vocab_size = plan.vocab_size
-        self._weights = {tensor: tensor.values() for tensor in plan.tensors()}
+        self._weights = {tensor: tensor.values() for tensor in plan.resident_tensors()}
+        self._gatherers = {table: table.gatherer() for table in plan.mapped_tensors()}
         self._caches = HostCaches(capacity)
         self._arrays = {op: list(map(self._caches.allocate, op.caches)) for op in plan.ops if op.caches}
         self._last_reads = plan.last_reads()
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
-        step = Step(batch, self._weights, self.capacity, self._arrays, self._link)
+        step = Step(batch, self._weights, self._gatherers, self.capacity, self._arrays, self._link)
         with np.errstate(all="ignore"):  # a fault shows in the logits
             for op in self._plan.ops:
                 step.buffers[op.out] = FORWARD[type(op)](op, step)

@@ -6,14 +6,15 @@ from numpy.typing import NDArray
 from octavo.model.backends.reference.step import Forward, Step
 from octavo.model.plan import kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, first_window_page, pages_for
-from octavo.model.plan.ops import Op
+from octavo.model.plan.ops import Buffer, Op, Rows
 from octavo.model.weights.types import Bytes, Floats
 
 
 def rotary(op: ops.Rotary, step: Step) -> Floats:
     x = step[op.x]
-    heads = x.reshape(len(x), -1, op.head_size)
-    cos, sin = np.split(op.rope.table(step.batch.positions), 2, axis=1)  # each [rows, 1, pairs]
+    heads = x.reshape(len(x), op.x.width // op.head_size, op.head_size)
+    positions = step.batch.positions[_rows_of(op.x, step)]
+    cos, sin = np.split(op.rope.table(positions), 2, axis=1)  # each [rows, 1, pairs]
     pairs = cos.shape[-1]
     a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
     return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).reshape(x.shape)
@@ -24,7 +25,18 @@ def attention(op: ops.Attention, step: Step) -> Floats:
     cache, table_starts = _pages(op, step)
     page, slot = np.divmod(batch.positions, PAGE_SIZE)
     cache[batch.pages[table_starts + page], slot] = _encoded(op, step[op.k], step[op.v])
-    return _attend(op, step, step[op.q], np.arange(len(batch.tokens)))
+    return _attend(op, step, step[op.q], _rows_of(op.q, step))
+
+
+def shared_attention(op: ops.SharedAttention, step: Step) -> Floats:
+    (source,) = (each for each in step.caches if each.out.name == op.source)
+    assert isinstance(source, ops.Attention)
+    return _attend(source, step, step[op.q], _rows_of(op.q, step))
+
+
+def _rows_of(buffer: Buffer, step: Step) -> NDArray[np.integer]:
+    """Lists the rows of the batch that a buffer has."""
+    return step.batch.output_rows if buffer.rows is Rows.OUTPUTS else np.arange(len(step.batch.tokens))
 
 
 def _pages(op: ops.Attention, step: Step) -> tuple[Bytes, NDArray[np.int32]]:
@@ -83,4 +95,5 @@ def _encoded(op: ops.Attention, k: Floats, v: Floats) -> Bytes:
 FORWARD: dict[type[Op], Forward] = {
     ops.Rotary: rotary,
     ops.Attention: attention,
+    ops.SharedAttention: shared_attention,
 }

@@ -17,6 +17,7 @@ class Step:
 
     batch: Batch
     weights: Mapping[Tensor, Floats]
+    gatherers: Mapping[Tensor, Callable[[Any], Bytes]]  # each reads some rows of a mapped weight
     capacity: Capacity
     caches: Mapping[Op, list[Bytes]]  # for each of an op's `caches`, [slots, bytes]
     link: Link | None

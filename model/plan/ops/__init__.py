@@ -7,10 +7,11 @@ A new op is a subclass of `Op` here, and a function in the reference back end. A
 parallelism, refuse a model that has the op until they are taught it too.
 """
 
-from octavo.model.plan.ops.attention import Attention, Rope, Rotary
+from octavo.model.plan.ops.attention import Attention, Rope, Rotary, SharedAttention
 from octavo.model.plan.ops.collectives import AllReduce, Collective, Gather, Receive, Send
 from octavo.model.plan.ops.experts import Experts
 from octavo.model.plan.ops.mamba import MambaScan, MambaSizes
+from octavo.model.plan.ops.mapped import MappedEmbed
 from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse, unsupported_op
 from octavo.model.plan.ops.recurrent import CausalConv, GatedDeltaRule
 from octavo.model.plan.ops.rowwise import (
@@ -44,6 +45,7 @@ __all__ = [
     "Linear",
     "MambaScan",
     "MambaSizes",
+    "MappedEmbed",
     "Nonlinearity",
     "Norm",
     "Op",
@@ -55,6 +57,7 @@ __all__ = [
     "ScaleByPosition",
     "SelectRows",
     "Send",
+    "SharedAttention",
     "SliceColumns",
     "WeightUse",
     "unsupported_op",

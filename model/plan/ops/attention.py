@@ -40,11 +40,11 @@ class Rotary(Op):
     input_fields = ("x",)
     weight_fields = {}
     caches = ()
-    rows_independent = False  # the batch has a position for every token
+    rows_independent = True
     cost = Cost()
 
     def check_sizes(self) -> None:
-        assert self.x.rows is Rows.TOKENS and self.x.width % self.head_size == 0
+        assert self.x.width % self.head_size == 0
         assert 2 * len(self.rope.frequencies) <= self.head_size
 
 
@@ -93,3 +93,27 @@ class Attention(Op):
         assert self.sinks is None or self.sinks.shape == (self.heads,)
         if self.position_bias is not None:
             assert self.position_bias.shape[:-1] == (self.heads,) and self.position_bias.columns % 2
+
+
+@dataclass(frozen=True)
+class SharedAttention(Op):
+    """Attends over the pages of an earlier `Attention`, with that op's heads and options but other queries.
+
+    It stores nothing, so it need not run on a token whose output nobody wants.
+    """
+
+    q: Buffer
+    source: str  # the name of the `Attention`'s output, which passes keep as they rewrite ops
+
+    input_fields = ("q",)
+    weight_fields = {}
+    caches = ()
+    rows_independent = True
+
+    @property
+    def shared_caches(self) -> tuple[str]:
+        return (self.source,)
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(per_key=2 * self.q.width)

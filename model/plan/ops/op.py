@@ -35,6 +35,7 @@ class WeightUse(Enum):
     MATMUL = auto()
     SENSITIVE_MATMUL = auto()  # loses too much if its weights and inputs are rounded to integers
     TOKEN_EMBEDDING = auto()  # has a row for each token of the vocabulary
+    MAPPED = auto()  # has a row for each token too, but is so large that it stays in its file as it is
     UNQUANTIZED = auto()  # small enough to leave as it is: norms, biases and position embeddings
 
 
@@ -75,12 +76,20 @@ class Op(ABC):
     @property
     @abstractmethod
     def rows_independent(self) -> bool:
-        """Whether a row of `out` needs only that row of each input, so that it can run on any of the rows."""
+        """Whether a row of `out` needs only that row of each input, so that it can run on any of the rows.
+
+        It may also go by that row's position, and read a cache that earlier ops have filled.
+        """
 
     @property
     @abstractmethod
     def cost(self) -> Cost:
         """Estimates its work, from which the scheduler sizes prompt chunks."""
+
+    @property
+    def shared_caches(self) -> tuple[str, ...]:
+        """Names the earlier ops whose caches it reads, by their outputs. They must run in the same place."""
+        return ()
 
     def check_sizes(self) -> None:  # noqa: B027 (most ops have no sizes that could disagree)
         """Asserts what back ends rely on. Emitted code checks no bounds."""

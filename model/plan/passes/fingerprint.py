@@ -3,10 +3,10 @@
 KV pages on disk are named by it, so a change to its value turns them all into misses.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,25 @@ from octavo.model.plan.ops import Buffer, Op, Rope
 from octavo.model.weights.tensor import Tensor
 
 _ARRAYS_AT_ONCE = 8  # a back end may read each array only to have it hashed, so few are held at a time
+_PIECE_BYTES = 1 << 24  # of a mapped weight
 
 
 def fingerprint(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) -> bytes:
-    """Hashes the ops, the `weights` as a back end holds them, and a name for that back end's `arithmetic`."""
+    """Hashes the ops, the `weights` as a back end holds them, and a name for that back end's `arithmetic`.
+
+    No back end holds a mapped weight, so that is read from its file here.
+    """
+    pieces = (piece for tensor in plan.mapped_tensors() for piece in _pieces(tensor))
+    return _digest(plan, chain(weights, pieces), arithmetic)
+
+
+def _pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    step = 1 + _PIECE_BYTES * tensor.rows // tensor.nbytes
+    for start in range(0, tensor.rows, step):
+        yield tensor.read(start, min(start + step, tensor.rows))
+
+
+def _digest(plan: Plan, weights: Iterable[NDArray[Any]], arithmetic: str) -> bytes:
     ids: dict[Hashable, int] = {}
     ops = [_describe_op(op, ids) for op in plan.ops]
     digests: list[bytes] = []
@@ -38,7 +53,7 @@ def sampled_fingerprint(plan: Plan) -> bytes:
         rows = [0] if tensor.indivisible else [0, tensor.rows // 2, tensor.rows - 1]
         return np.concatenate([tensor.read(row, row + 1) for row in rows])
 
-    return fingerprint(plan, map(sample, plan.tensors()), "")
+    return _digest(plan, map(sample, plan.tensors()), "")
 
 
 def _describe_op(op: Op, ids: dict[Hashable, int]) -> object:

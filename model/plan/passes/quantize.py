@@ -29,7 +29,7 @@ def quantize(plan: Plan, weight_type: WeightType) -> Plan:
 def weight_types(plan: Plan) -> list[str]:
     """Names the types of the plan's matrices, the one with the most weights first."""
     counts: Counter[str] = Counter()
-    for tensor in plan.tensors():
+    for tensor in plan.resident_tensors():
         if len(tensor.shape) > 1:
             counts[tensor.type.name] += tensor.rows * tensor.columns
     return [name for name, _ in counts.most_common()]

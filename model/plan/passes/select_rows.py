@@ -10,6 +10,7 @@ def select_rows_early(plan: Plan) -> Plan:
     """Moves the selection of rows up to just after the last op that needs every token.
 
     In a transformer, most of a prompt's tokens then skip the last layer's output projection and MLP.
+    They also skip all of any last layers that only read the caches of earlier ones, as Gemma 4's do.
     """
     tail_start = 1 + max(index for index, op in enumerate(plan.ops) if _needs_every_token(op))
     ops = list(plan.ops[:tail_start])

@@ -1,4 +1,4 @@
-"""Attention's sinks, two-sided windows and position biases, and what a window leaves unread."""
+"""Attention's sinks, two-sided windows, position biases and shared pages, and what a window leaves unread."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +10,8 @@ from octavo.model.backends.cpu import CpuBackend
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.plan.batch import RELEASED, Chunk, first_window_page
 from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import Rope, Rows, SharedAttention
+from octavo.model.plan.passes.select_rows import select_rows_early
 from tests.support.backends import INSTRUCTION_SETS, GuardedMemory, one_sequence
 from tests.support.ops import VOCABULARY, compare, normal, rows, tensor
 from tests.support.tiny import seeded
@@ -76,3 +78,51 @@ def test_any_chunk_gives_the_same_bits_from_its_window_alone(isa):
             kept = [RELEASED] * first + list(PAGES[first:])
             chunk = Chunk(TOKENS[start:stop], start, PAGES, stop - start, window_pages=kept)
             assert np.array_equal(backend.forward([chunk]), expected[start:stop])
+
+
+def two_layers(shared, window):
+    """Builds two attentions over the same keys and values. The second stores them again, or shares them."""
+    b = PlanBuilder()
+    k = rows(b, "k", 48)
+    v = rows(b, "v", 48)
+    first = b.attention(rows(b, "q", 96, 3), k, v, 24, 0.2, window=window)
+    q = b.rotary(b.scale(first, 5), 24, Rope(0.7 ** np.arange(12)))
+    if shared:
+        b.select_rows(b.append(SharedAttention(b.like(q, "shared"), q, first.name)))
+    else:
+        b.select_rows(b.attention(q, k, v, 24, 0.2, window=window))
+    return select_rows_early(b.finish(LENGTH))
+
+
+def test_shared_pages_are_counted_once_and_read_for_output_rows_only():
+    plan = two_layers(shared=True, window=None)
+    assert 2 * plan.kv_bytes_per_token == two_layers(shared=False, window=None).kv_bytes_per_token
+    assert [op.out.rows for op in plan.ops[-3:]] == [Rows.OUTPUTS] * 3
+
+
+@pytest.mark.parametrize(("backend", "window"), [("numpy", None), ("numpy", 150), ("cpu", 150)])
+def test_shared_pages_give_what_a_copy_of_them_would(backend, window):
+    """Steps want no outputs, a few (whose keys are split among threads), and more than one job takes."""
+    capacity = replace(one_sequence(LENGTH), sequences=3, pages=75, window=window, window_pages=75)
+    steps = [[(0, 0, 200, 0)], [(1, 0, 20, 0), (0, 200, 300, 2), (2, 0, 9, 1)]]
+    steps += [[(2, 9, 10, 1), (0, 300, 400, 70), (1, 20, 30, 0)]]
+
+    def outputs(plan):
+        is_cpu = backend == "cpu"
+        started = (
+            CpuBackend(plan, capacity, 3, FIRST, GuardedMemory())
+            if is_cpu
+            else ReferenceBackend(plan, capacity)
+        )
+        with closing(started):
+            for step in steps:
+                chunks = []
+                for sequence, start, stop, wanted in step:
+                    pages = range(sequence, 75, 3)
+                    chunks.append(Chunk(TOKENS[start:stop], start, pages, wanted, window_pages=pages[::-1]))
+                yield from started.forward(chunks).copy()
+
+    expected = np.array(list(outputs(two_layers(shared=False, window=window))))
+    assert expected.shape == (74, 96)
+    actual = np.array(list(outputs(two_layers(shared=True, window=window))))
+    assert np.abs(actual - expected).max() <= (0 if backend == "cpu" else 1e-5)

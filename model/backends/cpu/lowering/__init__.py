@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from itertools import groupby
 from typing import cast
 
-from octavo.model.backends.cpu.lowering import attention, experts, mamba, recurrent, rowwise
+from octavo.model.backends.cpu.lowering import attention, experts, mamba, mapped, recurrent, rowwise
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.lowering.collectives import Collectives
 from octavo.model.backends.cpu.lowering.linear import lower_linears
@@ -15,7 +15,12 @@ from octavo.model.plan.ops import Op, unsupported_op
 
 # A linear is lowered with its neighbours, and a collective op with the link to the other ranks.
 _LOWERINGS = (
-    rowwise.LOWERINGS | attention.LOWERINGS | experts.LOWERINGS | recurrent.LOWERINGS | mamba.LOWERINGS
+    rowwise.LOWERINGS
+    | attention.LOWERINGS
+    | experts.LOWERINGS
+    | recurrent.LOWERINGS
+    | mamba.LOWERINGS
+    | mapped.LOWERINGS
 )
 
 

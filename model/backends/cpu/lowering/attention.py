@@ -4,46 +4,58 @@ import numpy as np
 
 from octavo.model.backends.cpu.kernels.attention import kv_cache, paged, rope
 from octavo.model.backends.cpu.kernels.call import Call
+from octavo.model.backends.cpu.lowering.attention_inputs import AttentionJobs, OutputPositions, RopeTable
 from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
+from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.program import Phase
 from octavo.model.plan import ops
-from octavo.model.plan.ops import Rope, Rows
+from octavo.model.plan.ops import Buffer, Rows
 from octavo.model.weights.tensor import Tensor
-from octavo.model.weights.types import Floats
+from octavo.model.weights.types import Bytes, Floats
 
 
 def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
     """Allocates one layer's KV cache, and adds its three calls."""
     inputs = builder.inputs
-    heads = kv_cache.HeadLayout(op.heads, op.kv_heads, op.head_size, op.kv_type)
-    params = paged.AttentionParams(op.scale, op.window, op.cap, op.causal)
     cache = builder.caches.allocate(*op.caches)
-    table_starts = inputs.table_starts[builder.capacity.kind_of(*op.caches)]
-    jobs = inputs.attention_jobs(heads)
-    sinks = builder.weights.vectors([op.sinks], [op.heads]) if op.sinks else None
-
+    builder.kv_caches[op.out.name] = (op, cache)
     store = Call(
         kv_cache.store_kv,
         cache=cache,
         keys=op.k,
         values=op.v,
         positions=inputs.positions,
-        table_starts=table_starts,
+        table_starts=inputs.table_starts[builder.capacity.kind_of(*op.caches)],
         page_tables=inputs.page_tables,
-        heads=heads,
+        heads=_head_layout(op),
     )
     builder.add_rowwise(Rows.TOKENS, store)
+    _attend(builder, op.out, op.q, op, cache)
+
+
+def lower_shared_attention(builder: ProgramBuilder, op: ops.SharedAttention) -> None:
+    _attend(builder, op.out, op.q, *builder.kv_caches[op.source])
+
+
+def _attend(builder: ProgramBuilder, out: Buffer, q: Buffer, op: ops.Attention, cache: Bytes) -> None:
+    """Adds the two calls that attend over the cache of `op`, with its options."""
+    assert out.width == q.width == op.q.width
+    heads = _head_layout(op)
+    params = paged.AttentionParams(op.scale, op.window, op.cap, op.causal)
+    places = _places(builder, q.rows)
+    jobs = builder.inputs.derive(AttentionJobs, heads, q.rows)
+    sinks = builder.weights.vectors([op.sinks], [op.heads]) if op.sinks else None
 
     attend = Call(
         paged.attend,
-        out=op.out,
-        q=op.q,
+        out=out,
+        q=q,
         cache=cache,
         split_states=jobs.split_states,
-        positions=inputs.positions,
-        chunk_ends=inputs.chunk_ends,
-        table_starts=table_starts,
-        page_tables=inputs.page_tables,
+        positions=places.positions,
+        chunk_ends=places.chunk_ends,
+        table_starts=places.table_starts[builder.capacity.kind_of(*op.caches)],
+        page_tables=builder.inputs.page_tables,
         row_ranges=jobs.row_ranges,
         job_counts=jobs.job_counts,
         sinks=sinks,
@@ -55,16 +67,25 @@ def lower_attention(builder: ProgramBuilder, op: ops.Attention) -> None:
 
     merge = Call(
         paged.merge_splits,
-        out=op.out,
+        out=out,
         split_states=jobs.split_states,
-        positions=inputs.positions,
-        chunk_ends=inputs.chunk_ends,
+        positions=places.positions,
+        chunk_ends=places.chunk_ends,
         job_counts=jobs.job_counts,
         sinks=sinks,
         heads=heads,
         params=params,
     )
-    builder.add_rowwise(Rows.TOKENS, merge)
+    builder.add_rowwise(q.rows, merge)
+
+
+def _head_layout(op: ops.Attention) -> kv_cache.HeadLayout:
+    return kv_cache.HeadLayout(op.heads, op.kv_heads, op.head_size, op.kv_type)
+
+
+def _places(builder: ProgramBuilder, rows: Rows) -> Inputs | OutputPositions:
+    """Gives the arrays that say where each of these rows lies in its sequence."""
+    return builder.inputs if rows is Rows.TOKENS else builder.inputs.derive(OutputPositions)
 
 
 def _padded_bias(builder: ProgramBuilder, bias: Tensor) -> Floats:
@@ -78,8 +99,8 @@ def lower_rotary(builder: ProgramBuilder, op: ops.Rotary) -> None:
         rope.rotary,
         out=op.out,
         x=op.x,
-        cos_sin=_rope_table(builder, op.rope),
-        positions=builder.inputs.positions,
+        cos_sin=builder.inputs.derive(RopeTable, op.rope).cos_sin,
+        positions=_places(builder, op.x.rows).positions,
         width=op.x.width,
         head_size=op.head_size,
         pairs=len(op.rope.frequencies),
@@ -87,15 +108,8 @@ def lower_rotary(builder: ProgramBuilder, op: ops.Rotary) -> None:
     builder.add_rowwise(op.out.rows, call)
 
 
-def _rope_table(builder: ProgramBuilder, angles: Rope) -> Floats:
-    """Returns the cosines and sines of every position, [context, 2, pairs], which layers share."""
-    if angles not in builder.rope_tables:
-        table = builder.memory.zeros((builder.capacity.context, 2, len(angles.frequencies)), np.float32)
-        for start in range(0, len(table), 4096):  # in pieces, since the angles are float64
-            piece = table[start : start + 4096]
-            piece[...] = angles.table(start + np.arange(len(piece)))
-        builder.rope_tables[angles] = table
-    return builder.rope_tables[angles]
-
-
-LOWERINGS: dict[type[ops.Op], Lowering] = {ops.Attention: lower_attention, ops.Rotary: lower_rotary}
+LOWERINGS: dict[type[ops.Op], Lowering] = {
+    ops.Attention: lower_attention,
+    ops.SharedAttention: lower_shared_attention,
+    ops.Rotary: lower_rotary,
+}

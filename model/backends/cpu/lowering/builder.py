@@ -12,8 +12,8 @@ from octavo.model.backends.cpu.runtime.program import Phase, Program
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.host_caches import HostCaches
 from octavo.model.plan.batch import Capacity
-from octavo.model.plan.ops import Buffer, Rope, Rows
-from octavo.model.weights.types import Floats
+from octavo.model.plan.ops import Attention, Buffer, Rows
+from octavo.model.weights.types import Bytes
 
 
 class ProgramBuilder:
@@ -30,7 +30,7 @@ class ProgramBuilder:
         self.memory = memory
         # What one op has made, and later ones use again.
         self.quantized: dict[Buffer, Buffer] = {}
-        self.rope_tables: dict[Rope, Floats] = {}
+        self.kv_caches: dict[str, tuple[Attention, Bytes]] = {}  # by the name of the op's output
         self._open_rows: Rows | None = None  # set while the last phase has a job for each of these rows
 
     def add_rowwise(self, rows: Rows, call: Call) -> None:

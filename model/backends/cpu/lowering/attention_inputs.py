@@ -1,0 +1,83 @@
+"""What attention and RoPE work out from each batch before the step: jobs, positions and angles."""
+
+import numpy as np
+
+from octavo.model.backends.cpu.alignment import ceil_div
+from octavo.model.backends.cpu.kernels.attention.kv_cache import HeadLayout
+from octavo.model.backends.cpu.kernels.attention.paged import KEY_BLOCK, MAX_SPLIT_ROWS, rows_per_job
+from octavo.model.backends.cpu.kernels.attention.softmax import state_words
+from octavo.model.backends.cpu.runtime.inputs import Inputs
+from octavo.model.plan.batch import Batch
+from octavo.model.plan.ops import Rope, Rows
+
+_ROPE_PIECE = 128  # positions whose angles are computed together
+
+
+class AttentionJobs:
+    """Cuts a batch into attention's jobs: ranges of one sequence's rows, and splits of their keys."""
+
+    def __init__(self, inputs: Inputs, heads: HeadLayout, rows: Rows) -> None:
+        self._rows = rows
+        self._rows_per_job = rows_per_job(heads)
+        self._num_kv_heads = heads.num_kv_heads
+        self._threads = inputs.threads
+        zeros = inputs.memory.zeros
+        self.row_ranges = zeros((inputs.capacity.tokens, 2), np.int32)  # the first row, and how many
+        self.job_counts = zeros((2,), np.int64)  # jobs for each KV head, and splits of each range
+        max_blocks = ceil_div(inputs.capacity.context, KEY_BLOCK)
+        shape = (max_blocks, MAX_SPLIT_ROWS, heads.num_heads, state_words(heads.head_size))
+        self.split_states = zeros(shape, np.float32)
+
+    def fill(self, batch: Batch) -> None:
+        spans = batch.spans if self._rows is Rows.TOKENS else _output_spans(batch)
+        step = self._rows_per_job
+        ranges = [(row, min(step, span.stop - row)) for span in spans for row in span[::step]]
+        num_splits = 1
+        # Few rows with few heads would leave threads idle, or with unequal work.
+        if spans[-1].stop <= MAX_SPLIT_ROWS and len(ranges) * self._num_kv_heads < 4 * self._threads:
+            num_splits = min(self._threads, ceil_div(max(batch.ends.tolist()), KEY_BLOCK))
+        if ranges:
+            self.row_ranges[: len(ranges)] = ranges
+        self.job_counts[:] = (len(ranges) * num_splits, num_splits)
+
+
+def _output_spans(batch: Batch) -> list[range]:
+    """Gives each chunk's rows among the outputs. They are its last tokens, so their positions follow on."""
+    stops = batch.output_rows.searchsorted([span.stop for span in batch.spans]).tolist()
+    return list(map(range, [0, *stops[:-1]], stops))
+
+
+class OutputPositions:
+    """Where the output rows lie in their sequences. `Inputs` has the same arrays for all the rows."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        shape = (inputs.capacity.outputs,)
+        self.positions = inputs.memory.zeros(shape, np.int32)
+        self.chunk_ends = inputs.memory.zeros(shape, np.int32)
+        self.table_starts = {kind: inputs.memory.zeros(shape, np.int32) for kind in inputs.table_starts}
+
+    def fill(self, batch: Batch) -> None:
+        rows = batch.output_rows
+        self.positions[: len(rows)] = batch.positions[rows]
+        self.chunk_ends[: len(rows)] = batch.ends[rows]
+        for kind, table_starts in self.table_starts.items():
+            table_starts[: len(rows)] = batch.table_starts(kind)[rows]
+
+
+class RopeTable:
+    """The cosines and sines of each position, [context, 2, pairs], as far as any sequence has come.
+
+    All of a long context would take hundreds of megabytes, and seconds to compute.
+    """
+
+    def __init__(self, inputs: Inputs, angles: Rope) -> None:
+        self._angles = angles
+        self._filled = 0
+        self.cos_sin = inputs.memory.zeros((inputs.capacity.context, 2, len(angles.frequencies)), np.float32)
+
+    def fill(self, batch: Batch) -> None:
+        end = max(batch.ends.tolist())
+        while self._filled < end:
+            piece = self.cos_sin[self._filled : self._filled + _ROPE_PIECE]
+            piece[...] = self._angles.table(self._filled + np.arange(len(piece)))
+            self._filled += len(piece)
