@@ -7,7 +7,6 @@ import gguf
 import numpy as np
 
 from tests.support import tiny
-from tests.support.gguf_files import interleaved
 
 WIDTH = 64
 LAYERS = 2
@@ -26,6 +25,10 @@ MODULES = {  # llama2.c's order of the matrices, with each one's name at Hugging
 }
 NORMS = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
 OTHERS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+
+
+def interleaved(values, head_size):
+    return values.reshape(-1, 2, head_size // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
 
 
 def weights(hidden=96):
