@@ -31,7 +31,10 @@ def family_in_gguf(architecture: object) -> Family | None:
 
     Where families share an architecture, it is the first, by the paths of their files.
     """
-    return next((family for family in FAMILIES.values() if family.gguf.architecture == architecture), None)
+    for family in FAMILIES.values():
+        if architecture is not None and architecture in (family.gguf.architecture, *family.gguf.variants):
+            return family
+    return None
 
 
 def unsupported_architecture(source: Path, name: str) -> ModelError:

@@ -175,7 +175,7 @@ def test_an_adapter_beside_the_weights(folder):
 def test_a_scalar_is_no_damage(folder):
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"logit_scale": np.ones((), np.float32)}, path)
-    assert "unsupported: tensor logit_scale is a scalar" in refusal(folder)
+    assert "unsupported: its architecture and configuration have no use for logit_scale" in refusal(folder)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def write_gguf(path, case="llama", kind="F32", split=0, more_tensors=None, **ove
     for key, value in keys.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, (data, stored) in (converted_tensors(case) | (more_tensors or {})).items():
+    more = {name: (data, gguf.GGMLQuantizationType.F32) for name, data in (more_tensors or {}).items()}
+    for name, (data, stored) in (converted_tensors(case) | more).items():
         if stored.name == "F32" and data.ndim > 1 and data.shape[-1] % 32 == 0:
             stored = gguf.GGMLQuantizationType[kind]
             data = gguf.quantize(data, stored)

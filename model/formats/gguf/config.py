@@ -10,6 +10,8 @@ from octavo.model.formats.gguf import keys
 from octavo.model.weights.checkpoint import Config
 from octavo.model.weights.tensor import Tensor
 
+_MAX_DRAFT_LAYERS = 64
+
 
 def read_config(metadata: Config, tensors: dict[str, Tensor]) -> Config:
     """Reads the settings, and refuses a file that is sound but holds no model that Octavo runs."""
@@ -29,6 +31,7 @@ def read_config(metadata: Config, tensors: dict[str, Tensor]) -> Config:
     hparams = read_hparams(metadata)
     values = _usual_settings(hparams, family)
     values["model_type"] = family.model_type
+    values["gguf_architecture"] = architecture
     values["vocab_size"] = tensors["token_embd.weight"].rows
     values["is_causal"] = hparams.flag("attention.causal", True)
     values["tie_word_embeddings"] = hparams.flag("octavo.generates", True)
@@ -50,7 +53,33 @@ def read_config(metadata: Config, tensors: dict[str, Tensor]) -> Config:
 
 
 def read_hparams(metadata: Config) -> Config:
-    """Gives the model's hyperparameters: the keys that start with the architecture's name, without it."""
+    """Gives the model's hyperparameters: the keys that start with the architecture's name, without it.
+
+    The layers of a draft head are left out of `block_count`, and of each list with an entry for each layer.
+    """
+    hparams = _stated_hparams(metadata)
+    if not (drafts := draft_layers(metadata)):
+        return hparams
+    lists = {
+        key: value[: drafts.start]
+        for key, value in hparams.values.items()
+        if isinstance(value, list) and len(value) == drafts.stop and not key.startswith("rope.")
+    }
+    return hparams.updated(lists | {"block_count": drafts.start})
+
+
+def draft_layers(metadata: Config) -> range:
+    """Gives the numbers of the last layers, which are a draft head and not the model's own."""
+    hparams = _stated_hparams(metadata)
+    if not (drafts := hparams.optional_size("nextn_predict_layers")):
+        return range(0)
+    count = hparams.size("block_count")
+    if drafts >= count or drafts > _MAX_DRAFT_LAYERS:
+        raise ModelError(metadata.source, f"unsupported: {drafts} of its {count} layers are a draft head")
+    return range(count - drafts, count)
+
+
+def _stated_hparams(metadata: Config) -> Config:
     return metadata.under(f"{metadata.text('general.architecture')}.")
 
 
@@ -61,13 +90,13 @@ def notes_on_ignored_settings(hparams: Config) -> list[str]:
 
 
 def _usual_settings(hparams: Config, family: Family) -> dict[str, Any]:
-    """Reads the settings that all families share. GGUF may state one as a list with an entry for each layer.
+    """Reads the settings that have a key each. GGUF may state one as a list with an entry for each layer.
 
     Where the entries differ, they go to `per_layer_config`, and the model's own value is the largest.
     """
     values: dict[str, Any] = {}
     per_layer: dict[str, dict[str, Any]] = {}
-    for setting, (key, kind) in keys.SETTINGS.items():
+    for setting, (key, kind) in {**keys.SETTINGS, **family.gguf.settings}.items():
         value = hparams.values.get(key)
         if not isinstance(value, list) or not value:
             values[setting] = value

@@ -16,15 +16,15 @@ from octavo.model.families.rope import read_rope, yarn_factor, yarn_magnitude
 from octavo.model.formats.files import opened
 from octavo.model.formats.gguf import container, reader, writer
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Rope, Rotary
+from octavo.model.plan.ops import Rope, Rotary, WeightUse
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.tokenizer.to_piece_table import as_piece_table
 from octavo.model.weights.checkpoint import Checkpoint
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import F32
 
-# llama.cpp needs these in float32, as it does vectors.
-_FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")
+_FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")  # llama.cpp needs these in float32
+_NEVER_TURNS = 1e30  # llama.cpp's divisor for a pair that RoPE leaves as it is
 
 
 class LoadedModel(Protocol):
@@ -43,6 +43,7 @@ class LoadedModel(Protocol):
 def export(model: LoadedModel, path: Path, report: Callable[[int, int], object]) -> None:
     """Writes a GGUF that appears whole or not at all. `report` is told the bytes so far, and the total."""
     source = model.checkpoint
+    writer.architecture_of(source)
     _check_replaceable(path, source.source)
     vocabulary = replace(
         source.vocabulary,
@@ -81,7 +82,16 @@ def _check_replaceable(path: Path, source: Path) -> None:
 
 
 def _in_stored_types(checkpoint: Checkpoint, plan: Plan) -> dict[str, Tensor]:
-    planned = {tensor.name: tensor.type for tensor in plan.tensors()}
+    """Converts each matrix and table to the plan's type. llama.cpp needs all else in float32."""
+    matrices = (
+        weight
+        for op in plan.ops
+        for use in WeightUse
+        if use is not WeightUse.UNQUANTIZED
+        for weight in op.weights_for(use)
+    )
+    # The parts of a fused matrix have its name. If their types differ, the finest comes last and wins.
+    planned = {each.name: each.type for each in sorted(matrices, key=lambda each: each.type.bits_per_weight)}
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         needs_float32 = len(tensor.shape) == 1 or name in _FLOAT32_TABLES
@@ -93,15 +103,19 @@ def _with_rope_as_in_gguf(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
     """Restates RoPE with any factors for its pairs as tensors, and its magnitude as a factor on the usual."""
     if not any(isinstance(op, Rotary) for op in plan.ops):
         return checkpoint
-    rope = read_rope(checkpoint, plan.attentions()[0].head_size)
+    # Layers with a sliding window may have heads of another size, and a RoPE that the family writes.
+    attention = min(plan.attentions(), key=lambda op: op.window is not None)
+    rope = read_rope(checkpoint, attention.head_size)
     pairs = len(rope.frequencies)
     settings = checkpoint.config.section("rope_parameters")
     tensors = dict(checkpoint.tensors)
     changes: dict[str, object] = {"rotary_dim": 2 * pairs}
     match settings.text("rope_type", "default"):
-        case "llama3":
+        case "llama3" | "proportional":
             unscaled = settings.number("rope_theta", 10000.0) ** (np.arange(pairs) / -pairs)
-            factors = np.array(unscaled / rope.frequencies, np.float32)
+            factors = np.full(pairs, _NEVER_TURNS, np.float32)
+            turns = rope.frequencies > 0
+            factors[turns] = unscaled[turns] / rope.frequencies[turns]
             tensors["rope_freqs.weight"] = Tensor.from_array("rope_freqs", factors)
             changes |= {"rope_type": "default", "factor": None}
         case "longrope":
@@ -145,7 +159,9 @@ def _is_close(value: Any, written: Any) -> bool:
         return _is_close(value.magnitude, written.magnitude) and _is_close(
             value.frequencies, written.frequencies
         )
+    if isinstance(value, tuple) and isinstance(written, tuple):
+        return len(value) == len(written) and all(map(_is_close, value, written))
     if isinstance(value, float | np.ndarray) or isinstance(written, float):
         is_comparable = value is not None and written is not None and np.shape(value) == np.shape(written)
-        return is_comparable and np.allclose(value, written, rtol=1e-5, atol=0)
+        return is_comparable and np.allclose(value, written, rtol=1e-5, atol=1 / _NEVER_TURNS)
     return bool(value == written)

@@ -1,13 +1,19 @@
 """Reads a GGUF file into a checkpoint."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from octavo.model.families import family_of
-from octavo.model.formats import rope_order
+from octavo.model.formats import other_parts, rope_order
+from octavo.model.formats.expert_stacks import unstacked
 from octavo.model.formats.gguf import keys, octavo_0_1
-from octavo.model.formats.gguf.config import notes_on_ignored_settings, read_config, read_hparams
+from octavo.model.formats.gguf.config import (
+    draft_layers,
+    notes_on_ignored_settings,
+    read_config,
+    read_hparams,
+)
 from octavo.model.formats.gguf.container import read_container
 from octavo.model.formats.gguf.vocabulary import read_vocabulary
 from octavo.model.tokenizer.vocabulary import Vocabulary
@@ -20,15 +26,20 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     metadata, stored = read_container(path)
     config = read_config(metadata, stored)
     hparams = read_hparams(metadata)
-    notes = []
+    spec = family_of(config).gguf
+    parts = other_parts.in_gguf(draft_layers(metadata))
+    notes = other_parts.notes_on(stored, parts)
+    ignored = re.compile("|".join((*parts.values(), *spec.ignored_tensors)))
+    stored = {name: tensor for name, tensor in stored.items() if not ignored.search(name)}
     if octavo_0_1.wrote(metadata):
         config = octavo_0_1.restored_config(config, hparams)
     else:
         notes += notes_on_ignored_settings(hparams)
     if foreign := sorted({tensor.type.name for tensor in stored.values()} - WEIGHT_TYPES.keys()):
         notes.append(f"{', '.join(foreign)} weights are converted to Q8_0 at load.")
-    tensors = dict(pair for tensor in stored.values() for pair in _runnable(tensor, config))
-    if family_of(config).gguf.interleaves_rope:
+    tensors = {name: _runnable(tensor) for name, tensor in stored.items()}
+    tensors = unstacked(spec.fix_tensors(tensors, config), config)
+    if spec.interleaves_rope:
         tensors = rope_order.reordered(tensors, config)
     sampling = {
         setting: metadata.values.get(f"general.sampling.{key}") for setting, key in keys.SAMPLING.items()
@@ -44,19 +55,13 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     )
 
 
-def _runnable(tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
-    """Yields a tensor and its name in a type that back ends run. A stack of experts yields each expert."""
+def _runnable(tensor: Tensor) -> Tensor:
+    """Gives a tensor in a type that back ends run."""
     if tensor.type.name not in WEIGHT_TYPES:
         tensor = tensor.converted(F32 if tensor.columns % Q8_0.block_size else Q8_0)
-    stem = tensor.name.removesuffix("_exps.weight")
-    if stem != tensor.name and len(tensor.shape) == 3 and tensor.shape[0] == config.size("num_experts"):
-        yield from (
-            (f"{stem}.{expert}.weight", tensor.matrix_at(expert)) for expert in range(tensor.shape[0])
-        )
-    elif tensor.name in ("cls.output.weight", "token_types.weight"):  # a matrix, even if it has one row
-        yield tensor.name, replace(tensor, shape=(tensor.rows, tensor.columns))
-    else:
-        yield tensor.name, tensor
+    if tensor.name in ("cls.output.weight", "token_types.weight"):  # a matrix, even if it has one row
+        return replace(tensor, shape=(tensor.rows, tensor.columns))
+    return tensor
 
 
 def _readout(hparams: Config) -> Readout:

@@ -1,25 +1,27 @@
 """Writes a checkpoint in llama.cpp's conventions, with the gguf package."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
+from octavo.model.errors import ModelError
 from octavo.model.families import family_of
 from octavo.model.families.family import Family
 from octavo.model.formats import rope_order
+from octavo.model.formats.expert_stacks import stacked
 from octavo.model.formats.gguf import keys
 from octavo.model.formats.gguf.vocabulary import vocabulary_keys
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Activation, Experts, Norm
+from octavo.model.plan.ops import Norm
 from octavo.model.weights.checkpoint import Checkpoint, Config
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes
 
-_EXPERT = re.compile(r"(.*)\.([0-9]+)\.weight")
+_DOWN = re.compile(r"blk\.[0-9]+\.ffn_down(\.0)?\.weight")
 _ROWS_AT_A_TIME = 256
 
 
@@ -29,11 +31,13 @@ def write(
     """Writes the file, and tells `report` the bytes of weights written so far and their total."""
     family = family_of(checkpoint.config)
     spec = family.gguf
+    architecture = architecture_of(checkpoint)
     tensors = checkpoint.tensors
     if spec.interleaves_rope:
         tensors = rope_order.reordered(tensors, checkpoint.config, interleave=True)
+    tensors = spec.write_tensors(tensors, checkpoint.config)
     hparams = {
-        **_usual_hparams(checkpoint.config, plan),
+        **_usual_hparams(checkpoint, plan, family),
         **_per_layer_hparams(checkpoint.config, family),
         **spec.write_settings(checkpoint.config, plan),
         **_readout_hparams(checkpoint, plan),
@@ -42,15 +46,15 @@ def write(
         "general.type": "model",
         "general.name": name,
         "general.quantization_version": 2,
-        **{f"{spec.architecture}.{key}": value for key, value in hparams.items()},
+        **{f"{architecture}.{key}": value for key, value in hparams.items()},
         **_sampling_keys(checkpoint.sampling_defaults),
         **vocabulary_keys(checkpoint.vocabulary),
     }
     if token_types := tensors.get("token_types.weight"):
         metadata["tokenizer.ggml.token_type_count"] = token_types.rows  # llama.cpp sizes that table by it
-    stacks = _stacks(tensors)
+    stacks = stacked(tensors)
 
-    writer = gguf.GGUFWriter(path, spec.architecture)
+    writer = gguf.GGUFWriter(path, architecture)
     try:
         for key, value in metadata.items():
             if value is not None and value != []:
@@ -59,8 +63,7 @@ def write(
                 if isinstance(value, bytes):  # as an array of UINT8, and not as a string
                     kind = gguf.GGUFValueType.ARRAY
                 writer.add_key_value(key, value, kind)
-        for key, stack in stacks.items():
-            shape = (len(stack), *stack[0].shape) if "_exps" in key else stack[0].shape
+        for key, (shape, stack) in stacks.items():
             stored = gguf.GGMLQuantizationType[stack[0].type.name]
             writer.add_tensor_info(key, shape, np.dtype(np.float32), len(stack) * stack[0].nbytes, stored)
         writer.write_header_to_file()
@@ -68,8 +71,8 @@ def write(
         writer.write_ti_data_to_file()
         total = sum(tensor.nbytes for tensor in tensors.values())
         done = 0
-        for stack in stacks.values():
-            data = np.concatenate([rows for tensor in stack for rows in _read_in_chunks(tensor)])
+        for _, stack in stacks.values():
+            data = _read_stack(stack)
             writer.write_tensor_data(data)
             done += data.nbytes
             report(done, total)
@@ -77,39 +80,46 @@ def write(
         writer.close()
 
 
-def _read_in_chunks(tensor: Tensor) -> list[Bytes]:
-    step = tensor.rows if tensor.indivisible else _ROWS_AT_A_TIME
-    return [tensor.read(start, min(start + step, tensor.rows)) for start in range(0, tensor.rows, step)]
+def architecture_of(checkpoint: Checkpoint) -> str:
+    """Chooses the architecture that llama.cpp knows a model by, and refuses a model that it does not know."""
+    family = family_of(checkpoint.config)
+    variant = next((name for name, fits in family.gguf.variants.items() if fits(checkpoint.config)), None)
+    architecture = variant or family.gguf.architecture
+    if architecture is None:
+        cause = f"unsupported: GGUF has no architecture for {family.name}; serve it with --quantization"
+        raise ModelError(checkpoint.source, cause)
+    return architecture
 
 
-def _stacks(tensors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
-    """Groups the tensors as the file holds them, where the experts of one projection are one tensor."""
-    stacks: dict[str, dict[int, Tensor]] = {}
-    for name, tensor in tensors.items():
-        if expert := _EXPERT.fullmatch(name):
-            stacks.setdefault(f"{expert[1]}_exps.weight", {})[int(expert[2])] = tensor
-        else:
-            stacks[name] = {0: tensor}
-    return {name: [stack[number] for number in sorted(stack)] for name, stack in stacks.items()}
+def _read_stack(stack: list[Tensor]) -> Bytes:
+    """Reads tensors of one shape and type end to end. Only a few rows at a time are in float32."""
+    rows = stack[0].rows
+    data = np.empty((len(stack), rows, stack[0].nbytes // rows), np.uint8)
+    for tensor, target in zip(stack, data, strict=True):
+        step = rows if tensor.indivisible else _ROWS_AT_A_TIME
+        for start in range(0, rows, step):
+            target[start : start + step] = tensor.read(start, min(start + step, rows))
+    return data
 
 
-def _usual_hparams(config: Config, plan: Plan) -> dict[str, Any]:
-    """Gives the keys that all families share, in the file's order. One that is None is not written.
+def _usual_hparams(checkpoint: Checkpoint, plan: Plan, family: Family) -> dict[str, Any]:
+    """Gives the keys that state a setting each, in the file's order. One that is None is not written.
 
-    What a configuration may leave out is taken from the plan, since llama.cpp's defaults differ.
+    What a configuration may leave out is taken from the model, since llama.cpp's defaults differ.
     """
+    config = checkpoint.config
     attentions = plan.attentions()
     windows = [op.window for op in attentions]
     norm = next(op for op in plan.ops if isinstance(op, Norm))
-    mlp = next(op for op in plan.ops if isinstance(op, Activation | Experts))
     if "intermediate_size" not in config:
-        width = mlp.gates[0].rows if isinstance(mlp, Experts) else mlp.x.width
-        config = config.updated({"intermediate_size": width})
+        downs = (tensor for name, tensor in checkpoint.tensors.items() if _DOWN.fullmatch(name))
+        config = config.updated({"intermediate_size": next((down.columns for down in downs), None)})
+    if attentions:
+        first = attentions[0]
+        config = config.updated({"head_dim": first.head_size, "num_key_value_heads": first.kv_heads})
     config = config.updated(
         {
-            "head_dim": attentions[0].head_size,
-            "num_key_value_heads": attentions[0].kv_heads,
-            "sliding_window": max(window or 0 for window in windows) or None,
+            "sliding_window": max(filter(None, windows), default=None),
             "layer_norm_eps" if norm.centered else "rms_norm_eps": norm.eps,
         }
     )
@@ -117,9 +127,9 @@ def _usual_hparams(config: Config, plan: Plan) -> dict[str, Any]:
     rope_type = rope.text("rope_type", "default")
     is_mixed = any(windows) and not all(windows)
     return {
-        **_translated(config, keys.SETTINGS),
+        **_translated(config, {**keys.SETTINGS, **family.gguf.settings}),
         **_translated(rope, keys.ROPE),
-        "attention.value_length": attentions[0].head_size,
+        "attention.value_length": config.values.get("head_dim"),
         "rope.scaling.type": None if rope_type == "default" else rope_type,
         "attention.rope_pattern": None,  # holds the key's place, for a family that states it
         "attention.sliding_window_pattern": [window is not None for window in windows] if is_mixed else None,
@@ -130,7 +140,7 @@ def _per_layer_hparams(config: Config, family: Family) -> dict[str, Any]:
     """Gives a list for each setting that differs from layer to layer."""
     layers = [config.for_layer(layer) for layer in range(config.size("num_hidden_layers"))]
     hparams = {}
-    for setting, (key, kind) in keys.SETTINGS.items():
+    for setting, (key, kind) in {**keys.SETTINGS, **family.gguf.settings}.items():
         if setting in family.per_layer_settings and all(setting in layer for layer in layers):
             entries = [kind(layer.values[setting]) for layer in layers]
             if len(set(entries)) > 1:
@@ -138,7 +148,7 @@ def _per_layer_hparams(config: Config, family: Family) -> dict[str, Any]:
     return hparams
 
 
-def _translated(config: Config, table: dict[str, tuple[str, type]]) -> dict[str, Any]:
+def _translated(config: Config, table: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
     return {
         key: kind(config.values[setting]) if setting in config else None
         for setting, (key, kind) in table.items()

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from octavo.model.errors import ModelError
-from octavo.model.families import family_of
+from octavo.model.families import family_of, unsupported_architecture
 from octavo.model.families.family import Family
 from octavo.model.formats.files import read_json
+from octavo.model.formats.huggingface import fp8
 from octavo.model.formats.huggingface.heads import check_head
 from octavo.model.weights.checkpoint import Config
 
@@ -21,14 +22,14 @@ def read_config(folder: Path) -> Config:
     refuse_adapter(folder)
     path = folder / "config.json"
     stated = Config(path, read_json(path))
-    if "quantization_config" in stated:
-        method = stated.section("quantization_config").text("quant_method", "unknown")
-        raise ModelError(path, f"unsupported quantization {method}; use the float model or a GGUF file")
     # The family comes first, since the sound settings of an unknown one may look damaged.
     family = family_of(stated)
     check_head(stated, family)
     if stated.text("model_type") != family.model_type:
-        stated = stated.updated({**text_config(stated).values, "model_type": family.model_type})
+        stated = _unwrapped(stated)
+        family = family_of(stated)
+    if (method := quantization_of(stated)) not in (None, fp8.METHOD, *family.huggingface.quantizations):
+        raise ModelError(path, f"unsupported quantization {method}; use the float model or a GGUF file")
     stated = stated.updated({"per_layer_config": _per_layer_config(stated, family)})
 
     spec = family.huggingface
@@ -46,6 +47,13 @@ def text_config(config: Config) -> Config:
     return config.section("text_config")
 
 
+def quantization_of(config: Config) -> str | None:
+    """Names the method by which the saved weights are quantized, if they are."""
+    if "quantization_config" not in config:
+        return None
+    return config.section("quantization_config").text("quant_method", "unknown")
+
+
 def refuse_adapter(folder: Path) -> None:
     """Refuses a folder with a PEFT adapter, which transformers would apply to the weights."""
     if (path := folder / "adapter_config.json").exists():
@@ -54,6 +62,18 @@ def refuse_adapter(folder: Path) -> None:
             "or remove this file to run the weights without it"
         )
         raise ModelError(path, cause)
+
+
+def _unwrapped(wrapper: Config) -> Config:
+    """Gives a multimodal model's settings as those of its text model, whose family the wrapper must take."""
+    outer_type = wrapper.text("model_type")
+    config = wrapper.updated(text_config(wrapper).values)
+    family = family_of(config)
+    if outer_type not in family.huggingface.wrappers:
+        raise unsupported_architecture(wrapper.source, f"{outer_type} around {config.text('model_type')}")
+    if wrapper.flag("tie_word_embeddings", False):  # the head is the wrapper's own
+        config = config.updated({"tie_word_embeddings": True})
+    return config.updated({"model_type": family.model_type})
 
 
 def _per_layer_config(config: Config, family: Family) -> dict[str, Any]:

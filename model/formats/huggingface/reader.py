@@ -1,15 +1,16 @@
 """Reads a folder as transformers saves it: config.json, safetensors and tokenizer.json."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 
 from octavo.model.errors import ModelError
 from octavo.model.families import family_of
+from octavo.model.formats import other_parts
+from octavo.model.formats.expert_stacks import unstacked
 from octavo.model.formats.files import optional_json, read_json
-from octavo.model.formats.huggingface import safetensors
-from octavo.model.formats.huggingface.config import read_config
+from octavo.model.formats.huggingface import fp8, safetensors
+from octavo.model.formats.huggingface.config import quantization_of, read_config
 from octavo.model.formats.huggingface.heads import check_labels
 from octavo.model.formats.huggingface.sentence_transformers import read_readout
 from octavo.model.formats.huggingface.tensor_names import ignored_names, renamed
@@ -26,8 +27,19 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     config = read_config(folder)
     generation = optional_json(folder / "generation_config.json")
     spec = family_of(config).huggingface
-    stored = jlama.with_scales(folder, _stored_tensors(folder, ignored_names(spec)))
-    tensors = spec.fix_tensors(renamed(stored, spec), config)
+    files = _weight_files(folder)
+    notes = other_parts.notes_on(
+        [name for file in files for name in safetensors.read_names(file)], other_parts.HUGGING_FACE
+    )
+    ignored = ignored_names(spec)
+    stored = [tensor for file in files for tensor in safetensors.read_tensors(file, ignored).values()]
+    stored = jlama.with_scales(folder, stored)
+    if quantization_of(config) == fp8.METHOD:
+        stored = fp8.dequantized(stored, config.section("quantization_config"))
+        notes.append(fp8.NOTE)
+    tensors = unstacked(spec.fix_tensors(renamed(stored, spec), config), config)
+    if packed := next((each for each in tensors.values() if each.type in safetensors.PACKED_TYPES), None):
+        raise safetensors.unsupported_type(folder, packed.type.name, packed.name)
     readout = read_readout(folder, config)
     if "cls.output.weight" in tensors:
         check_labels(config, readout.labels)
@@ -42,6 +54,7 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         Config(generation.source, sampling),
         as_trained=all(tensor.type.is_float for tensor in stored),
         readout=readout,
+        notes=notes,
     )
 
 
@@ -58,18 +71,16 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def _stored_tensors(folder: Path, ignored: re.Pattern[str]) -> list[Tensor]:
+def _weight_files(folder: Path) -> list[Path]:
     single = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
     if single.exists():
-        files = [single]
-    elif index.exists():
-        files = [folder / name for name in shard_names(index)]
-    elif pickle := next(folder.glob("pytorch_model*.bin"), None):
+        return [single]
+    if index.exists():
+        return [folder / name for name in shard_names(index)]
+    if pickle := next(folder.glob("pytorch_model*.bin"), None):
         raise pickled(pickle)
-    else:
-        raise ModelError(single, "missing: no such file")
-    return [tensor for file in files for tensor in safetensors.read_tensors(file, ignored).values()]
+    raise ModelError(single, "missing: no such file")
 
 
 def _with_tied_head(

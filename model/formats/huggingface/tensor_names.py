@@ -4,13 +4,11 @@ import re
 from collections.abc import Iterable
 
 from octavo.model.families.family import HuggingFaceSpec
+from octavo.model.formats import other_parts
 from octavo.model.weights.tensor import Tensor
 
 # What most decoders have. A family's record adds to each of these three.
-_USUAL_IGNORED = (
-    r"\.(rotary_emb\.inv_freq|position_ids)$",  # buffers that older versions of transformers saved
-    r"^(model\.)?(vision_tower|multi_modal_projector)\.",  # the rest of a multimodal model
-)
+_USUAL_IGNORED = (r"\.(rotary_emb\.inv_freq|position_ids)$",)  # buffers that older transformers saved
 _USUAL_PREFIXES = ("language_model", "model", "transformer", "encoder")
 _USUAL_NAMES = {
     "embed_tokens": "token_embd",
@@ -29,6 +27,8 @@ _USUAL_NAMES = {
     "mlp.experts.*.gate_proj": "ffn_gate",
     "mlp.experts.*.up_proj": "ffn_up",
     "mlp.experts.*.down_proj": "ffn_down",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
     "norm": "output_norm",
     "lm_head": "output",
 }
@@ -40,7 +40,7 @@ _SUFFIXES = {None: "", "weight": ".weight", "bias": ".bias", "gamma": ".weight",
 
 def ignored_names(spec: HuggingFaceSpec) -> re.Pattern[str]:
     """Makes the pattern that is found in the name of each saved tensor that the model does not use."""
-    return re.compile("|".join((*_USUAL_IGNORED, *spec.ignored_tensors)))
+    return re.compile("|".join((*_USUAL_IGNORED, *other_parts.HUGGING_FACE.values(), *spec.ignored_tensors)))
 
 
 def renamed(tensors: Iterable[Tensor], spec: HuggingFaceSpec) -> dict[str, Tensor]:

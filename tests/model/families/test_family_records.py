@@ -38,7 +38,10 @@ def test_the_formats_know_no_familys_name(path):
     text = OTHER_THINGS.sub("", path.read_text())
     if path.name in TOKENIZER_FILES:
         text = ALGORITHMS.sub("", text)
-    names = [(family.name, family.model_type, family.gguf.architecture) for family in FAMILIES.values()]
+    names = [
+        (family.name, family.model_type, family.gguf.architecture or family.name)
+        for family in FAMILIES.values()
+    ]
     stems = {re.match("[a-z]+", name.lower())[0] for each in names for name in each}
     assert not stems & set(re.findall("[a-z]+", text.lower()))
 
