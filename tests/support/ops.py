@@ -41,6 +41,8 @@ def stored(name, kind, rows, columns):
             blocks[field] = values.view(np.uint32) >> 16
         elif kind.block[field].base.kind == "f":
             blocks[field] = values
+        elif field == "e":  # an exponent, on both sides of the largest signed byte
+            blocks[field] = 128 + 2 * values
     raw = blocks.view(np.uint8).reshape(rows, -1)
     return Tensor(name, kind, (rows, columns), lambda start, stop: raw[start:stop])
 

@@ -14,7 +14,7 @@ import numpy as np
 from octavo.model.backends.cpu.alignment import CACHE_LINE, round_up
 from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.weights.types import Bytes, WeightType
-from octavo.model.weights.types.fields import kernel_block, kernel_fields
+from octavo.model.weights.types.fields import as_items, kernel_block, kernel_fields
 
 
 class Region(NamedTuple):
@@ -72,7 +72,8 @@ class PanelLayout:
         blocks = rows.reshape(-1).view(self.type.block)
         for name, field in kernel_fields(self.type, blocks, signed=self.isa.signed_weights).items():
             start, unit, units = self.regions[name]
-            source = np.ascontiguousarray(field).view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
+            contiguous = np.ascontiguousarray(as_items(field))
+            source = contiguous.view(f"u{unit}").reshape(-1, lanes, self.blocks * units)
             region = panels[: len(source), start : start + self.blocks * units * lanes * unit]
             target = region.view(source.dtype).reshape(len(source), -1, lanes)
             for lane in range(lanes):  # one transposing copy would have NumPy's inner loop run over the lanes

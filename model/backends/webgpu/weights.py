@@ -15,7 +15,7 @@ from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.kernels import ceil_div, padded
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes, WeightType
-from octavo.model.weights.types.blocks import IQ4_LEVELS
+from octavo.model.weights.types.blocks import IQ4_LEVELS, MXFP4_LEVELS
 from octavo.model.weights.types.fields import kernel_block, kernel_fields
 
 _UPLOAD_WEIGHTS = 1 << 21  # weights converted at a time
@@ -45,6 +45,7 @@ _CODINGS = {
     "Q6_K": Coding((4, 64), (2, 32), zero=32),
     "IQ4_NL": _IQ4,
     "IQ4_XS": _IQ4,
+    "MXFP4": Coding((4, 16), table=tuple(MXFP4_LEVELS.view("<u4").tolist())),
 }
 
 

@@ -1,7 +1,7 @@
-"""GGML's quantized types with blocks of 32 weights: Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL.
+"""GGML's quantized types with blocks of 32 weights: Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL and MXFP4.
 
 A block has small integers (quants) `q`, and a scale `d`. It may also have the quants' fifth bits `qh`, and a
-minimum `m`.
+minimum `m`. In place of `d`, MXFP4 has the exponent `e` of a power of two.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from octavo.model.weights.types.weight_type import Blocks, Bytes, Floats, Weight
 
 # What a nibble stands for in the IQ4 types. The levels are closer together near zero, as weights are.
 IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
+# And in MXFP4, where it is a 4-bit float. The levels are doubled to make them integers, and the scale halved.
+MXFP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
 
 
 def _nibbles(packed: Bytes) -> Bytes:
@@ -53,6 +55,11 @@ def _symmetric_decoder(
 def _asymmetric_decoder(quants: Callable[[Blocks], Bytes]) -> Callable[[Blocks], Floats]:
     """Makes the decoder of a type whose weight is d * quant + m."""
     return lambda blocks: _scale(blocks) * quants(blocks).astype(np.float32) + blocks["m"][:, None]
+
+
+def _decode_mxfp4(blocks: Blocks) -> Floats:
+    scale: Floats = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
+    return scale[:, None] * MXFP4_LEVELS[_four_bits(blocks)]
 
 
 def _reciprocal(scale: Floats) -> Floats:
@@ -96,3 +103,4 @@ Q4_1 = WeightType("Q4_1", 32, np.dtype([_D, _M, _Q]), _asymmetric_decoder(_four_
 Q5_0 = WeightType("Q5_0", 32, np.dtype([_D, _QH, _Q]), _symmetric_decoder(_five_bits, 16))
 Q5_1 = WeightType("Q5_1", 32, np.dtype([_D, _M, _QH, _Q]), _asymmetric_decoder(_five_bits))
 IQ4_NL = WeightType("IQ4_NL", 32, np.dtype([_D, _Q]), _symmetric_decoder(_iq4_levels, 0))
+MXFP4 = WeightType("MXFP4", 32, np.dtype([("e", "u1"), _Q]), _decode_mxfp4)

@@ -18,7 +18,7 @@ _FIFTH_BITS = np.array(
 def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str, NDArray[Any]]:
     """Returns the blocks' fields by name, with sub-block scales unpacked and fifth bits reordered.
 
-    Unless `signed`, Q8_0's quants are made unsigned by adding 128.
+    Unless `signed`, Q8_0's quants are made unsigned by adding 128. MXFP4's exponent gets float32's bias.
     """
     fields = {name: blocks[name] for name in kind.block.names or ()}
     if "packed_scales" in fields:
@@ -28,6 +28,8 @@ def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str
         fields["qh"] = reduce(np.bitwise_or, (_FIFTH_BITS[fields["qh"][:, i]] << 2 * i for i in range(4)))
     if kind.name == "Q8_0" and not signed:
         fields["q"] = fields["q"].view(np.uint8) ^ 0x80
+    if kind.name == "MXFP4":
+        fields["e"] = np.maximum(fields["e"], 1) - 1  # the two scales that would be subnormal become 0
     return fields
 
 
@@ -35,3 +37,10 @@ def kernel_block(kind: WeightType, *, signed: bool = False) -> np.dtype[Any]:
     """Returns the layout of one block of `kernel_fields`."""
     fields = kernel_fields(kind, np.zeros(1, kind.block), signed=signed)
     return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])
+
+
+def as_items(field: NDArray[Any]) -> NDArray[Any]:
+    """Views each block's part of a field as one item, which NumPy copies several times as fast."""
+    if field.ndim != 2 or field.strides[1] != field.itemsize:
+        return field
+    return field.view(f"V{field.shape[1] * field.itemsize}")

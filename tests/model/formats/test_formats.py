@@ -14,7 +14,7 @@ from octavo.model.loader import load_model
 from octavo.model.plan.passes.quantize import weight_types
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.weights.types import Q8_0
-from tests.support import old_files, tiny
+from tests.support import gguf_files, old_files, tiny
 from tests.support.backends import all_logits
 from tests.support.gguf_files import write_gguf
 from tests.support.real import PASSAGE, TEXTS
@@ -96,16 +96,19 @@ def test_split_gguf(tmp_path, tiny_llama):
         load_model(str(parts[0]))
 
 
-def test_another_type_becomes_q8_0(tmp_path):
-    model = load_model(str(write_gguf(tmp_path / "model.gguf", kind="MXFP4")))
+def test_another_type_becomes_q8_0(tmp_path, monkeypatch):
+    kind = gguf.GGMLQuantizationType.NVFP4
+    name = "blk.0.attn_output.weight"
+    raw = tiny.seeded(name).randint(0, 127, gguf.quant_shape_to_byte_shape((96, 128), kind), np.uint8)
+    tensors = gguf_files.converted_tensors("llama") | {name: (raw, kind)}
+    monkeypatch.setattr(gguf_files, "converted_tensors", lambda case: tensors)
+    model = load_model(str(write_gguf(tmp_path / "model.gguf")))
     assert (weight_types(model.plan), model.checkpoint.notes) == (
-        ["Q8_0"],
-        ["MXFP4 weights are converted to Q8_0 at load."],
+        ["F32", "Q8_0"],
+        ["NVFP4 weights are converted to Q8_0 at load."],
     )
-    kind = gguf.GGMLQuantizationType.MXFP4
-    original = tiny.weight("model.embed_tokens.weight", (tiny.VOCAB_SIZE, 96))
-    expected = Q8_0.decode(Q8_0.encode(gguf.dequantize(gguf.quantize(original, kind), kind)))
-    assert np.array_equal(model.checkpoint.tensors["token_embd.weight"].values(), expected)
+    expected = Q8_0.decode(Q8_0.encode(gguf.dequantize(raw, kind)))
+    assert np.array_equal(model.checkpoint.tensors[name].values(), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Unpacks each weight type from a panel. Tiling is shared, so this is all that a type adds to the kernels.
 
-The fields' names (`q`, `qh`, `d`, `m`, `dmin`) are those of `model/weights/types`, which follow GGML's.
+The fields' names (`q`, `qh`, `d`, `e`, `m`, `dmin`) are those of `model/weights/types`, which follow GGML's.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.panels import PanelLayout
-from octavo.model.weights.types.blocks import IQ4_LEVELS
+from octavo.model.weights.types.blocks import IQ4_LEVELS, MXFP4_LEVELS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,13 +112,28 @@ def _q4_or_q5(block: Block, j: int) -> list[SubBlock]:
     return [SubBlock(quads, max_weight, (max_weight + 1) // 2, lambda: block.load_f16("d"))]
 
 
+def _looked_up(block: Block, j: int, levels: list[int]) -> Iterator[tuple[int, Value]]:
+    """Yields the quads of a type whose nibbles number its levels."""
+    for at, indices in _nibbles(block, j * 4):
+        yield at, block.layout.isa.look_up(levels, indices.view(I8)).view(I32)
+
+
 def _iq4(block: Block, j: int) -> list[SubBlock]:
-    isa = block.layout.isa
     max_weight, zero_point = _byte_range(block)
-    levels = [int(level) + zero_point for level in IQ4_LEVELS]
-    quads = ((at, isa.look_up(levels, indices.view(I8)).view(I32)) for at, indices in _nibbles(block, j * 4))
+    quads = _looked_up(block, j, [int(level) + zero_point for level in IQ4_LEVELS])
     scale = _sub_scale(block, j) if "scales" in block.layout.regions else lambda: block.load_f16("d")
     return [SubBlock(quads, max_weight, zero_point, scale)]
+
+
+def _mxfp4(block: Block, j: int) -> list[SubBlock]:
+    # Small unsigned integers suit every dot product, and let those with 16-bit sums widen only once.
+    zero_point = -int(MXFP4_LEVELS.min())
+    levels = [int(level) + zero_point for level in MXFP4_LEVELS]
+
+    def scale() -> Value:
+        return (block.load("e").to(I32, signed=False) << 23).view(F32)
+
+    return [SubBlock(_looked_up(block, j, levels), max(levels), zero_point, scale)]
 
 
 def _sub_scale(block: Block, unit: int) -> Callable[[], Value]:
@@ -183,6 +198,7 @@ _UNPACKERS = {
     **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1"), _q4_or_q5),
     **dict.fromkeys(("IQ4_NL", "IQ4_XS"), _iq4),
     **dict.fromkeys(("Q4_K", "Q5_K"), _q4_k_or_q5_k),
+    "MXFP4": _mxfp4,
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "Q6_K": _q6_k,

@@ -57,7 +57,11 @@ fn dequantize(row: u32, unit: u32) -> mat4x4f {
     let fifth = vec4u(word(base + {{ starts.qh }}u, block)) >> (vec4u(0u, 1u, 2u, 3u) + unit % 2u * 4u);
     integers |= (fifth & vec4u(0x01010101u)) << vec4u(4u);
   {% endif %}
+  {% if "e" in starts %}
+    var scale = bitcast<f32>(extractBits(word(base + {{ starts.e }}u, block / 4u), block % 4u * 8u, 8u) << 23u);
+  {% else %}
     var scale = half(base + {{ starts.d }}u, block);
+  {% endif %}
     var offset = vec4f({% if "m" in starts %}half(base + {{ starts.m }}u, block){% endif %});
   {% if "scales" in starts %}
     let run = unit / {{ 16 // layout.block["scales"].itemsize }}u;
