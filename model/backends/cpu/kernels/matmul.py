@@ -5,7 +5,7 @@ A slab is as many columns of a group as fit the L1 cache once unpacked. A tile i
 sums are held in registers together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from octavo.model.backends.cpu.kernels.kernel import Array, ByteArray, F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.kernels.tiles import FloatTiles, IntegerTiles, Tile
@@ -38,7 +38,7 @@ def matmul(
     first_row = k.job // weights.length * JOB_TOKENS
     end_row = num_rows[0].min(first_row + JOB_TOKENS)
     first_column = group * layout.group_rows
-    _multiply_group(k, layout, weights.row(group), x, out, first_row, end_row, first_column, bias)
+    _multiply_group(k, layout, weights.row(group), x.row, out, first_row, end_row, first_column, bias)
 
 
 def expert_matmul(
@@ -47,6 +47,7 @@ def expert_matmul(
     x: F32Array,
     weights: ByteArray,
     tasks: I32Array,
+    source_rows: I32Array | None,
     bias: F32Array | None,
     *,
     layout: PanelLayout,
@@ -54,9 +55,9 @@ def expert_matmul(
 ) -> None:
     """Multiplies each expert's rows by that expert's weights: a grouped GEMM.
 
-    Shapes: out [routes, groups_per_expert * group_rows]; x [routes, ...] as for `matmul`, sorted by expert;
+    Shapes: out [routes, groups_per_expert * group_rows], sorted by expert; x as for `matmul`;
         weights [experts * groups_per_expert, bytes]; tasks [tasks, 3], as (expert, first row, end row);
-        bias [experts, groups_per_expert * group_rows].
+        source_rows [routes], each route's row of x, or None if x is sorted too; bias [experts, out's width].
     Job: one group for one task.
     Loops: as in `matmul`.
     """
@@ -64,21 +65,25 @@ def expert_matmul(
     group = k.job % groups_per_expert
     panels = weights.row(task[0] * groups_per_expert + group)
     own_bias = bias.row(task[0]) if bias else None
-    _multiply_group(k, layout, panels, x, out, task[1], task[2], group * layout.group_rows, own_bias)
+
+    def input_row(route: Value) -> Pointer:
+        return x.row(source_rows[route] if source_rows else route)
+
+    _multiply_group(k, layout, panels, input_row, out, task[1], task[2], group * layout.group_rows, own_bias)
 
 
 def _multiply_group(
     k: Kernel,
     layout: PanelLayout,
     group: Pointer,
-    x: Array,
+    input_row: Callable[[Value], Pointer],
     out: Array,
     first_row: Value,
     end_row: Value,
     first_column: Value,
     bias: Pointer | None,
 ) -> None:
-    """Multiplies some rows of `x` by one group of panels.
+    """Multiplies some rows of the input by one group of panels.
 
     A few rows read the packed weights directly. More share the work of unpacking them, a slab at a time.
     """
@@ -92,7 +97,7 @@ def _multiply_group(
     def each_tile(sizes: dict[int, int]) -> Iterator[Tile]:
         """Emits the loops that cover the job with tiles of these sizes, {tokens: panels}."""
         for row, tokens in k.tiles(0, num_rows, list(sizes)):
-            inputs = [x.row(first_row + row + t) for t in range(tokens)]
+            inputs = [input_row(first_row + row + t) for t in range(tokens)]
             with k.loop(0, k.isa.group_panels, sizes[tokens]) as panel:
                 yield Tile(panel, sizes[tokens], inputs, accumulators + row * width + panel * k.lanes)
 

@@ -46,6 +46,8 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
         router=op.router,
     )
     builder.add_rowwise(Rows.TOKENS, route)
+    for stack in filter(None, (op.gates, op.ups)):
+        matmul_input(builder, op.x, stack[0].type)  # now, so that any quantizing shares the router's phase
 
     max_routes = builder.capacity.tokens * top_k
     sorted_rows = IndexBuffer("sorted_rows", Rows.TOKENS, top_k)
@@ -66,10 +68,7 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
     )
     builder.add_single_job(sort)
 
-    routed = Buffer("routed", Rows.ROUTES, op.x.width)
-    permute = Call(rowwise.select_rows, out=routed, x=op.x, indices=source_rows, width=op.x.width)
-    builder.add_rowwise(Rows.ROUTES, permute)
-    expert_outputs = _feed_forward(builder, op, routed, tasks, num_tasks)
+    expert_outputs = _feed_forward(builder, op, source_rows, tasks, num_tasks)
 
     combine = Call(
         experts.combine,
@@ -86,11 +85,11 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
 def _feed_forward(
     builder: ProgramBuilder,
     op: ops.Experts,
-    x: Buffer,
+    source_rows: NDArray[np.int32],
     tasks: NDArray[np.int32],
     num_tasks: NDArray[np.int64],
 ) -> Buffer:
-    """Adds each expert's feed-forward network over its own rows of `x`, and returns the output."""
+    """Adds each expert's feed-forward network over its own rows of the input, and returns the output."""
 
     def project(x: Buffer, *projections: _Projection) -> None:
         """Adds one matmul, for projections whose weights have one type."""
@@ -107,6 +106,7 @@ def _feed_forward(
             x=matmul_input(builder, x, layout.type),
             weights=matrix,
             tasks=tasks,
+            source_rows=None if x.rows is Rows.ROUTES else source_rows,
             bias=builder.weights.table(biases, widths) if any(biases) else None,
             layout=layout,
             groups_per_expert=groups_per_expert,
@@ -116,9 +116,9 @@ def _feed_forward(
     width = op.ups[0].rows
     gate = _Projection(Buffer("gate", Rows.ROUTES, width), op.gates, op.gate_bias)
     up = _Projection(Buffer("up", Rows.ROUTES, width), op.ups, op.up_bias)
-    down = _Projection(Buffer("down", Rows.ROUTES, x.width), op.downs, op.down_bias)
+    down = _Projection(Buffer("down", Rows.ROUTES, op.x.width), op.downs, op.down_bias)
     for _, of_one_type in groupby([gate, up] if op.gates else [up], lambda each: each.weights[0].type):
-        project(x, *of_one_type)
+        project(op.x, *of_one_type)
     activated = Buffer("activated", Rows.ROUTES, width)
     builder.add_rowwise(Rows.ROUTES, _activation(op, activated, gate.out, up.out))
     project(activated, down)
