@@ -44,7 +44,7 @@ def _route(op: ops.Experts, step: Step) -> tuple[NDArray[np.intp], Floats]:
 
 def _in_best_groups(ranks: Floats, router: Router) -> Floats:
     """Sets the ranks to -inf in all but the groups whose two best experts sum highest."""
-    grouped = ranks.reshape(len(ranks), router.groups, -1).copy()
+    grouped = ranks.reshape(len(ranks), router.groups, ranks.shape[1] // router.groups).copy()
     totals = np.sort(grouped, axis=2)[:, :, -2:].sum(axis=2)
     closed = _highest_first(totals)[:, router.groups_used :]
     np.put_along_axis(grouped, closed[:, :, None], -np.inf, axis=1)

@@ -50,6 +50,7 @@ _TILES = (
 class Routing(NamedTuple):
     """The sizes of a mixture of experts that its shaders are compiled for."""
 
+    rows: str  # the field of a step that counts the rows to route
     experts: int
     used: int
     tiles: int  # the most that a step has
@@ -220,7 +221,7 @@ class Lowering:
                 biased="bias" in others,
                 routed=routing is not None,
                 routing=routing,
-                fan_out=routing.used if routing and x.rows is Rows.TOKENS else 1,  # routes from one row of x
+                fan_out=routing.used if routing and x.rows is not Rows.ROUTES else 1,  # routes from one row
             )
 
     def _experts(self, op: ops.Experts) -> None:
@@ -264,7 +265,7 @@ class Lowering:
         router = op.router
         tokens = self._capacity.tokens
         tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, router.used, tile) for tile in _TILES)
-        routing = Routing(count, router.used, tiles)
+        routing = Routing(op.x.rows.name.lower(), count, router.used, tiles)
         if routing not in self._route_buffers:
             self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
                 "choices": self._gpu.zeros(8 * tokens * router.used, "routes"),
@@ -277,7 +278,7 @@ class Lowering:
             "logits": self.memory[op.scores],
             "adjustments": self._gpu.upload(adjustments, "a router's biases"),
         }
-        groups = self._groups_for(Rows.TOKENS, 1)
+        groups = self._groups_for(op.x.rows, 1)
         self._launch("route", buffers, groups, routing=routing, router=router, biased=bool(op.selection_bias))
         return routing
 

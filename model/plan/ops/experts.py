@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse
+from octavo.model.plan.ops.op import Buffer, Cost, Op, WeightUse
 from octavo.model.plan.ops.rowwise import Nonlinearity
 from octavo.model.weights.tensor import Tensor
 
@@ -69,7 +69,7 @@ class Experts(Op):
         ),
     }
     caches = ()
-    rows_independent = False  # back ends sort all of the batch's tokens by expert
+    rows_independent = True
 
     @property
     def cost(self) -> Cost:
@@ -78,7 +78,7 @@ class Experts(Op):
 
     def check_sizes(self) -> None:
         count = self.scores.width
-        assert self.x.rows is self.scores.rows is Rows.TOKENS and self.router.fits(count)
+        assert self.x.rows is self.scores.rows and self.router.fits(count)
         shape = (self.ups[0].rows, self.x.width)
         projections = [(self.ups, self.up_bias, shape), (self.downs, self.down_bias, shape[::-1])]
         if self.gates:

@@ -27,12 +27,13 @@ class _Projection(NamedTuple):
 
 def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
     """Adds the phases of one layer. Rows are sorted by expert, so that an expert's weights are read once."""
+    rows = op.x.rows
     num_experts = op.scores.width
     top_k = op.router.used
     builder.program.max_top_k = max(builder.program.max_top_k, top_k)
 
-    topk_ids = IndexBuffer("topk_ids", Rows.TOKENS, top_k)
-    topk_weights = Buffer("topk_weights", Rows.TOKENS, top_k)
+    topk_ids = IndexBuffer("topk_ids", rows, top_k)
+    topk_weights = Buffer("topk_weights", rows, top_k)
     route = Call(
         experts.route,
         topk_ids=topk_ids,
@@ -45,12 +46,12 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
         num_experts=num_experts,
         router=op.router,
     )
-    builder.add_rowwise(Rows.TOKENS, route)
+    builder.add_rowwise(rows, route)
     for stack in filter(None, (op.gates, op.ups)):
         matmul_input(builder, op.x, stack[0].type)  # now, so that any quantizing shares the router's phase
 
     max_routes = builder.capacity.tokens * top_k
-    sorted_rows = IndexBuffer("sorted_rows", Rows.TOKENS, top_k)
+    sorted_rows = IndexBuffer("sorted_rows", rows, top_k)
     source_rows = builder.memory.zeros((max_routes,), np.int32)
     tasks = builder.memory.zeros((num_experts + max_routes // matmul.JOB_TOKENS, 3), np.int32)
     num_tasks = builder.memory.zeros((1,), np.int64)
@@ -60,7 +61,7 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
         topk_ids=topk_ids,
         source_rows=source_rows,
         tasks=tasks,
-        num_tokens=builder.inputs.num_rows[Rows.TOKENS],
+        num_tokens=builder.inputs.num_rows[rows],
         num_routes=builder.inputs.num_rows[Rows.ROUTES],
         num_tasks=num_tasks,
         num_experts=num_experts,
@@ -79,7 +80,7 @@ def lower_experts(builder: ProgramBuilder, op: ops.Experts) -> None:
         width=op.x.width,
         top_k=top_k,
     )
-    builder.add_rowwise(Rows.TOKENS, combine)
+    builder.add_rowwise(rows, combine)
 
 
 def _feed_forward(

@@ -73,7 +73,7 @@ fn take_best() -> u32 {
 
 fn run(group: u32, thread: u32) {
     let token = group * THREADS + thread;
-    if token >= step.tokens { return; }
+    if token >= step.{{ routing.rows }} { return; }
     row = token * {{ padded(routing.experts) }}u;
     var fault = 0u;  // `exp` need not pass a NaN on
     max_logit = logits[row];

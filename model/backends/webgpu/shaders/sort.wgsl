@@ -10,9 +10,9 @@ fn run(group: u32, thread: u32) {
     if thread == 0u { atomicStore(&tiles, 0u); }  // wgpu does not clear workgroup memory
     workgroupBarrier();
     for (var expert = thread; expert < {{ routing.experts }}u; expert += THREADS) {
-        let start = expert * step.tokens;
+        let start = expert * step.{{ routing.rows }};
         var end = start;
-        for (var route = 0u; route < step.tokens * {{ routing.used }}u; route++) {
+        for (var route = 0u; route < step.{{ routing.rows }} * {{ routing.used }}u; route++) {
             if choices[route].expert == expert {
                 sorted.routes[end] = route;
                 end++;
