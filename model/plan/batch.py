@@ -1,7 +1,7 @@
 """One step's work as flat arrays, checked so that a back end can trust every index."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from octavo.model.plan.caches import Cache, CacheKind, StateCache
 
 RELEASED = -1  # in a page table, a page that the sliding window has left
 NO_STATE = -1  # in a run, the source before a sequence's first token
+EMPTY_PAGE_BYTES = 500  # what the records of a full page take, in a model that has no full layers
 
 
 def pages_for(tokens: int) -> int:
@@ -46,6 +47,34 @@ class Capacity:
 
     def slots(self, kind: CacheKind) -> int:
         return {"full": self.pages, "window": self.window_pages, "recurrent": self.states}[kind]
+
+    def slot_bytes(self, caches: Iterable[Cache]) -> dict[CacheKind, int]:
+        """Adds up what a slot takes in all the layers, for each kind that there is.
+
+        There are always full pages, since their hashes are how the prefix cache knows a prefix.
+        """
+        sizes: dict[CacheKind, int] = {"full": 0}
+        for cache in caches:
+            kind = self.kind_of(cache)
+            sizes[kind] = sizes.get(kind, 0) + cache.slot_bytes
+        sizes["full"] = sizes["full"] or EMPTY_PAGE_BYTES
+        return sizes
+
+    def with_budget(self, budget: int, slot_bytes: Mapping[CacheKind, int]) -> "Capacity":
+        """Gives each kind as many slots as fit in this many bytes."""
+        slots = {kind: budget // size for kind, size in slot_bytes.items()}
+        return replace(
+            self,
+            pages=slots["full"],
+            window_pages=slots.get("window", 0),
+            states=slots.get("recurrent", 0),
+            cache_bytes=budget if len(slots) > 1 else None,
+        )
+
+    @property
+    def most_window_pages(self) -> int:
+        """The window pages that one sequence holds at most: a window before a page, and a step from it."""
+        return pages_for(self.window - 1) + pages_for(PAGE_SIZE - 1 + self.tokens) if self.window else 0
 
 
 class Chunk(NamedTuple):

@@ -45,7 +45,10 @@ class _EngineCollector(Collector):
         service = self._service
         engine = service.runtime.engine
         scheduler = engine.scheduler
-        pages = scheduler.pages
+        budget = scheduler.caches.budget
+        pools = scheduler.caches.pools
+        # With several kinds of cache, these gauges still say how full the one budget is.
+        page_bytes = sum(pool.slot_bytes for kind, pool in pools.items() if kind != "recurrent")
         load = service.async_engine.load
         gauges = {
             "engine_healthy": ("1 while the engine can take requests.", service.async_engine.fault is None),
@@ -53,9 +56,10 @@ class _EngineCollector(Collector):
             "requests_waiting": ("Other open requests.", max(0, service.open_requests - load.running)),
             "requests_paused": ("Waiting requests whose clients are not reading.", load.paused),
             "sequences_running": ("Sequences in the batch.", len(scheduler.running)),
-            "kv_pages": ("Pages in the KV pool.", pages.size),
-            "kv_pages_used": ("Pages that sequences hold.", pages.size - pages.available),
-            "kv_pages_cached": ("Pages that only the prefix cache keeps.", pages.cached),
+            "kv_pages": ("Pages in the KV pool.", budget.size // page_bytes),
+            "kv_pages_used": ("Pages that sequences hold.", budget.held // page_bytes),
+            "kv_pages_cached": ("Pages that only the prefix cache keeps.", budget.cached_bytes // page_bytes),
+            "cache_budget_bytes": ("What the caches of all kinds may take together.", budget.size),
         }
         counters = {
             "prompt_tokens": ("Prompt tokens of the sequences that have begun.", scheduler.prompt_tokens),
@@ -72,3 +76,10 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"octavo_{name}", description, value)
         for name, (description, value) in counters.items():
             yield CounterMetricFamily(f"octavo_{name}", description, value)
+        by_kind = GaugeMetricFamily(
+            "octavo_cache_bytes", "What each kind of cache has.", labels=["kind", "state"]
+        )
+        for kind, pool in pools.items():
+            by_kind.add_metric([kind, "used"], pool.num_held * pool.slot_bytes)
+            by_kind.add_metric([kind, "cached"], pool.num_cached * pool.slot_bytes)
+        yield by_kind

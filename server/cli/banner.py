@@ -4,7 +4,7 @@ import json
 import shlex
 
 from octavo import __version__
-from octavo.model.plan.batch import PAGE_SIZE
+from octavo.model.plan.batch import EMPTY_PAGE_BYTES, PAGE_SIZE, pages_for
 from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.runtime.sizing import format_bytes
 from octavo.server.runtime.startup import Runtime
@@ -15,14 +15,12 @@ def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool)
     plan = runtime.model.plan
     backend = runtime.engine.backend
     weights_size = format_bytes(sum(tensor.nbytes for tensor in plan.tensors()))
-    kv_tokens = backend.capacity.pages * PAGE_SIZE
-    kv_size = format_bytes(kv_tokens * plan.kv_bytes_per_token)
     rows = [
         ("Model", ", ".join(names)),
         ("Weights", f"{' + '.join(weight_types(plan))}, {weights_size}"),
         ("Back end", backend.description),
         ("Context", f"{backend.capacity.context:,} tokens"),
-        ("KV cache", f"{kv_tokens:,} tokens in {runtime.model.kv_type}, up to {kv_size}"),
+        ("KV cache", _describe_caches(runtime)),
     ]
     if backend.warning:
         rows.append(("Warning", backend.warning))
@@ -36,6 +34,24 @@ def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool)
         f"  curl {shlex.quote(f'{url}/{route}')}{auth_header} -d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(lines)
+
+
+def _describe_caches(runtime: Runtime) -> str:
+    capacity = runtime.engine.backend.capacity
+    caches = runtime.engine.scheduler.caches
+    size = format_bytes(caches.budget.size)
+    if len(caches.pools) == 1:
+        return f"{capacity.pages * PAGE_SIZE:,} tokens in {runtime.model.kv_type}, up to {size}"
+    shares = []
+    for kind, pool in caches.pools.items():
+        if kind == "recurrent":
+            shares.append(f"{format_bytes(pool.slot_bytes)} for each recurrent state")
+        elif kind == "window":
+            window_bytes = pages_for(capacity.window or 0) * pool.slot_bytes
+            shares.append(f"{format_bytes(window_bytes)} for each window of {capacity.window:,}")
+        elif pool.slot_bytes != EMPTY_PAGE_BYTES:
+            shares.append(f"{format_bytes(1000 * pool.slot_bytes // PAGE_SIZE)} for 1,000 tokens")
+    return f"up to {size} in {runtime.model.kv_type}: {', '.join(shares)}"
 
 
 def _example_request(runtime: Runtime) -> tuple[str, dict[str, object]]:

@@ -39,6 +39,8 @@ class Choice:
         self.sequence = Sequence(
             self._prompt, logits_start=0 if scored else None, salt=params.cache_salt, group=request
         )
+        if request.chat:
+            self.sequence.likely_prefix = _first_turn_length(self._prompt, tokenizer)
         wanted = context if params.max_tokens is None else len(self._prompt) + params.max_tokens
         self._max_length = min(wanted, context)
 
@@ -187,3 +189,8 @@ class Choice:
             if self._sample_index == 0:
                 delta.usage += Usage(len(self._prompt), self.sequence.cached_tokens or 0)
         return delta
+
+
+def _first_turn_length(prompt: list[int], tokenizer: Tokenizer) -> int:
+    """Counts the tokens of a chat's first turn. That is usually a system prompt, which other chats share."""
+    return min((prompt.index(token) for token in tokenizer.end_tokens if token in prompt), default=0)

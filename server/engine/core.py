@@ -18,7 +18,8 @@ from octavo.server.engine.choice import Choice
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
-from octavo.server.scheduling.caches.paged import PageStore
+from octavo.server.scheduling.caches.manager import CacheManager
+from octavo.server.scheduling.caches.pool import SlotStore
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
@@ -51,7 +52,7 @@ class Engine:
         model: Model,
         prefix_cache: bool = True,
         speculates: bool = True,
-        store: PageStore | None = None,
+        store: SlotStore | None = None,
     ) -> None:
         self.backend = backend
         self._model = model
@@ -60,12 +61,12 @@ class Engine:
         self.generated = 0
         self.drafted = 0
         self.accepted = 0
+        plan = model.plan
+        capacity = backend.capacity
+        slot_bytes = capacity.slot_bytes(plan.caches)
+        caches = CacheManager(capacity, slot_bytes, prefix_cache and plan.causal, store, backend.discard_slot)
         self.scheduler = Scheduler(
-            backend.capacity,
-            prefix_cache,
-            encoder_only=not model.plan.causal,
-            doubling_depth=model.plan.doubling_depth,
-            store=store,
+            capacity, caches, encoder_only=not plan.causal, doubling_depth=plan.doubling_depth
         )
         self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _RequestState] = {}

@@ -72,7 +72,7 @@ def _start(
     with _failing_together(ranks):
         _check_same(all_ranks)
         memory = free_memory(len(neighbours))
-        offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory)
+        offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory, sharded=True)
     # A page is spread over all the ranks, so the pool is as large as the smallest can hold.
     capacity = _smallest_capacity(ranks.share(offer))
     model = model.limited_to(capacity.context)

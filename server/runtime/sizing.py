@@ -1,7 +1,10 @@
-"""Sizes the KV pool, the context and the batch from the model, the settings and the memory at hand."""
+"""Sizes the caches, the context and the batch from the model, the settings and the memory at hand."""
+
+from bisect import bisect_right
 
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, pages_for
+from octavo.model.plan.caches import KvCache
 from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 
@@ -9,46 +12,82 @@ _STEP_TOKENS = 512  # a longer step is no quicker for each token
 _SPARE_OUTPUTS = 32  # rows of logits beyond one for each sequence
 _USUAL_POOL_BYTES = 4 << 30  # the prefix cache fills whatever it is given, so it is not given everything
 _GPU_POOL_BYTES = 1 << 30  # WebGPU does not tell how much memory there is, and takes a pool's all at once
+# Its own, and snapshots: after its system prompt, two at its prompt's end, and one at its reply's end.
+_STATES_FOR_A_SEQUENCE = 5
 
 
-def plan_capacity(plan: Plan, settings: EngineSettings, memory: int) -> Capacity:
-    """Sizes the KV pool and the batch for `memory` bytes. One sequence of the whole context always fits."""
+def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, *, sharded: bool = False) -> Capacity:
+    """Sizes the caches and the batch for `memory` bytes. One sequence of the whole context always fits."""
     context = settings.max_model_len or plan.context_length
     if context > plan.context_length:
         raise SettingsError(
             f"--max-model-len {context:,} exceeds the model's context of {plan.context_length:,}"
         )
+    # Kinds can share a budget only in one process's own memory, where a slot can be given back.
+    frees_windows = plan.causal and not sharded and settings.backend != "webgpu"
+    window = _longest_window(plan, context) if frees_windows else None
+    batch = _batch_capacity(plan, settings, context, window)
+    sizes = CacheSizes(plan, batch)
     weight_bytes = _weight_bytes(plan, settings.backend)
     free_bytes = memory - weight_bytes
-    page_bytes = PAGE_SIZE * plan.kv_bytes_per_token
 
     if settings.kv_cache_tokens:
-        pages = pages_for(settings.kv_cache_tokens)
+        budget = sizes.of_tokens(settings.kv_cache_tokens)
     else:
-        pages = _default_pages(settings, context, free_bytes, page_bytes)
-    if pages * page_bytes > free_bytes:
-        has_room = free_bytes >= page_bytes
+        budget = _default_budget(settings, context, free_bytes, sizes)
+    if budget > free_bytes:
+        has_room = free_bytes >= sizes.of_sequence(1)
         remedy = "fewer tokens in the KV cache" if has_room else "a smaller model or --quantization"
+        tokens = settings.kv_cache_tokens or sizes.longest_sequence(budget, context)
         raise SettingsError(
             f"not enough memory: the weights take {format_bytes(weight_bytes)} and a KV cache of "
-            f"{pages * PAGE_SIZE:,} tokens {format_bytes(pages * page_bytes)}, but {format_bytes(memory)} is "
+            f"{pages_for(tokens) * PAGE_SIZE:,} tokens {format_bytes(budget)}, but {format_bytes(memory)} is "
             f"available; try {remedy}"
         )
-    if settings.max_model_len and pages < pages_for(context):
+    if settings.max_model_len and budget < sizes.of_sequence(context):
         raise SettingsError(
             f"--max-model-len {context:,} exceeds --kv-cache-tokens {settings.kv_cache_tokens:,}"
         )
-    context = min(context, pages * PAGE_SIZE)
+    batch = _batch_capacity(plan, settings, sizes.longest_sequence(budget, context), window)
+    return batch.with_budget(budget, sizes.slot_bytes)
+
+
+class CacheSizes:
+    """Converts between tokens and the bytes that they take in a model's caches."""
+
+    def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        self.slot_bytes = capacity.slot_bytes(plan.caches)
+        self._most_window_pages = capacity.most_window_pages
+        self._full = self.slot_bytes["full"]
+        self._window = self.slot_bytes.get("window", 0)
+        self._states = _STATES_FOR_A_SEQUENCE * self.slot_bytes.get("recurrent", 0)
+
+    def of_tokens(self, tokens: int) -> int:
+        """Counts the bytes for this many tokens in every layer, and for one sequence's states."""
+        return pages_for(tokens) * (self._full + self._window) + self._states
+
+    def of_sequence(self, tokens: int) -> int:
+        """Counts the bytes for one sequence, whose windows let go of its early tokens."""
+        pages = pages_for(tokens)
+        return pages * self._full + min(pages, self._most_window_pages) * self._window + self._states
+
+    def longest_sequence(self, budget: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), budget, key=self.of_sequence)
+
+
+def _batch_capacity(plan: Plan, settings: EngineSettings, context: int, window: int | None) -> Capacity:
+    """Gives a capacity that has no slots yet."""
     sequences = settings.max_num_seqs
     # An encoder's input cannot be chunked, and each of its rows may be pooled.
     tokens = (_STEP_TOKENS if plan.causal else max(_STEP_TOKENS, context)) + sequences
-    return Capacity(
-        tokens=tokens,
-        outputs=_SPARE_OUTPUTS + sequences if plan.causal else tokens,
-        sequences=sequences,
-        context=context,
-        pages=pages,
-    )
+    outputs = _SPARE_OUTPUTS + sequences if plan.causal else tokens
+    return Capacity(tokens, outputs, sequences, context, pages=0, window=window)
+
+
+def _longest_window(plan: Plan, context: int) -> int | None:
+    """Finds the longest sliding window that a sequence can outgrow."""
+    windows = [cache.window for cache in plan.caches if isinstance(cache, KvCache) and cache.window]
+    return max((window for window in windows if window < context), default=None)
 
 
 def _weight_bytes(plan: Plan, backend: str) -> int:
@@ -57,19 +96,18 @@ def _weight_bytes(plan: Plan, backend: str) -> int:
     return sum(tensor.nbytes for tensor in plan.tensors())
 
 
-def _default_pages(settings: EngineSettings, context: int, free_bytes: int, page_bytes: int) -> int:
-    """Gives the KV pool a quarter of the free memory, or up to half if one sequence needs that.
+def _default_budget(settings: EngineSettings, context: int, free_bytes: int, sizes: CacheSizes) -> int:
+    """Gives the caches a quarter of the free memory, or up to half if one sequence needs that.
 
-    A context that the user has set gets its pages whatever they take.
+    A context that the user has set gets its bytes whatever they come to.
     """
     if settings.backend == "webgpu":
         free_bytes = min(free_bytes, 2 * _GPU_POOL_BYTES)
-    usual = min(free_bytes // 4, _USUAL_POOL_BYTES) // page_bytes
-    usual = min(usual, settings.max_num_seqs * pages_for(context))
-    one_sequence = pages_for(context)
+    usual = min(free_bytes // 4, _USUAL_POOL_BYTES, settings.max_num_seqs * sizes.of_tokens(context))
+    one_sequence = sizes.of_sequence(context)
     if not settings.max_model_len:
-        one_sequence = min(one_sequence, free_bytes // 2 // page_bytes)
-    return max(1, usual, one_sequence)
+        one_sequence = min(one_sequence, free_bytes // 2)
+    return max(sizes.of_sequence(1), usual, one_sequence)
 
 
 def format_bytes(size: int) -> str:

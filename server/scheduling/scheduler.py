@@ -8,10 +8,10 @@ from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple
 
-from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
+from octavo.model.plan.batch import Capacity, Chunk
 from octavo.server.scheduling import fairness
 from octavo.server.scheduling.budget import TokenBudget
-from octavo.server.scheduling.caches.paged import KVCacheManager, PageStore
+from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
@@ -37,31 +37,30 @@ class Scheduler:
     and then call `accept_drafts`.
 
     Requests share the slots evenly, and a sequence may pass an older one that does not fit yet. The oldest
-    running sequence gives way only to one that is older still, and one sequence always fits the pool. So
+    running sequence gives way only to one that is older still, and one sequence always fits the caches. So
     every sequence ends.
     """
 
     def __init__(
         self,
         capacity: Capacity,
-        prefix_cache: bool = True,
+        caches: CacheManager,
         *,
         encoder_only: bool = False,
         doubling_depth: float = math.inf,
-        store: PageStore | None = None,
     ) -> None:
-        """With `encoder_only`, each sequence runs in one step, and shares no page."""
+        """With `encoder_only`, each sequence runs in one step, and `caches` must share no prefix."""
         assert not encoder_only or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity = capacity
         self._budget = TokenBudget(doubling_depth)
         self._encoder_only = encoder_only
-        self.pages = KVCacheManager(capacity.pages, prefix_cache and not encoder_only, store)
+        self.caches = caches
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
         self._arrivals = self._steps = 0
         self._last_steps: dict[Hashable, int] = {}  # of an encoder's running requests
-        self._reserved_pages = 0  # pages that the running sequences need and do not hold yet
+        self._spare_bytes = 0  # of the caches, once the running sequences have room for all their tokens
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0  # since the start
 
     def add(self, sequence: Sequence) -> None:
@@ -73,12 +72,13 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            self.pages.release(sequence)
+            self.caches.release(sequence)
         else:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[ScheduledChunk]:
         """Plans a step. It is empty only while every sequence is blocked, or is loading stored pages."""
+        self.caches.load_from_store()
         self._preempt_for_running()
         self._admit_waiting()
         self._steps += 1
@@ -95,46 +95,52 @@ class Scheduler:
                 sequence.cached_tokens = start
                 self.prompt_tokens += len(sequence.tokens)
                 self.cached_tokens += start
-            self.pages.extend(sequence, end - start)
-            chunk = Chunk(sequence.tokens[start:end], start, sequence.pages, outputs, sequence.second_text)
-            step.append(ScheduledChunk(sequence, chunk))
+            self._spare_bytes = self.caches.extend(sequence, end, self._spare_bytes)
+            step.append(ScheduledChunk(sequence, _chunk(sequence, sequence.tokens[start:end], outputs)))
         return self._with_drafts(step, spare_outputs) if len(step) <= _MOST_DRAFTING else step
 
     def complete(self, step: list[ScheduledChunk], seconds: float) -> None:
         """Records that a step has run. Its draft tokens do not count as computed yet."""
         for sequence, chunk, drafts in step:
-            self.pages.advance(sequence, len(chunk.tokens) - drafts)
+            self.caches.advance(sequence, len(chunk.tokens) - drafts)
             sequence.logits_start += chunk.outputs - drafts
         self._budget.record([scheduled.chunk for scheduled in step], seconds)
 
     def accept_drafts(self, sequence: Sequence) -> None:
         """Counts all but the last of the new tokens as computed, since they matched their drafts."""
-        self.pages.advance(sequence, sequence.num_uncomputed - 1)
+        self.caches.advance(sequence, sequence.num_uncomputed - 1)
         sequence.logits_start = sequence.num_computed
-        self.pages.trim(sequence, sequence.num_computed)
+        self.caches.trim(sequence)
 
     def _with_drafts(self, step: list[ScheduledChunk], spare_outputs: int) -> list[ScheduledChunk]:
-        """Adds draft tokens to a step of decodes. They take only rows and pages that nobody else needs."""
+        """Adds draft tokens to a step of decodes. They take only rows and slots that nobody else needs."""
         if any(scheduled.sequence.num_uncomputed > 1 for scheduled in step):
             return step
         spare = min(min(_MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
-        spare_pages = self.pages.available - sum(sequence.missing_pages for sequence in self.running)
         for number, (sequence, chunk, _) in enumerate(step):
-            room = min((len(sequence.pages) + spare_pages) * PAGE_SIZE, self._capacity.context)
-            if drafts := sequence.drafts[: min(spare // len(step), room - len(sequence.tokens))]:
-                self.pages.extend(sequence, 1 + len(drafts))
-                spare_pages += sequence.missing_pages  # which is now zero or less
-                longer = chunk._replace(tokens=[*chunk.tokens, *drafts], outputs=1 + len(drafts))
+            if drafts := self._extend_for_drafts(sequence, spare // len(step)):
+                longer = _chunk(sequence, [*chunk.tokens, *drafts], 1 + len(drafts))
                 step[number] = ScheduledChunk(sequence, longer, len(drafts))
         return step
 
+    def _extend_for_drafts(self, sequence: Sequence, most: int) -> list[int]:
+        """Gives a sequence room for as many of its drafts as fit, and returns those."""
+        drafts = sequence.drafts[: min(most, self._capacity.context - len(sequence.tokens))]
+        for count in range(len(drafts)):
+            position = len(sequence.tokens) + count
+            if (cost := self.caches.draft_cost(position)) > self._spare_bytes:
+                return drafts[:count]
+            self._spare_bytes -= cost
+            self.caches.extend(sequence, position + 1, 0)
+        return drafts
+
     def _preempt_for_running(self) -> None:
-        """Preempts until there are pages for all the tokens that the running sequences have."""
+        """Preempts until there is room for all the tokens that the running sequences have."""
         for sequence in self.running:
             if sequence.num_uncomputed > 1:
-                self.pages.take_cached_prefix(sequence)
-        self._reserved_pages = sum(sequence.missing_pages for sequence in self.running)
-        while self._reserved_pages > self.pages.available:
+                self.caches.take_cached_prefix(sequence)
+        self._spare_bytes = self.caches.spare(self.running)
+        while self._spare_bytes < 0:
             self._preempt((self._spare_siblings(1) or self.running[-1:])[0])
 
     def _admit_waiting(self) -> None:
@@ -148,7 +154,7 @@ class Scheduler:
         lookups = _MOST_LOOKUPS
         while turns:
             size, _, queue = heappop(turns)
-            if lookups <= 0 and self._reserved_pages + queue[0].missing_pages > self.pages.available:
+            if lookups <= 0 and self.caches.cost(queue[0], look_up=False) > self._spare_bytes:
                 continue
             if self._make_room(queue[0], size):
                 self._admit(queue.pop(0))
@@ -169,13 +175,13 @@ class Scheduler:
                 each for each in reversed(self.running) if each.arrival > sequence.arrival
             )
         survivors = [each for each in self.running if each not in victims]
-        if not victims or not self.pages.would_fit(sequence, survivors):
+        if not victims or not self.caches.would_fit(sequence, survivors):
             return False
         for victim in victims:
             self._preempt(victim)
             if self._fits(sequence):
-                break
-        return True
+                return True
+        return False
 
     def _spare_siblings(self, kept: int) -> list[Sequence]:
         """Lists all but the first `kept` running sequences of each request, the largest's newest first."""
@@ -185,19 +191,19 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence) -> bool:
         has_slot = len(self.running) < self._capacity.sequences
-        return has_slot and self._reserved_pages + self.pages.cost(sequence) <= self.pages.available
+        return has_slot and self.caches.cost(sequence) <= self._spare_bytes
 
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_ARRIVAL)
-        self.pages.take_cached_prefix(sequence)
-        self._reserved_pages += sequence.missing_pages
+        self._spare_bytes -= self.caches.cost(sequence)
+        self.caches.admit(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Frees a sequence's pages and sends it back to wait. It will be recomputed."""
-        self._reserved_pages -= sequence.missing_pages
+        """Frees a sequence's slots and sends it back to wait. What is evicted meanwhile is recomputed."""
         self.remove(sequence)
         insort(self.waiting, sequence, key=_ARRIVAL)
+        self._spare_bytes = self.caches.spare(self.running)
         self.preemptions += 1
 
     def _token_counts(self) -> dict[Sequence, int]:
@@ -224,16 +230,29 @@ class Scheduler:
     def _ready(self) -> list[Sequence]:
         """Lists the running sequences that can take a step.
 
-        Of those that need the same page next, the oldest computes it, and the rest then find it cached.
+        Of those that need the same pages next, the oldest computes them, and the rest then find them cached.
         """
         ready = []
-        claimed = set()
-        loading = self.pages.load_from_store(self.running)
+        leaders: list[Sequence] = []
         for sequence in self.running:
-            if sequence.blocked or sequence in loading:
+            if sequence.blocked or self.caches.is_loading(sequence):
                 continue
-            awaited = self.pages.next_page_hash(sequence)
-            if awaited is None or awaited not in claimed:
-                ready.append(sequence)
-                claimed.add(awaited)
+            if sequence.num_uncomputed > 1 and self.caches.prefix_cache:
+                if any(self.caches.follow(sequence, leader) for leader in leaders):
+                    continue
+                leaders.append(sequence)
+            ready.append(sequence)
         return ready
+
+
+def _chunk(sequence: Sequence, tokens: list[int], outputs: int) -> Chunk:
+    return Chunk(
+        tokens,
+        sequence.num_computed,
+        sequence.pages,
+        outputs,
+        sequence.second_text,
+        sequence.window_pages,
+        sequence.state,
+        sequence.saves,
+    )

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Hashable
 from hashlib import sha256
 
-from octavo.model.plan.batch import PAGE_SIZE, pages_for
+from octavo.model.plan.batch import NO_STATE, PAGE_SIZE
 
 
 class Sequence:
@@ -13,13 +13,20 @@ class Sequence:
     ) -> None:
         """Starts a sequence. Those of one request have one `group`, and only equal salts share pages."""
         self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.likely_prefix = 0  # how many of its first tokens other prompts may well start with
         self.group = self if group is None else group
-        self.num_computed = 0  # tokens whose keys and values are in `pages`; preemption sets it back
+        self.num_computed = 0  # tokens that its caches hold; preemption sets it back
         # The first position whose logits are still wanted: the last, unless the prompt is being scored.
         self.logits_start = len(prompt) - 1 if logits_start is None else logits_start
         self.drafts: list[int] = []  # speculative decoding's guesses at the tokens that follow
         self.second_text: int | None = None  # where that starts, if the prompt is a pair of texts
         self.pages: list[int] = []  # the page table, which vLLM calls a block table
+        self.window_pages: list[int] = []  # the page table of the window caches
+        self.state = NO_STATE  # the slot of its recurrent state after `num_computed` tokens
+        self.saves: list[tuple[int, int]] = []  # the (position, slot) of each state that this step writes
+        self.snapshot = 0  # the latest boundary at which its state was published
+        self.resume_points: set[int] = set()  # the boundaries at which its windows and states are kept
         self.blocked = False  # its grammar has yet to say what may come next, so it takes no step
         self.arrival = 0  # its place in the order in which the scheduler got its sequences
         self.last_step = -1  # the number of the latest step that it took
@@ -31,8 +38,9 @@ class Sequence:
         return len(self.tokens) - self.num_computed
 
     @property
-    def missing_pages(self) -> int:
-        return pages_for(len(self.tokens)) - len(self.pages)
+    def boundary(self) -> int:
+        """How many whole pages are computed."""
+        return self.num_computed // PAGE_SIZE
 
     def page_hash(self, number: int) -> bytes:
         """Returns a full page's key in the prefix cache: a hash of its tokens and of all before them."""

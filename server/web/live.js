@@ -1,4 +1,4 @@
-// The live panel: throughput, the queue and the map of KV pages.
+// The live panel: throughput, the queue and a map of each kind of cache.
 
 import { byId, element, setText } from "./dom.js";
 import { count, counted, rate } from "./format.js";
@@ -14,16 +14,24 @@ const GRIDS = [
   { columns: 32, cells: 512 },
 ];
 
+const KINDS = {
+  full: { unit: "page", title: "Full attention" },
+  window: { unit: "page", title: "Sliding window" },
+  recurrent: { unit: "state", title: "Recurrent state" },
+};
+
 const rates = Array(SAMPLES).fill(0);
 let recent = [];
 
 export function drawLive(stats) {
-  const { requests, tokens, pages } = stats;
+  const { requests, tokens, caches } = stats;
   drawThroughput(stats);
-  drawMap(pages);
+  drawMaps(caches);
   write("running", count(requests.running));
   write("waiting", count(requests.waiting));
-  for (const state of Object.values(STATES)) write(`pages-${state}`, count(pages[state]));
+  for (const state of Object.values(STATES)) {
+    write(`pages-${state}`, caches.map((cache) => count(cache[state])).join(" / "));
+  }
   write("saved-cache", share(tokens.cached, tokens.prompt));
   write("saved-drafts", share(tokens.accepted, tokens.drafted));
 }
@@ -48,16 +56,30 @@ function drawThroughput({ clock, tokens: { generated } }) {
   byId("rate-area").setAttribute("points", `0,30 ${points.join(" ")} 100,30`);
 }
 
-function drawMap({ map, total, pages_per_cell: perCell, tokens_per_page: perPage }) {
+function drawMaps(caches) {
+  const node = byId("map");
+  if (node.children.length !== caches.length) {
+    node.replaceChildren(...caches.map(() => byId("map-template").content.firstElementChild.cloneNode(true)));
+  }
+  caches.forEach((cache, at) => drawMap(node.children[at], cache, caches.length > 1));
+}
+
+function drawMap(figure, { kind, map, total, pages_per_cell: perCell, tokens_per_page: perPage }, several) {
+  const [node, caption] = figure.children;
   const grid = GRIDS.find(({ cells }) => cells >= map.length) ?? GRIDS.at(-1);
-  const [node, cells] = [byId("map"), Math.min(grid.cells, Math.ceil(total / perCell))];
+  // Several maps must fit where one does, so each has only the rows that it fills.
+  const rows = Math.max(1, Math.ceil(map.length / grid.columns));
+  const cells = Math.min(several ? rows * grid.columns : grid.cells, Math.max(map.length, Math.ceil(total / perCell)));
   if (node.children.length !== cells) {
     node.replaceChildren(...Array.from({ length: cells }, () => element("i")));
   }
   node.style.setProperty("--columns", grid.columns);
   [...node.children].forEach((cell, at) => (cell.className = STATES[map[at] ?? "."]));
 
+  const { unit, title } = KINDS[kind];
+  const name = several || kind !== "full" ? `${title}. ` : "";
   const extent = cells * perCell < total ? `First ${count(cells * perCell)} of` : "All";
+  const size = unit === "page" ? `, ${perPage} tokens each` : "";
   const scale = perCell > 1 ? ` A square is the busiest of ${count(perCell)}.` : "";
-  write("map-caption", `${extent} ${counted(total, "page")}, ${perPage} tokens each.${scale}`);
+  setText(caption, `${name}${extent} ${counted(total, unit)}${size}.${scale}`);
 }

@@ -1,1 +1,1 @@
-"""The managers of the KV cache and its prefix cache, in memory and on disk."""
+"""The managers of the full, window and recurrent caches, and their prefix cache in memory and on disk."""

@@ -1,4 +1,4 @@
-"""The prefix cache on disk: which pages it has, and which are evicted when it is full."""
+"""The prefix cache on disk: which pages and states it has, and which are evicted when it is full."""
 
 from collections import OrderedDict
 from hashlib import sha256
@@ -6,13 +6,14 @@ from pathlib import Path
 
 from octavo import __version__
 from octavo.model.backends import Backend
+from octavo.model.plan.caches import CacheKind
 from octavo.server.scheduling.caches.page_files import HEADER_BYTES, PageFiles
 
 _BYTES_LOADED_IN_A_STEP = 32 << 20  # some tens of milliseconds
 
 
 class DiskCache:
-    """A `PageStore`, for the engine's thread.
+    """A `SlotStore`, for the engine's thread.
 
     A file's name stands for the tokens and for all else that made its bits. So the files of another model
     or version are never asked for. They count against the cap, and are evicted like any unused file.
@@ -21,9 +22,9 @@ class DiskCache:
     def __init__(self, folder: Path, cap: int, backend: Backend) -> None:
         self._backend = backend
         self._cap = cap
-        self._page_bytes = len(backend.read_slot("full", 0))
+        self._slot_bytes: dict[CacheKind, int] = {}
         self._identity = __version__.encode() + backend.fingerprint()
-        self.loads_per_step = max(1, _BYTES_LOADED_IN_A_STEP // self._page_bytes)
+        self.bytes_per_step = _BYTES_LOADED_IN_A_STEP
         self._files = PageFiles(folder)
         self._sizes = self._files.scan()
         self._idle = OrderedDict.fromkeys(self._sizes)  # held by no sequence, least recently used first
@@ -31,40 +32,47 @@ class DiskCache:
         self.loaded = 0
         self._make_room(0)
 
-    def __contains__(self, key: bytes) -> bool:
-        return self._name(key) in self._sizes
+    def has(self, kind: CacheKind, key: bytes) -> bool:
+        return self._name(kind, key) in self._sizes
 
-    def load(self, key: bytes, page: int) -> bool:
-        name = self._name(key)
-        if (contents := self._files.read(name, self._page_bytes)) is None:
+    def load(self, kind: CacheKind, key: bytes, slot: int) -> bool:
+        name = self._name(kind, key)
+        if (contents := self._files.read(name, self._bytes_of(kind))) is None:
             self._remove(name)
             return False
-        self._backend.write_slot("full", page, contents)
+        self._backend.write_slot(kind, slot, contents)
         self.loaded += 1
         return True
 
-    def hold(self, key: bytes, page: int) -> None:
+    def hold(self, kind: CacheKind, key: bytes, slot: int) -> None:
         while not self._files.failed.empty():
             self._remove(self._files.failed.get())
-        name = self._name(key)
-        size = HEADER_BYTES + self._page_bytes
+        name = self._name(kind, key)
+        size = HEADER_BYTES + self._bytes_of(kind)
         if name in self._sizes:
             self._idle.pop(name, None)
-        elif self._files.can_queue(size) and self._make_room(size):
-            self._files.write(name, self._backend.read_slot("full", page))
+        elif size <= self._cap and self._files.can_queue() and self._make_room(size):
+            self._files.write(name, self._backend.read_slot(kind, slot))
             self._sizes[name] = size
             self.bytes += size
 
-    def release(self, key: bytes) -> None:
-        if (name := self._name(key)) in self._sizes:
+    def release(self, kind: CacheKind, key: bytes) -> None:
+        if (name := self._name(kind, key)) in self._sizes:
             self._idle[name] = None
             self._files.touch(name)
 
     def close(self) -> None:
         self._files.close()
 
-    def _name(self, key: bytes) -> str:
-        return sha256(self._identity + key).hexdigest()
+    def _name(self, kind: CacheKind, key: bytes) -> str:
+        # The window decides which layers have which kind, and so what a slot holds.
+        layout = f"{kind} {self._backend.capacity.window}".encode()
+        return sha256(self._identity + layout + key).hexdigest()
+
+    def _bytes_of(self, kind: CacheKind) -> int:
+        if kind not in self._slot_bytes:
+            self._slot_bytes[kind] = len(self._backend.read_slot(kind, 0))
+        return self._slot_bytes[kind]
 
     def _make_room(self, size: int) -> bool:
         """Evicts idle pages until this many bytes fit, and says whether they do.

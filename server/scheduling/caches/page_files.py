@@ -1,4 +1,4 @@
-"""A folder with a file for each KV page. Changes are made in order, on a thread of their own.
+"""A folder with a file for each KV page or state. Changes are made in order, on a thread of their own.
 
 A file is MAGIC, a CRC-32 of its own name and the page, and the page. So one that is damaged, cut short by a
 power failure, or copied from another name reads as absent.
@@ -52,6 +52,9 @@ class PageFiles:
         self._folder = folder
         self._warned_at = -float("inf")
         self._unwritten: dict[str, bytes] = {}
+        # Two totals, so that each has only one thread that writes it.
+        self._queued_bytes = 0
+        self._done_bytes = 0
         # The names whose files were not written, or have gone.
         self.failed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._changes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -70,7 +73,7 @@ class PageFiles:
         return {name: size for _, name, size in sorted(found)}
 
     def read(self, name: str, size: int) -> bytes | None:
-        if page := self._unwritten.get(name):
+        if (page := self._unwritten.get(name)) is not None:
             return page
         try:
             with (self._folder / name).open("rb") as file:
@@ -80,12 +83,13 @@ class PageFiles:
             return None
         return page if len(page) == size and header == _header(name, page) else None
 
-    def can_queue(self, size: int) -> bool:
-        """Says whether another page of this size may wait to be written."""
-        return len(self._unwritten) * size < _MOST_UNWRITTEN_BYTES
+    def can_queue(self) -> bool:
+        """Says whether another page may wait to be written."""
+        return self._queued_bytes - self._done_bytes < _MOST_UNWRITTEN_BYTES
 
     def write(self, name: str, page: bytes) -> None:
         self._unwritten[name] = page
+        self._queued_bytes += len(page)
         self._changes.put(partial(self._write, name, page))
 
     def touch(self, name: str) -> None:
@@ -125,6 +129,7 @@ class PageFiles:
             unfinished.unlink()
         finally:
             self._unwritten.pop(name, None)
+            self._done_bytes += len(page)
 
 
 def _make(folder: Path) -> None:

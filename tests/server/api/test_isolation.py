@@ -41,7 +41,7 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monke
         eventually(lambda: commands.qsize() == 1)
         turnstile.let_through(1)
         assert len(scheduler.running) + len(scheduler.waiting) == 1
-        assert scheduler.pages.size - scheduler.pages.available == 1
+        assert scheduler.caches.pools["full"].num_held == 1
 
 
 class Panic(BaseException):

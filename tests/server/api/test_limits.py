@@ -174,10 +174,10 @@ def test_a_client_that_waits_for_its_answer_is_not_dropped(tiny_runtime, monkeyp
 
 def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
     texts = [""] * FLOOD["n"]
-    pages = tiny_runtime.engine.scheduler.pages
+    budget = tiny_runtime.engine.scheduler.caches.budget
     body = FLOOD | {"stream": True}
     with hosting(tiny_runtime) as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
-        eventually(lambda: server.service.async_engine.load.paused and pages.available == pages.size)
+        eventually(lambda: server.service.async_engine.load.paused and not budget.held)
         expected = server.complete(**FLOOD | {"logprobs": None, "temperature": 1}).choices
         for line in reply.iter_lines():
             for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():

@@ -6,14 +6,13 @@ import tomllib
 from collections import Counter
 from hashlib import sha256
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from octavo.model.plan.batch import PAGE_SIZE
 from octavo.server.api.routes.page import PAGE_PATHS
-from octavo.server.api.routes.stats import MAX_MAP_CELLS, page_map
-from octavo.server.scheduling.caches.paged import KVCacheManager
+from octavo.server.api.routes.stats import MAX_MAP_CELLS, slot_map
+from octavo.server.scheduling.caches.pool import MemoryBudget, SlotPool
 from tests.support import tiny
 from tests.support.servers import Turnstile, error_of, eventually, hosting, serving
 
@@ -100,15 +99,17 @@ def test_stats_follow_pages_from_use_to_the_cache(tiny_llama, monkeypatch):
 
 
 def test_the_map_is_bounded_and_hides_no_page_that_is_held():
-    pages = KVCacheManager(300_000)
-    large, small = (SimpleNamespace(pages=[], num_computed=0) for _ in range(2))
-    pages.extend(small, 20 * PAGE_SIZE)
-    assert page_map(pages)["map"] == "u" * 20
+    budget = MemoryBudget(300_000, discard=None)
+    pool = SlotPool("full", 1, budget, None)
+    for _ in range(20):
+        pool.allocate()
+    assert slot_map(pool, budget)["map"] == "u" * 20
 
-    pages.extend(large, 200_000 * PAGE_SIZE)
-    pages.extend(small, 21 * PAGE_SIZE)
-    pages.release(large)
-    mapped = page_map(pages)
+    large = [pool.allocate() for _ in range(200_000)]
+    pool.allocate()
+    for slot in large:
+        pool.release(slot)
+    mapped = slot_map(pool, budget)
     assert Counter(mapped["map"]) == {"u": 2, ".": MAX_MAP_CELLS - 2}
     assert [mapped[state] for state in ("used", "shared", "cached", "free")] == [21, 0, 0, 300_000 - 21]
 

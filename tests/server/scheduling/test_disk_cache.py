@@ -95,7 +95,7 @@ def test_a_damaged_page_is_a_miss_and_is_mended(tiny_llama, tmp_path, damage):
 def test_the_cap_evicts_the_least_recently_used_from_its_end(tiny_llama, tmp_path):
     def cached(cap_in_pages, *prompts):
         with running(tiny_llama, backend="numpy", kv_cache_dir=str(tmp_path)) as runtime:
-            runtime.disk._cap = cap_in_pages * (page_files.HEADER_BYTES + runtime.disk._page_bytes)
+            runtime.disk._cap = cap_in_pages * (page_files.HEADER_BYTES + runtime.disk._bytes_of("full"))
             found = [ask(runtime, prompt)[1] for prompt in prompts]
         assert len(pages(tmp_path)) <= cap_in_pages
         return found

@@ -1,133 +1,44 @@
-"""The scheduler and the page manager, with a stand-in for the model that checks what each page holds."""
+"""The scheduler and the cache managers, with a stand-in for the model that checks what each slot holds."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk, pages_for
 from octavo.server.scheduling.budget import TokenBudget
+from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.fairness import prefill_chunks
 from octavo.server.scheduling.scheduler import Scheduler
 from octavo.server.scheduling.sequence import Sequence
+from tests.support.simulation import Simulation, Store
 
 
-class Store:
-    """Keeps what the simulation's pages hold, and loses some of it."""
-
-    def __init__(self, rng):
-        self.slots = {}
-        self.held = set()
-        self._rng = rng
-        self._kept = {}
-        self.loads_per_step = rng.choice([1, 9])
-
-    def __contains__(self, key):
-        return key in self._kept
-
-    def load(self, key, page):
-        self.slots |= {(page, slot): content for slot, content in enumerate(self._kept.pop(key))}
-        return self._rng.random() < 0.8
-
-    def hold(self, key, page):
-        self.held.add(key)
-        self._kept[key] = [self.slots[page, slot] for slot in range(PAGE_SIZE)]
-
-    def release(self, key):
-        self.held.remove(key)
-
-
-class Simulation:
-    def __init__(self, prefix_cache=True, store=None, **limits):
-        usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512, "pages": 64}
-        self.capacity = Capacity(**usual | limits)
-        self.scheduler = Scheduler(self.capacity, prefix_cache, store=store)
-        self.lengths = {}
-        self.salts = {}
-        self.slots = {}
-        self.next_output = {}
-        self.num_computed = 0
-        if store is not None:
-            store.slots = self.slots
-
-    def add(self, prompt, new_tokens=1, salt="", **options):
-        sequence = Sequence(prompt, salt=salt, **options)
-        self.lengths[sequence] = len(prompt) + new_tokens
-        self.salts[sequence] = salt
-        self.next_output[sequence] = sequence.logits_start
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.lengths[sequence]
-
-    def step(self, seconds=0.001):
-        if not (step := self.scheduler.schedule()):
-            return {}
-        Batch.build([work.chunk for work in step], 100, self.capacity)
-        for sequence, chunk, _ in step:
-            self.num_computed += len(chunk.tokens)
-            tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
-            for position in range(chunk.start, len(tokens)):
-                self.slots[self._slot(chunk, position)] = self.salts[sequence], tokens[: position + 1]
-        for sequence, chunk, drafts in step:
-            end = chunk.start + len(chunk.tokens) - drafts
-            assert all(self.slots[self._slot(chunk, at)] == self._content(sequence, at) for at in range(end))
-            if chunk.outputs:  # each wanted row comes once, in order
-                assert end + drafts - chunk.outputs == self.next_output[sequence]
-                self.next_output[sequence] = end
-        self.scheduler.complete(step, seconds)
-        for sequence, _, drafts in step:
-            if sequence.num_uncomputed == 0:
-                self._emit(sequence, drafts)
-        held = {page for sequence in self.scheduler.running for page in sequence.pages}
-        assert self.scheduler.pages.available == self.capacity.pages - len(held)
-        return {sequence: len(chunk.tokens) for sequence, chunk, _ in step}
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.lengths:
-                return
-            self.step()
-        pytest.fail("a sequence never ended")
-
-    def _emit(self, sequence, drafts):
-        for draft in [*sequence.drafts[:drafts], None]:
-            sequence.tokens.append(len(sequence.tokens) % 3)
-            if sequence.tokens[-1] != draft or len(sequence.tokens) == self.lengths[sequence]:
-                break
-        if drafts:
-            self.scheduler.accept_drafts(sequence)
-            self.next_output[sequence] = len(sequence.tokens) - 1
-        sequence.drafts = self.guess(len(sequence.tokens))
-        if len(sequence.tokens) == self.lengths[sequence]:
-            self.remove(sequence)
-
-    def guess(self, position):
-        return []
-
-    def _slot(self, chunk, position):
-        return chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE
-
-    def _content(self, sequence, position):
-        return self.salts[sequence], sequence.tokens[: position + 1]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
+@pytest.mark.parametrize("kinds", ["full", "window", "recurrent", "window recurrent"])
+@pytest.mark.parametrize("seed", range(16))
+def test_every_sequence_ends_reads_its_own_keys_and_state_and_leaks_no_slot(kinds, seed):
     rng = random.Random(seed)
     context = rng.randint(20, 100)
     sequences = rng.randint(1, 6)
     store = Store(rng) if seed % 2 else None
+    limits = {
+        "context": context,
+        "sequences": sequences,
+        "tokens": sequences + rng.choice([0, 5, 100]),
+        "outputs": sequences + rng.choice([0, 7]),
+        "window": rng.choice([1, 13, 17, 40]) if "window" in kinds else None,
+    }
+    window_bytes = rng.choice([1, 3])
+    state_bytes = rng.choice([1, 7]) if "recurrent" in kinds else 0
+    window_pages = min(pages_for(context), Capacity(**limits, pages=0).most_window_pages)
+    one_sequence = pages_for(context) + window_pages * window_bytes + state_bytes
     simulation = Simulation(
-        prefix_cache=rng.random() < 0.8,
-        store=store,
-        context=context,
-        sequences=sequences,
-        pages=pages_for(context) + rng.choice([0, 1, 4, 20]),
-        tokens=sequences + rng.choice([0, 5, 100]),
-        outputs=sequences + rng.choice([0, 7]),
+        rng.random() < 0.8,
+        store,
+        pages=one_sequence + rng.choice([0, 1, 4, 20, 100]),
+        window_bytes=window_bytes,
+        state_bytes=state_bytes,
+        **limits,
     )
     simulation.guess = lambda at: [(at + n + (rng.random() < 0.2)) % 3 for n in range(rng.randrange(9))]
     stems = [[rng.randrange(3) for _ in range(context)] for _ in range(3)]
@@ -146,9 +57,11 @@ def test_every_sequence_ends_reads_its_own_keys_and_leaks_no_page(seed):
     simulation.finish()
     assert store is None or not store.held
 
-    whole_pool = Sequence([99] * simulation.capacity.pages * PAGE_SIZE)
-    simulation.scheduler.pages.extend(whole_pool, whole_pool.num_uncomputed)
-    assert sorted(whole_pool.pages) == list(range(simulation.capacity.pages))
+    for kind, pool in simulation.caches.pools.items():
+        slots = [pool.allocate() for _ in range(simulation.capacity.slots(kind))]
+        assert sorted(slots) == list(range(len(slots)))
+        for slot in slots:
+            pool.release(slot)
 
 
 def test_a_step_mixes_decodes_and_prompt_chunks():
@@ -246,8 +159,9 @@ def test_a_step_is_shared_among_requests_before_their_sequences():
 
 
 def test_an_encoders_requests_take_turns():
+    capacity = Capacity(tokens=64, outputs=64, sequences=16, context=64, pages=64)
     scheduler = Scheduler(
-        Capacity(tokens=64, outputs=64, sequences=16, context=64, pages=64), encoder_only=True
+        capacity, CacheManager(capacity, {"full": 1}, prefix_cache=False), encoder_only=True
     )
     for group in ["batch"] * 10 + ["other"]:
         scheduler.add(Sequence([1] * 60, logits_start=0, group=group))
