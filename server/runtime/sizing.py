@@ -92,8 +92,8 @@ def _longest_window(plan: Plan, context: int) -> int | None:
 
 def _weight_bytes(plan: Plan, backend: str) -> int:
     if backend == "numpy":  # which holds every weight as float32
-        return sum(4 * tensor.rows * tensor.columns for tensor in plan.tensors())
-    return sum(tensor.nbytes for tensor in plan.tensors())
+        return sum(4 * tensor.rows * tensor.columns for tensor in plan.resident_tensors())
+    return sum(tensor.nbytes for tensor in plan.resident_tensors())
 
 
 def _default_budget(settings: EngineSettings, context: int, free_bytes: int, sizes: CacheSizes) -> int:
