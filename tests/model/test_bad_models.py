@@ -185,7 +185,7 @@ def test_a_scalar_is_no_damage(folder):
         ({"{arch}.feed_forward_length": [160, 320]}, "feed_forward_length differs from layer to layer"),
         ({"{arch}.attention.value_length": 16}, "32 elements in its keys and 16 in its values"),
         ({"{arch}.rope.scaling.finetuned": False}, "no RoPE"),
-        ({"general.architecture": "lfm2", "lfm2.attention.head_count_kv": [0, 2]}, "architecture lfm2"),
+        ({"general.architecture": "jamba", "jamba.attention.head_count_kv": [0, 2]}, "architecture jamba"),
         ({"general.architecture": "clip", "tokenizer.ggml.tokens": None}, "architecture clip"),
         ({"general.type": "adapter"}, "of type adapter"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
