@@ -5,11 +5,14 @@ Qwen2 (biases), Qwen3 (a norm on each head) and Phi-3 (fused matrices).
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.families.layers import LayerBuilder
 from octavo.model.families.rope import read_rope
 from octavo.model.plan import Plan
+from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import Buffer
 from octavo.model.weights.checkpoint import Checkpoint
 
 
@@ -17,16 +20,26 @@ def build(
     checkpoint: Checkpoint,
     is_sliding: Callable[[int], bool] = lambda layer: True,
     has_rope: Callable[[int], bool] = lambda layer: True,
+    adjust_queries: Callable[[PlanBuilder, Buffer], Buffer] = lambda ops, q: q,
 ) -> Plan:
-    """Builds the plan. The functions say which layers have the sliding window, if any, and which RoPE."""
+    """Builds the plan. Two functions say which layers have the sliding window, if any, and which RoPE.
+
+    `adjust_queries` appends any ops that the queries go through after RoPE.
+    """
     eps = checkpoint.config.number("rms_norm_eps", 1e-6)
     layers = LayerBuilder(checkpoint, eps=eps, centered=False, activation="silu")
     rope = read_rope(checkpoint, layers.head_size)
     x = layers.embed_tokens()
     for n in range(layers.count):
         normed = layers.norm(x, f"blk.{n}.attn_norm")
-        window = layers.window(n, is_sliding(n))
-        x = layers.ops.add(x, layers.attention(normed, n, rope=rope if has_rope(n) else None, window=window))
+        attended = layers.attention(
+            normed,
+            n,
+            rope=rope if has_rope(n) else None,
+            adjust_queries=partial(adjust_queries, layers.ops),
+            window=layers.window(n, is_sliding(n)),
+        )
+        x = layers.ops.add(x, attended)
         normed = layers.norm(x, f"blk.{n}.ffn_norm")
         x = layers.ops.add(x, layers.feed_forward(normed, n, gated=True))
     return layers.logits(x)
