@@ -35,6 +35,8 @@ class Model:
     @property
     def label_count(self) -> int:
         """The number of its classifier's labels, or 0 if it has no classifier."""
+        if self.plan.label_head:
+            return self.plan.label_head.output.width
         return 0 if self.plan.causal or self.plan.output is self.plan.hidden else self.plan.output.width
 
     def limited_to(self, context: int) -> "Model":

@@ -6,6 +6,7 @@ from pkgutil import walk_packages
 
 from octavo.model.errors import ModelError
 from octavo.model.families.family import Family
+from octavo.model.families.layers.heads import with_dense_modules
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
@@ -44,7 +45,7 @@ def unsupported_architecture(source: Path, name: str) -> ModelError:
 
 def build_plan(checkpoint: Checkpoint) -> Plan:
     """Builds a checkpoint's plan, and refuses the checkpoint if the plan does not account for all of it."""
-    plan = family_of(checkpoint.config).build(checkpoint)
+    plan = with_dense_modules(family_of(checkpoint.config).build(checkpoint), checkpoint)
     if plan.causal and not checkpoint.config.flag("is_causal", True):
         raise ModelError(checkpoint.config.source, "unsupported: a decoder with bidirectional attention")
     # A weight that is left over means another model than the plan computes, and so text that is subtly wrong.

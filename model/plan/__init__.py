@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from octavo.model.plan.caches import Cache, KvCache
+from octavo.model.plan.head import Head
 from octavo.model.plan.kv_types import KvType
 from octavo.model.plan.ops import Attention, Buffer, Op, WeightUse
 from octavo.model.weights.tensor import Tensor
@@ -17,6 +18,9 @@ class Plan:
     ops: tuple[Op, ...]
     context_length: int
     hidden: Buffer  # the final hidden states, from which a text's embedding is pooled
+    # Back ends do not run these. They are for a text's pooled hidden states.
+    embedding_head: Head | None = None
+    label_head: Head | None = None
 
     @property
     def output(self) -> Buffer:
@@ -30,6 +34,10 @@ class Plan:
     @property
     def generates(self) -> bool:
         return self.causal and self.output is not self.hidden
+
+    @property
+    def embedding_width(self) -> int:
+        return (self.embedding_head.output if self.embedding_head else self.hidden).width
 
     @property
     def vocab_size(self) -> int:

@@ -15,6 +15,7 @@ from octavo.model.tokenizer.vocabulary import Vocabulary
 from octavo.model.weights.tensor import Tensor
 
 T = TypeVar("T")
+YES_AND_NO = ("yes", "no")  # the labels of a decoder that judges a text by which word it would say next
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,13 @@ class Readout:
     score_activation: str | None = (
         None  # "sigmoid", "softmax" or "none"; None leaves it to the number of labels
     )
+    # One for each of the Dense modules that follow pooling. If it is empty, none of them has an activation.
+    dense_activations: tuple[str, ...] = ()
+
+    @staticmethod
+    def dense_name(number: int) -> str:
+        """Names a Dense module's tensors as GGUF does, which counts the transformer and the pooling too."""
+        return f"dense_{number + 2}"
 
 
 @dataclass

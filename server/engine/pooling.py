@@ -31,21 +31,19 @@ class Pooling:
             self._count += len(wanted)
         if self.sequence.num_uncomputed:
             return Delta(self._index)
-        if not np.isfinite(self._total).all():
+        vector = (self._total / self._count).astype(np.float32)
+        if self.request.head:
+            vector = self.request.head(vector)
+        if not (np.isfinite(self._total).all() and np.isfinite(vector).all()):
             raise non_finite_logits_error()
         usage = Usage(len(self.sequence.tokens), self.sequence.cached_tokens or 0)
-        return Delta(
-            self._index,
-            finish_reason="stop",
-            usage=usage,
-            vector=(self._total / self._count).astype(np.float32),
-        )
+        return Delta(self._index, finish_reason="stop", usage=usage, vector=vector)
 
 
 def check_dimensions(model: Model, dimensions: int | None) -> None:
-    if dimensions is not None and not 1 <= dimensions <= model.plan.hidden.width:
+    if dimensions is not None and not 1 <= dimensions <= model.plan.embedding_width:
         raise RequestError(
-            f"dimensions must be at least 1, and at most {model.plan.hidden.width} for this model.",
+            f"dimensions must be at least 1, and at most {model.plan.embedding_width} for this model.",
             "dimensions",
         )
 

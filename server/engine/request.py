@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out, whichever route or program asked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -32,6 +33,7 @@ class Request:
     prediction: list[int] = field(default_factory=list)  # what the reply may be much like
     task: Literal["generate", "embed", "classify"] = "generate"  # the others give a vector for each prompt
     pooling: str = "last"  # which rows make that vector: "mean", "cls" or "last"
+    head: Callable[[Floats], Floats] | None = None  # the layers that follow pooling
     second_texts: list[int | None] | None = None  # where each prompt's second text starts, if they are pairs
 
     @property

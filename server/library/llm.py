@@ -1,5 +1,6 @@
 """`LLM`, which runs a model in the caller's process, with no HTTP server."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -33,6 +34,8 @@ from octavo.server.library.results import Output, Result, to_output, to_results
 from octavo.server.progress import progress_bar
 from octavo.server.runtime.startup import Runtime, start_runtime
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings
+
+log = logging.getLogger("octavo")
 
 P = ParamSpec("P")
 Prompt: TypeAlias = str | Sequence[int]
@@ -72,6 +75,8 @@ class LLM:
         with in_python_terms():
             engine_settings = settings_from(EngineSettings, _UNLIMITED_PROMPTS | settings)
             runtime = start_runtime(os.fspath(model), engine_settings, progress=progress)
+        for note in runtime.model.checkpoint.notes:  # which a server has in its banner
+            log.warning("%s", note)
         self.model: str = runtime.model.name
         self.max_model_len: int = runtime.request_builder.context
         self._shows_progress = progress
@@ -136,7 +141,7 @@ class LLM:
             requests = [embedding_request(self._runtime.request_builder, batch)] if batch else []
             pooled = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]
         vectors = np.array([embedding(model, delta, dimensions) for delta in pooled], np.float32)
-        return vectors.reshape(len(batch), dimensions or model.plan.hidden.width)
+        return vectors.reshape(len(batch), dimensions or model.plan.embedding_width)
 
     def close(self) -> None:
         """Ends every thread and lets go of the model. Calls that are still running get a RequestError."""

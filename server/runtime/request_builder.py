@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+from octavo.model.backends.reference.head import HeadRunner
 from octavo.model.loader import Model
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import SamplingParams
@@ -44,6 +45,8 @@ class RequestBuilder:
             text: token for text in spellings if (token := model.tokenizer.added_token_id(text)) is not None
         }
         self._grammars = GrammarBuilder(model, self._markers, limits)
+        heads = {"embed": model.plan.embedding_head, "classify": model.plan.label_head}
+        self._head_runners = {task: HeadRunner(head) for task, head in heads.items() if head}
 
     def completion(
         self,
@@ -139,8 +142,12 @@ class RequestBuilder:
             self.prompts.check_total_tokens(total, param)
         default = "last" if model.plan.causal else "cls"
         pooling = default if task == "classify" else model.checkpoint.readout.pooling or default
+        runner = self._head_runners.get(task)
+        if runner and runner.head.pooling:
+            pooling = runner.head.pooling
         prompts = [ids for ids, _ in encoded]
-        return Request(prompts, params, task=task, pooling=pooling, second_texts=[at for _, at in encoded])
+        second_texts = [at for _, at in encoded]
+        return Request(prompts, params, task=task, pooling=pooling, head=runner, second_texts=second_texts)
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         return self._tokenizer.encode_escaped(
@@ -165,7 +172,8 @@ class RequestBuilder:
 
     def _check_generates(self) -> None:
         if not self._model.plan.generates:
-            raise RequestError("This model makes no text.", "model", hint="Use /v1/embeddings.")
+            route = "/v1/rerank" if self._model.label_count == 1 else "/v1/embeddings"
+            raise RequestError("This model makes no text.", "model", hint=f"Use {route}.")
 
     def _chat_format(self) -> ChatFormat:
         if self.chat_format is None:

@@ -38,6 +38,7 @@ ROPE: dict[str, tuple[str, type]] = {
 # llama.cpp's converter fills it from either of two settings that mean different things, and nothing reads it.
 YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
 POOLINGS = {1: "mean", 2: "cls", 3: "last"}
+RANK_POOLING = 4  # by which llama.cpp knows a decoder that scores pairs
 
 SAMPLING = {
     "temperature": "temp",

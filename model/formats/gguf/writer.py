@@ -42,6 +42,8 @@ def write(
         **spec.write_settings(checkpoint.config, plan),
         **_readout_hparams(checkpoint, plan),
     }
+    if plan.embedding_head and "dense_2_feat_in" not in hparams:  # llama.cpp would not apply them
+        raise ModelError(checkpoint.source, "unsupported: GGUF cannot state its Dense modules")
     metadata = {
         "general.type": "model",
         "general.name": name,
@@ -158,9 +160,10 @@ def _translated(config: Config, table: Mapping[str, tuple[str, type]]) -> dict[s
 def _readout_hparams(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     readout = checkpoint.readout
     pooling_types = {pooling: number for number, pooling in keys.POOLINGS.items()}
+    ranks = plan.causal and plan.label_head is not None
     return {
         "attention.causal": None if plan.causal else False,
-        "pooling_type": pooling_types.get(readout.pooling or ""),
+        "pooling_type": keys.RANK_POOLING if ranks else pooling_types.get(readout.pooling or ""),
         "classifier.output_labels": list(readout.labels) if "cls.output.weight" in checkpoint else None,
         # llama.cpp has no keys for these, and passes over ours.
         "octavo.generates": False if plan.causal and not plan.generates else None,

@@ -12,7 +12,7 @@ from octavo.model.formats.files import optional_json, read_json
 from octavo.model.formats.huggingface import fp8, safetensors
 from octavo.model.formats.huggingface.config import quantization_of, read_config
 from octavo.model.formats.huggingface.heads import check_labels
-from octavo.model.formats.huggingface.sentence_transformers import read_readout
+from octavo.model.formats.huggingface.sentence_transformers import module_tensors, read_readout
 from octavo.model.formats.huggingface.tensor_names import ignored_names, renamed
 from octavo.model.formats.huggingface.vocabulary import read_vocabulary
 from octavo.model.formats.legacy import jlama
@@ -41,6 +41,7 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     if packed := next((each for each in tensors.values() if each.type in safetensors.PACKED_TYPES), None):
         raise safetensors.unsupported_type(folder, packed.type.name, packed.name)
     readout = read_readout(folder, config)
+    tensors |= module_tensors(folder, tensors)
     if "cls.output.weight" in tensors:
         check_labels(config, readout.labels)
     sampling = {key: generation.values[key] for key in _SAMPLING if key in generation}
