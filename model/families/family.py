@@ -75,6 +75,8 @@ class Family:
     name: str  # as people write it
     model_type: str  # as config.json states it
     build: Callable[[Checkpoint], Plan]  # a pure function, which reads only the smallest tensors
+    # Finishes a checkpoint of any format, where its tensors, vocabulary and readout depend on one another.
+    fix_checkpoint: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     # The settings that may differ from layer to layer. A file in which any other does is refused.
     per_layer_settings: tuple[str, ...] = ()
     huggingface: HuggingFaceSpec = field(default_factory=HuggingFaceSpec)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from octavo.model.errors import ModelError
+from octavo.model.families import family_of
 from octavo.model.formats.files import opened
 from octavo.model.formats.gguf import choice, container
 from octavo.model.formats.gguf import reader as gguf_reader
@@ -18,7 +19,11 @@ _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
     """Reads a model, whose format is told by its content. `tokenizer` replaces the model's own."""
-    vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
+    checkpoint = _read_any_format(path, _read_vocabulary(tokenizer) if tokenizer else None)
+    return family_of(checkpoint.config).fix_checkpoint(checkpoint)
+
+
+def _read_any_format(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     if path.is_dir():
         file = _gguf_to_run(path)
         if file is None:

@@ -13,9 +13,10 @@ from octavo.server.decoding.sampling.params import Integer, Salt
 from octavo.server.engine.request import Delta, Request, total_usage
 from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import ModelBody, Prompts
-from octavo.server.protocol.refusals import REFUSED_IN_POOLING, refuse_extras
+from octavo.server.protocol.refusals import REFUSED_IN_POOLING, refuse_extras, unsupported
 from octavo.server.protocol.replies import Json
 from octavo.server.runtime.request_builder import RequestBuilder
+from octavo.server.runtime.rerank_prompt import takes_instruction
 
 
 class PoolingBody(ModelBody):
@@ -48,17 +49,20 @@ class RerankBody(PoolingBody):
     query: str
     documents: list[Annotated[str, BeforeValidator(_document_text)]] = Field(min_length=1)
     top_n: Integer = Field(0, ge=0, description="0 returns all.")
+    instruction: str | None = Field(None, description="What makes a document relevant, for Qwen3-Reranker.")
 
     def check_model(self, model: Model) -> None:
         if model.label_count > 1:
             message = f"This model has {model.label_count} labels, not one score. Use /classify."
             raise RequestError(message, "model")
+        if self.instruction and not takes_instruction(model):
+            raise unsupported("instruction", "This model's prompt has no place for one. Leave it out.")
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
         """Pairs the query with each document for a cross-encoder. Any other model embeds them all."""
         if model.label_count:
             pairs = [(self.query, document) for document in self.documents]
-            return request_builder.pooling("classify", pairs, "documents", self.cache_salt)
+            return request_builder.pooling("classify", pairs, "documents", self.cache_salt, self.instruction)
         return request_builder.pooling("embed", [self.query, *self.documents], "documents", self.cache_salt)
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:

@@ -5,6 +5,7 @@ from typing import Any
 
 from octavo.model.loader import Model
 from octavo.server.errors import RequestError
+from octavo.server.runtime.rerank_prompt import fill, template_of
 
 _MOST_COUNTED = 1 << 18  # tokens that /tokenize always takes, since it is how a client finds an excess
 # Tokenizing takes about a hundred times a text's size in memory, even if the text makes few tokens.
@@ -20,6 +21,7 @@ class PromptEncoder:
         self.context = context
         self.longest_text = max(_LONGEST_TEXT, _BYTES_PER_TOKEN * context)
         self._tokenizer = model.tokenizer
+        self._rerank_template = template_of(model)
         self._vocab_size = model.plan.vocab_size
         self._most_tokens = most_tokens
         self._most_counted = max(_MOST_COUNTED, 2 * context)
@@ -28,11 +30,17 @@ class PromptEncoder:
         return self._tokenizer.encode(self.reject_if_too_long(text, param))
 
     def pooling_input(
-        self, item: str | tuple[str, str] | list[int], param: str
+        self, item: str | tuple[str, str] | list[int], param: str, instruction: str | None = None
     ) -> tuple[list[int], int | None]:
         """Frames a text or a pair as the model expects. Returns its ids, and where a second text starts."""
         if isinstance(item, list):
             ids = item
+            second_text = None
+        elif isinstance(item, tuple) and self._rerank_template:
+            for text in (*item, instruction or ""):
+                self.reject_if_too_long(text, param)
+            prompt = fill(self._rerank_template, *item, instruction, self._tokenizer.escape)
+            ids = self._tokenizer.encode_escaped(prompt, bos=False)
             second_text = None
         else:
             texts = [

@@ -124,8 +124,12 @@ class RequestBuilder:
         inputs: Sequence[str | tuple[str, str] | list[int]],
         param: str,
         salt: str = "",
+        instruction: str | None = None,
     ) -> Request:
-        """Builds a request for a vector of each input, which is a text, a pair of texts, or token ids."""
+        """Builds a request for a vector of each input, which is a text, a pair of texts, or token ids.
+
+        `instruction` goes with each pair, if the model has a prompt for pairs.
+        """
         model = self._model
         params = SamplingParams(max_tokens=0, cache_salt=salt)
         if task == "classify" and not model.label_count:
@@ -133,11 +137,12 @@ class RequestBuilder:
                 "This model has no classifier. Serve a cross-encoder, or use /v1/embeddings.", "model"
             )
         check_count(len(inputs), self._limits.max_prompts, param, "items", "--max-prompts")
-        self.prompts.check_total_text([each for each in inputs if not isinstance(each, list)], param)
+        texts = [each for each in inputs if not isinstance(each, list)]
+        self.prompts.check_total_text([*texts, *[instruction] * len(inputs)], param)
         encoded = []
         total = 0
         for each in inputs:
-            encoded.append(self.prompts.pooling_input(each, param))
+            encoded.append(self.prompts.pooling_input(each, param, instruction))
             total += len(encoded[-1][0])
             self.prompts.check_total_tokens(total, param)
         default = "last" if model.plan.causal else "cls"

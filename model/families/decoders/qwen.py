@@ -1,6 +1,7 @@
 """Qwen2, which is Llama with biases on Q, K and V. Qwen3 and Qwen3-MoE have a norm on each head instead."""
 
 from octavo.model.families.decoders import llama
+from octavo.model.families.encoders import qwen3_reranker
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint
@@ -40,7 +41,8 @@ FAMILIES = [
     Family(
         name="Qwen3",
         model_type="qwen3",
-        build=build_qwen3,
+        build=lambda checkpoint: qwen3_reranker.with_score(build_qwen3(checkpoint), checkpoint),
+        fix_checkpoint=qwen3_reranker.fix_checkpoint,
         huggingface=HuggingFaceSpec(defaults=_DEFAULTS | {"head_dim": 128}),
         gguf=GgufSpec(architecture="qwen3"),
     ),
