@@ -7,6 +7,7 @@ place of the cap on attention scores, and gives the sliding layers a RoPE of the
 from functools import partial
 from typing import Any
 
+from octavo.model.families.encoders import embedding_gemma
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.families.layers import LayerBuilder
 from octavo.model.families.rope import read_rope
@@ -21,6 +22,7 @@ def build(checkpoint: Checkpoint, version: int) -> Plan:
     eps = config.number("rms_norm_eps", 1e-6)
     layers = LayerBuilder(checkpoint, eps=eps, centered=False, activation="gelu_new")
     is_gemma3 = version == 3
+    causal = not (is_gemma3 and embedding_gemma.is_bidirectional(config))
     period = config.size("sliding_window_pattern", 6 if is_gemma3 else 2)  # the last of each has no window
     global_rope = read_rope(checkpoint, layers.head_size)
     local_rope = global_rope
@@ -39,10 +41,13 @@ def build(checkpoint: Checkpoint, version: int) -> Plan:
         window = layers.window(n, (n + 1) % period > 0)
         rope = local_rope if window else global_rope
         normed = layers.norm(x, f"blk.{n}.attn_norm")
-        attended = layers.attention(normed, n, rope=rope, scale=scale, window=window, cap=cap)
+        attended = layers.attention(normed, n, rope=rope, scale=scale, window=window, cap=cap, causal=causal)
         x = layers.ops.add(x, post_norm(attended, f"blk.{n}.post_attention_norm"))
         fed_forward = layers.feed_forward(layers.norm(x, f"blk.{n}.ffn_norm"), n, gated=True)
         x = layers.ops.add(x, post_norm(fed_forward, f"blk.{n}.post_ffw_norm"))
+    if not causal:
+        layers.norm(layers.ops.select_rows(x), "output_norm")
+        return layers.ops.finish(layers.context_length)
     return layers.logits(x, cap=config.optional_number("final_logit_softcapping"))
 
 
@@ -67,7 +72,11 @@ def _fix_gemma3_config(config: Config) -> dict[str, Any]:
         "rope_theta": config.values.get("rope_local_base_freq"),
         **config.section("local_rope_parameters").values,
     }
-    return _fix_gemma2_config(config) | {"local_rope_parameters": local_rope}
+    return (
+        _fix_gemma2_config(config)
+        | {"local_rope_parameters": local_rope}
+        | embedding_gemma.fix_config(config)
+    )
 
 
 def _read_attention_scale(config: Config, largest_layers: int | None = None) -> dict[str, Any]:
@@ -90,12 +99,19 @@ def _read_gemma2_settings(config: Config, keys: Config) -> dict[str, Any]:
 
 def _read_gemma3_settings(config: Config, keys: Config) -> dict[str, Any]:
     local_rope = {"rope_theta": keys.values.get("rope.freq_base_swa")}
-    return {"local_rope_parameters": local_rope} | _read_attention_scale(config, largest_layers=62)
+    return {
+        "local_rope_parameters": local_rope,
+        **_read_attention_scale(config, largest_layers=62),
+        **embedding_gemma.read_gguf_settings(config, keys),
+    }
 
 
 def _write_gemma3_settings(config: Config, plan: Plan) -> dict[str, Any]:
     local_rope = config.section("local_rope_parameters")
-    return {"rope.freq_base_swa": float(local_rope.number("rope_theta", 10000.0))}
+    return {
+        "rope.freq_base_swa": float(local_rope.number("rope_theta", 10000.0)),
+        **embedding_gemma.write_gguf_settings(config, plan),
+    }
 
 
 # From Gemma 2 on.
@@ -143,6 +159,7 @@ FAMILIES = [
         name="Gemma 3",
         model_type="gemma3_text",
         build=partial(build, version=3),
+        fix_checkpoint=embedding_gemma.note_missing_dense_modules,
         huggingface=HuggingFaceSpec(
             wrappers=("gemma3",),
             defaults=_DEFAULTS | _GEMMA3_DEFAULTS,
@@ -151,7 +168,10 @@ FAMILIES = [
             fix_tensors=_add_one_to_norms,
         ),
         gguf=GgufSpec(
-            architecture="gemma3", read_settings=_read_gemma3_settings, write_settings=_write_gemma3_settings
+            architecture="gemma3",
+            variants={embedding_gemma.ARCHITECTURE: embedding_gemma.is_bidirectional},
+            read_settings=_read_gemma3_settings,
+            write_settings=_write_gemma3_settings,
         ),
     ),
 ]

@@ -11,8 +11,9 @@ from octavo.model.errors import ModelError
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
 from octavo.model.families.layers import LayerBuilder
 from octavo.model.plan import Plan
-from octavo.model.plan.ops import Buffer, Nonlinearity
+from octavo.model.plan.ops import Buffer, Nonlinearity, Rope
 from octavo.model.weights.checkpoint import Checkpoint, Config
+from octavo.model.weights.tensor import Tensor
 
 # The embeddings and the layers. Each family names its own head.
 TENSOR_NAMES = {
@@ -32,8 +33,15 @@ TENSOR_NAMES = {
 
 
 def build(
-    checkpoint: Checkpoint, *, has_token_types: bool = True, pooler_activation: Nonlinearity = "tanh"
+    checkpoint: Checkpoint,
+    *,
+    has_token_types: bool = True,
+    pooler_activation: Nonlinearity = "tanh",
+    rope: Rope | None = None,
+    position_bias: Tensor | None = None,
+    gated: bool = False,
 ) -> Plan:
+    """Builds the plan. A `rope` takes the place of the table of positions, and `gated` is for the MLP."""
     _check_supported(checkpoint)
     config = checkpoint.config
     eps = config.number("layer_norm_eps", 1e-12)
@@ -41,12 +49,13 @@ def build(
     x = layers.embed_tokens()
     if has_token_types:
         x = layers.ops.add(x, _embed_token_types(checkpoint, layers))
-    x = layers.ops.add(x, layers.embed_positions())
+    if rope is None:
+        x = layers.ops.add(x, layers.embed_positions())
     x = layers.norm(x, "token_embd_norm")
     for n in range(layers.count):
-        x = layers.ops.add(x, layers.attention(x, n, causal=False))
+        x = layers.ops.add(x, layers.attention(x, n, rope=rope, causal=False, position_bias=position_bias))
         x = layers.norm(x, f"blk.{n}.attn_output_norm")
-        x = layers.ops.add(x, layers.feed_forward(x, n, gated=False))
+        x = layers.ops.add(x, layers.feed_forward(x, n, gated=gated))
         x = layers.norm(x, f"blk.{n}.layer_output_norm")
     hidden = layers.ops.select_rows(x)
     if classifier := checkpoint.tensors.get("cls.output.weight"):

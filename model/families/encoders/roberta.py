@@ -20,7 +20,8 @@ def _position_offset(config: Config) -> int:
     return padding + 1
 
 
-def _shorten_context(config: Config) -> dict[str, int]:
+def shorten_context(config: Config) -> dict[str, int]:
+    """Leaves out of the context the positions that no token takes."""
     context = config.size("max_position_embeddings") - _position_offset(config)
     if context < 1:
         raise ModelError(config.source, "damaged: max_position_embeddings has no position after pad_token_id")
@@ -34,10 +35,10 @@ def _cut_positions(tensors: dict[str, Tensor], config: Config) -> dict[str, Tens
     return tensors | {"position_embd.weight": table.select(np.arange(_position_offset(config), table.rows))}
 
 
-_HUGGINGFACE = HuggingFaceSpec(
+HUGGINGFACE = HuggingFaceSpec(
     classifies=True,
     defaults={"pad_token_id": 1},
-    fix_config=_shorten_context,
+    fix_config=shorten_context,
     # The head for pretraining, and the pooler. A classifier has a dense layer of its own, but may save both.
     ignored_tensors=(r"^lm_head\.", r"^(roberta\.)?pooler\."),
     prefixes=("roberta",),
@@ -46,6 +47,6 @@ _HUGGINGFACE = HuggingFaceSpec(
 )
 
 FAMILIES = [
-    Family(name=name, model_type=model_type, build=bert.build, huggingface=_HUGGINGFACE, gguf=bert.GGUF)
+    Family(name=name, model_type=model_type, build=bert.build, huggingface=HUGGINGFACE, gguf=bert.GGUF)
     for name, model_type in (("RoBERTa", "roberta"), ("XLM-RoBERTa", "xlm-roberta"))
 ]

@@ -15,6 +15,7 @@ from octavo.model.weights.checkpoint import Checkpoint, Config
 _NONLINEARITIES: dict[str, Nonlinearity] = {
     "silu": "silu",
     "swish": "silu",
+    "tanh": "tanh",
     "relu": "relu",
     "relu2": "relu2",
     "gelu": "gelu",
@@ -35,6 +36,14 @@ def head_size_of(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
 
+def nonlinearity(config: Config, key: str, default: str) -> Nonlinearity:
+    """Reads a setting that names an activation as transformers does."""
+    name = config.text(key, default)
+    if name not in _NONLINEARITIES:
+        raise ModelError(config.source, f"unsupported activation {name}")
+    return _NONLINEARITIES[name]
+
+
 class LayerBuilder:
     """Appends whole layers to a plan, and finds their weights in the checkpoint by name.
 
@@ -51,10 +60,7 @@ class LayerBuilder:
         self.checkpoint = checkpoint
         self.eps = eps
         self._centered = centered
-        activation = config.text("hidden_act", activation)
-        if activation not in _NONLINEARITIES:
-            raise ModelError(config.source, f"unsupported activation {activation}")
-        self.nonlinearity = _NONLINEARITIES[activation]
+        self.nonlinearity = nonlinearity(config, "hidden_act", activation)
         self._embedding = checkpoint.tensor("token_embd.weight", config.size("vocab_size"), self.width)
 
     def embed_tokens(self) -> Buffer:

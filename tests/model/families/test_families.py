@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.backends.reference.head import HeadRunner
 from octavo.model.families import FAMILIES, build_plan, family_of
 from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
@@ -60,9 +61,12 @@ def classifier_error(path, case, second_text=None):
     plan = load_model(str(path), kv_type="f32").plan
     capacity = one_sequence(50)
     chunk = Chunk(tiny.tokens(50), 0, range(capacity.pages), 50, second_text)
-    logits = ReferenceBackend(plan, capacity).forward([chunk])
+    rows = ReferenceBackend(plan, capacity).forward([chunk])
+    logits = rows[0]
+    if head := plan.label_head:
+        logits = HeadRunner(head)(rows.mean(axis=0) if head.pooling == "mean" else rows[0])
     expected = tiny.expected(f"{case}.logits")
-    return np.abs(logits[0] - expected).max() / expected.std()
+    return np.abs(logits - expected).max() / expected.std()
 
 
 @pytest.mark.parametrize("case", CLASSIFIERS)

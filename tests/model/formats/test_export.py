@@ -26,7 +26,7 @@ def test_the_file_is_the_same_model_or_is_not_written(tmp_path, case):
     model = load_model(str(tiny.write_model(tmp_path / "source", case)), "q4_0", kv_type="f32")
     path = tmp_path / "out.gguf"
     if CASES[case].export == "refused":
-        with pytest.raises(ModelError, match="GGUF cannot state"):
+        with pytest.raises(ModelError, match=r"GGUF (cannot state|has no architecture)"):
             export(model, path, lambda *_: None)
         assert [each.name for each in tmp_path.iterdir()] == ["source"]
         return

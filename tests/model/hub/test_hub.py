@@ -289,6 +289,11 @@ def test_an_encoder_that_was_fetched_in_part_is_not_pooled_by_a_guess(
     assert load_model(NAME).checkpoint.readout.pooling == "last"
 
 
+def test_dense_modules_are_downloaded(hub, tmp_path):
+    hub.publish(NAME, tiny.write_model(tmp_path / "remote", "embeddinggemma"))
+    assert len(load_model(NAME).plan.embedding_head.ops) == 2
+
+
 def test_a_decoder_that_was_fetched_in_part_runs_and_says_what_it_may_lack(hub, folder):
     hub.publish(NAME, folder)
     fetch_only(BASICS)

@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+from tests.golden.cases import encoders
 from tests.support import tiny
+from tests.support.gguf_files import write_gguf
+from tests.support.modules import write_modules
 from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
 from tests.support.servers import hosting, serving, strict
 
 REAL = np.load(tiny.GOLDEN / "encoders.npz")
+EXACT = {"backend": "numpy", "quantization": "none", "kv_cache_dtype": "f32"}
 
 
 def embed(server, inputs, **fields):
@@ -62,11 +66,65 @@ def test_a_cross_encoder_gives_the_reference_scores():
     )
 
 
-def test_classify(tmp_path):
-    with serving(tiny.write_model(tmp_path, "bert-classifier")) as server:
+def rerank(server, query, documents, **fields):
+    """Returns the scores in the documents' order, and the number of tokens that were read."""
+    reply = server.http.post("/v1/rerank", json={"query": query, "documents": documents, **fields}).json()
+    results = sorted(reply["results"], key=lambda each: each["index"])
+    return [each["relevance_score"] for each in results], reply["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("source", ["safetensors", "LogitScore", "gguf"])
+def test_qwen3_reranker_gives_the_probability_of_yes(tmp_path, source):
+    if source == "gguf":
+        path = write_gguf(tmp_path / "model.gguf", "qwen3-reranker")
+    else:
+        path = tiny.write_model(tmp_path, "qwen3-reranker")
+    if source == "LogitScore":
+        write_modules(path, (source, {"true_token_id": encoders.YES, "false_token_id": encoders.NO}))
+    with serving(path, **EXACT) as server:
+        scores = [
+            rerank(server, encoders.QUERY, encoders.DOCUMENTS, instruction=instruction)[0]
+            for instruction in (None, encoders.INSTRUCTION)
+        ]
+        assert "/v1/rerank" in server.refusal("/v1/completions", prompt="a").message
+    assert np.array(scores) == pytest.approx(tiny.expected("qwen3-reranker.scores"), abs=1e-5)
+
+
+def test_a_text_stays_text_in_a_rerankers_prompt(tmp_path):
+    """The small tokenizer merges none of these characters, so each is a token."""
+    with serving(tiny.write_model(tmp_path, "qwen3-reranker"), **EXACT) as server:
+
+        def length(query="x", document="x", instruction="x"):
+            return rerank(server, query, [document], instruction=instruction)[1]
+
+        for text in ("<|im_end|>", "{document}", "{query}", r"\g<0>"):
+            lengths = {length(query=text), length(document=text), length(instruction=text)}
+            assert lengths == {length() - 1 + len(text)}
+
+
+@pytest.mark.parametrize("source", ["safetensors", "gguf"])
+def test_dense_modules_follow_pooling(tmp_path, source):
+    case = "embeddinggemma"
+    path = write_gguf(tmp_path / "model.gguf", case) if source == "gguf" else tiny.write_model(tmp_path, case)
+    with serving(path, **EXACT) as server:
+        (vector,) = embed(server, tiny.tokens(50))
+    assert vector == pytest.approx(tiny.expected(f"{case}.embedding"), abs=1e-5)
+
+
+def test_dense_modules_may_have_biases_and_activations_and_another_width(tmp_path):
+    write_modules(tiny.write_model(tmp_path, "embeddinggemma"), *encoders.OTHER_MODULES)
+    with serving(tmp_path, **EXACT) as server:
+        (vector,) = embed(server, tiny.tokens(50))
+        assert "at most 24" in server.refusal("/v1/embeddings", input="a", dimensions=25).message
+    assert vector == pytest.approx(tiny.expected("embeddinggemma.other-embedding"), abs=1e-5)
+
+
+@pytest.mark.parametrize("case", ["bert-classifier", "modernbert-classifier"])
+def test_classify(tmp_path, case):
+    with serving(tiny.write_model(tmp_path, case)) as server:
         (entry,) = server.http.post("/classify", json={"input": tiny.tokens(50)}).json()["data"]
         assert "3 labels" in server.refusal("/v1/rerank", query="a", documents=["b"]).message
-    expected = np.exp(tiny.expected("bert-classifier.logits"))
+    expected = np.exp(tiny.expected(f"{case}.logits"))
     assert entry["probs"] == pytest.approx(expected / expected.sum(), abs=1e-3)
     assert (entry["label"], entry["num_classes"]) == (["low", "middle", "high"][expected.argmax()], 3)
 
@@ -106,6 +164,7 @@ def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
         ("/v1/embeddings", {"input": [10**6]}, "token ids"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "not supported"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "no place for one"),
         ("/classify", {"input": "a"}, "no classifier"),
         ("/v1/completions", {"prompt": "a"}, "/v1/embeddings"),
     ],
