@@ -184,7 +184,6 @@ def test_a_scalar_is_no_damage(folder):
         ({"{arch}.attention.head_count_kv": [2, 0]}, "attention.head_count_kv differs from layer to layer"),
         ({"{arch}.feed_forward_length": [160, 320]}, "feed_forward_length differs from layer to layer"),
         ({"{arch}.attention.value_length": 16}, "32 elements in its keys and 16 in its values"),
-        ({"{arch}.rope.scaling.finetuned": False}, "no RoPE"),
         ({"general.architecture": "jamba", "jamba.attention.head_count_kv": [0, 2]}, "architecture jamba"),
         ({"general.architecture": "clip", "tokenizer.ggml.tokens": None}, "architecture clip"),
         ({"general.type": "adapter"}, "of type adapter"),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from octavo.model.plan.caches import Cache, StateCache
 from octavo.model.plan.ops.op import Buffer, Cost, Op, Rows, WeightUse
@@ -10,8 +11,7 @@ from octavo.model.weights.tensor import Tensor
 _SPARE_FLOATS = 16  # a cache line, so that every head's matrix starts on one
 
 
-@dataclass(frozen=True)
-class MambaSizes:
+class MambaSizes(NamedTuple):
     heads: int
     head_size: int
     state_size: int
