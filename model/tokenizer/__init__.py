@@ -175,10 +175,10 @@ class Tokenizer:
             piece_type = PieceType.CONTROL if entry.special else PieceType.USER_DEFINED
             if vocabulary.is_known_end_token(token, entry.content, piece_type):
                 ends.add(token)
-        # In the Harmony format, `<|end|>` ends only one channel of a turn.
+        ends |= {*vocabulary.end_tokens, eos}
+        # In the Harmony format, `<|end|>` ends only one channel of a turn, even if a file lists it.
         if {"<|return|>", "<|call|>"} <= self._added_ids.keys():
             ends.discard(self._added_ids.get("<|end|>"))
-        ends |= {*vocabulary.end_tokens, eos}
         return frozenset(token for token in ends if token is not None and 0 <= token < self._vocab_size)
 
 

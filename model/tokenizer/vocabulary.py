@@ -10,6 +10,7 @@ _KNOWN_END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|call|>"),
     *("<|return|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
     "<turn|>",
+    "<|tool_response>",  # Gemma 4 opens the result of its own call, and waits for it
 }
 
 

@@ -130,6 +130,31 @@ def test_a_token_that_the_model_marks_or_names_does_end(tmp_path, spelling, spec
     assert [each.end_tokens for each in with_its_gguf(tmp_path)] == [{0, 2, ADDED}] * 2
 
 
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<tool_call|>", "<tool_response|>", "<channel|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>", "<|channel|>", "<|message|>"]),
+        (["<|end|>"], ["<|user|>"]),
+    ],
+    ids=["Gemma 4", "gpt-oss", "Phi-3"],
+)
+def test_a_turn_ends_where_llama_cpp_ends_it(tmp_path, ends, others):
+    """No file lists these tokens. llama.cpp's converter makes those that mark a call user-defined."""
+    types = {
+        piece: PieceType.USER_DEFINED if "tool" in piece else PieceType.CONTROL for piece in ends + others
+    }
+    converted = load_model(str(write_gguf(tmp_path / "model.gguf", **vocabulary_keys(types)))).tokenizer
+    for tokenizer in (converted, *with_its_gguf(folder_with(tmp_path, *types, special=True))):
+        assert tokenizer.end_tokens == {0, 2, *range(ADDED, ADDED + len(ends))}
+
+
+def test_the_end_of_a_harmony_channel_goes_on_though_a_gguf_lists_it(tmp_path):
+    keys = vocabulary_keys(dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], PieceType.CONTROL))
+    path = write_gguf(tmp_path / "model.gguf", **keys, **{"tokenizer.ggml.eot_token_id": ADDED})
+    assert load_model(str(path)).tokenizer.end_tokens == {0, 2, ADDED + 1, ADDED + 2}
+
+
 def test_a_gguf_keeps_more_end_tokens_than_llama_cpp_has_keys_for(tmp_path):
     tiny.edit_json(tiny.write_model(tmp_path) / "config.json", eos_token_id=[2, 10, 11, 12, 13])
     assert [each.end_tokens for each in with_its_gguf(tmp_path)] == [{0, 2, 10, 11, 12, 13}] * 2
