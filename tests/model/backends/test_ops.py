@@ -161,7 +161,17 @@ def test_rotary(target, size, pairs):
 
 @pytest.mark.parametrize(
     ("size", "heads", "kv_heads"),
-    [(32, 4, 4), (35, 2, 1), (48, 7, 1), (64, 9, 3), (80, 2, 2), (96, 4, 2), (128, 50, 1), (256, 8, 2)],
+    [
+        (32, 4, 4),
+        (35, 2, 1),
+        (48, 7, 1),
+        (64, 9, 3),
+        (80, 2, 2),
+        (96, 4, 2),
+        (128, 50, 1),
+        (256, 8, 2),
+        (512, 13, 1),
+    ],
 )
 def test_attention(target, size, heads, kv_heads):
     b = PlanBuilder()

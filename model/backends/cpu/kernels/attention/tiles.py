@@ -1,6 +1,7 @@
 """The microkernel of attention: some queries' rows of floats, times a strip of keys or of values."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from octavo.model.backends.cpu.alignment import ceil_div
@@ -8,6 +9,8 @@ from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32
 from octavo.model.plan.batch import PAGE_SIZE
+
+_MAX_DIRECT_TILES = 3  # each converts the strip anew, so more are slower than converting it once
 
 # Iterating emits a loop over a strip's rows, and yields each row's number and its vectors.
 StripRows: TypeAlias = Iterator[tuple[Value, list[Value]]]
@@ -55,19 +58,20 @@ class StripMultiplier:
     def branches(self) -> Iterator[Branch]:
         """Yields each branch. What the caller emits for one runs only if it suits the number of queries."""
         k = self._k
-        fitting = [
-            vectors
-            for vectors in (8, 4, 2)
-            if vectors >= self._vectors and vectors * self._queries_per_token <= k.isa.accumulators
-        ]
-        if fitting:
-            with k.if_(self._num_queries.equals(self._queries_per_token)):
-                yield Branch(fitting[0], self._multiply_direct)
-        with k.if_(self._num_queries > (self._queries_per_token if fitting else 0)):
+        queries = self._queries_per_token
+        tiles = ceil_div(queries, k.isa.accumulators // self._vectors)
+        has_direct = tiles <= _MAX_DIRECT_TILES
+        if has_direct:
+            tile_size = ceil_div(queries, tiles)
+            max_vectors = max(vectors for vectors in (2, 4, 8) if vectors * tile_size <= k.isa.accumulators)
+            with k.if_(self._num_queries.equals(queries)):
+                yield Branch(max_vectors, partial(self._multiply_direct, tile_size))
+        with k.if_(self._num_queries > (queries if has_direct else 0)):
             yield Branch(self._vectors, self._multiply_converted)
 
-    def _multiply_direct(self, operands: Operands, strip: Strip) -> None:
-        self._multiply_tile(operands, strip, self._k.index(0), self._queries_per_token)
+    def _multiply_direct(self, tile_size: int, operands: Operands, strip: Strip) -> None:
+        for first_query, count in self._k.spans(self._queries_per_token, tile_size):
+            self._multiply_tile(operands, strip, first_query, count)
 
     def _multiply_converted(self, operands: Operands, strip: Strip) -> None:
         k = self._k
