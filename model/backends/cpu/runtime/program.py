@@ -55,7 +55,7 @@ class Program:
         """
         used = [self._base_buffers(phase) for phase in self.phases]
         last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
-        del last_use[keep]
+        del last_use[self.views[keep].base if keep in self.views else keep]
         rows = {
             Rows.TOKENS: capacity.tokens,
             Rows.OUTPUTS: capacity.outputs,
