@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from tests.golden.case import EPSILON, SMALL, Conversion, rope
+from tests.golden.cases import gemma4
 from tests.golden.cases.bert import BERT, BERT_SIZES, LABELS, classifier, encoder
 from tests.support.json_files import edit_json, write_json
 from tests.support.modules import MEAN, NORMALIZE, dense, write_modules
@@ -54,6 +55,8 @@ EMBEDDING_GEMMA = (
         "use_bidirectional_attention": True,
     }
 )
+EMBEDDING_GEMMA2_SIZES = {"global_head_dim": 64, "hidden_size_per_layer_input": 32, "embedding_dim": 128}
+EMBEDDING_GEMMA2 = SMALL | TWO_ROPES | EMBEDDING_GEMMA2_SIZES | {"sliding_window": 7}
 RERANKER = SMALL | {"max_position_embeddings": 512, "tie_word_embeddings": True}
 NUMPY = ("numpy",)
 
@@ -158,6 +161,20 @@ CASES = {
             ),
             "bare": Conversion(attributes={"module_paths": []}),
         },
+    ),
+    "embeddinggemma2": encoder(
+        "embedding_gemma2",
+        {"text_config": EMBEDDING_GEMMA2},
+        tweak=gemma4.tweak,
+        prepare=lambda folder: write_modules(folder, MEAN, NORMALIZE),
+    ),
+    "embeddinggemma2-text": encoder(
+        "embedding_gemma2_text",
+        EMBEDDING_GEMMA2,
+        tweak=gemma4.tweak,
+        conversions={},
+        defaults=EMBEDDING_GEMMA2_SIZES,
+        backends=NUMPY,
     ),
     "qwen3-reranker": encoder(
         "qwen3", RERANKER, prepare=name_as_a_reranker, extras=relevance_scores, backends=NUMPY

@@ -76,9 +76,10 @@ def test_every_family_splits_or_says_why_not(tmp_path, case):
             with pytest.raises(ModelError, match=f"parallel-size 2: unsupported op ({refused}),"):
                 check_layout(plan, layout)
         return
-    layers = len(plan.attentions())
+    # Each layer of EmbeddingGemma 2 reads a projection of the embedding, which a stage does not send on.
+    layers = 1 if case.startswith("embeddinggemma2") else len(plan.attentions())
     kv_heads = 1 if normalizes_heads_together(plan) else min(op.kv_heads for op in plan.attentions())
-    for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), 2)}:
+    for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), min(2, layers))}:
         assert_same(plan, layout)
     for layout, most in [(Layout(kv_heads + 1, 1), kv_heads), (Layout(1, layers + 1), layers)]:
         with pytest.raises(ModelError, match=f"sizes 1 to {most} work" if most > 1 else "only size 1"):

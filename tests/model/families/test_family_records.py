@@ -43,6 +43,7 @@ def test_the_formats_know_no_familys_name(path):
         for family in FAMILIES.values()
     ]
     stems = {re.match("[a-z]+", name.lower())[0] for each in names for name in each}
+    stems.remove("embedding")  # which starts embedding_gemma2, and is a word of its own
     assert not stems & set(re.findall("[a-z]+", text.lower()))
 
 
