@@ -113,8 +113,10 @@ def _step_limits(config: Config) -> tuple[float, float]:
 
 
 def _flattened(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> Tensor:
-    """Gives a vector that is stored as a matrix."""
-    tensor = checkpoint.tensor(name, rows, columns)
+    """Gives a vector that is stored as a matrix. llama-quantize drops the axis of a single row."""
+    checkpoint.require(name)
+    has_lost_axis = rows == 1 and len(checkpoint.tensors[name].shape) == 1
+    tensor = checkpoint.tensor(name, columns) if has_lost_axis else checkpoint.tensor(name, rows, columns)
     return Tensor.from_array(tensor.name, tensor.values().ravel())
 
 

@@ -13,7 +13,7 @@ from octavo.model.loader import load_model
 from tests.golden.cases.mamba import granite_as_published, nemotron_as_published
 from tests.support import tiny
 from tests.support.backends import FLOAT_ERROR, logit_error
-from tests.support.gguf_files import settings_of, write_gguf
+from tests.support.gguf_files import converted_tensors, settings_of, write_gguf
 
 
 def test_granite_4_as_it_is_published(tmp_path):
@@ -55,6 +55,14 @@ def test_nemotrons_experts_as_transformers_holds_them(tmp_path):
 def test_older_nemotron_files_state_an_rms_epsilon_which_wins(tmp_path):
     keys = {"{arch}.attention.layer_norm_rms_epsilon": 0.003, "{arch}.attention.layer_norm_epsilon": 1.0}
     assert logit_error(write_gguf(tmp_path / "model.gguf", "nemotron-h", **keys), "nemotron-h") < FLOAT_ERROR
+
+
+def test_a_single_groups_norm_as_llama_quantize_leaves_it(tmp_path):
+    """It writes no axis of one before the last."""
+    tensors = converted_tensors("granite4-h")
+    norms = {name: data[0] for name, (data, _) in tensors.items() if "ssm_norm" in name}
+    path = write_gguf(tmp_path / "model.gguf", "granite4-h", more_tensors=norms)
+    assert norms and logit_error(path, "granite4-h") < FLOAT_ERROR
 
 
 def exported_settings(folder):
