@@ -34,7 +34,7 @@ def measure(model: str, workload: Workload) -> tuple[float, float, int]:
 
 def main(model: str, growth: bool) -> None:
     plan = load_model(model).plan
-    weight_bytes = sum(tensor.nbytes for tensor in plan.tensors())
+    weight_bytes = sum(tensor.nbytes for tensor in plan.resident_tensors())
     start_times = []
     for work in GROWTH if growth else [DEFAULT_WORKLOAD] * 3:
         ready, seconds, peak = measure(model, work)

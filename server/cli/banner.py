@@ -14,7 +14,9 @@ def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool)
     """Describes the running model, and gives a curl command to try."""
     plan = runtime.model.plan
     backend = runtime.engine.backend
-    weights_size = format_bytes(sum(tensor.nbytes for tensor in plan.tensors()))
+    weights_size = format_bytes(sum(tensor.nbytes for tensor in plan.resident_tensors()))
+    if mapped_bytes := sum(tensor.nbytes for tensor in plan.mapped_tensors()):
+        weights_size += f", and {format_bytes(mapped_bytes)} that stay mapped"
     rows = [
         ("Model", ", ".join(names)),
         ("Weights", f"{' + '.join(weight_types(plan))}, {weights_size}"),

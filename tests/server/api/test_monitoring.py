@@ -40,6 +40,18 @@ def test_metrics_agree_with_usage(tiny_llama, monkeypatch):
     assert after["requests_total other 404"] == 1
 
 
+def test_metrics_and_stats_show_each_kind_of_cache(tmp_path):
+    with serving(tiny.write_model(tmp_path, "qwen3_5"), backend="numpy") as server:
+        server.complete(tiny.tokens(70), max_tokens=1)
+        shown = figures(server)
+        caches = server.http.get("/stats").json()["caches"]
+    # There are four whole pages, and a state after each of the last two.
+    assert {cache["kind"]: cache["cached"] for cache in caches} == {"full": 4, "recurrent": 2}
+    for cache in caches:
+        assert shown[f"cache_bytes {cache['kind']} cached"] == cache["cached"] * cache["slot_bytes"]
+        assert shown[f"cache_bytes {cache['kind']} used"] == 0
+
+
 def test_each_request_has_an_id_and_one_line_with_no_secret(tiny_runtime, caplog):
     caplog.set_level(logging.INFO, "octavo")
     key = {"Authorization": "Bearer secret-key"}

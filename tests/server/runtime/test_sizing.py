@@ -4,6 +4,7 @@ from octavo.model.loader import load_model
 from octavo.server.errors import SettingsError
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.settings import EngineSettings
+from tests.support import tiny
 
 PAGE_BYTES = 16 * 2 * 2 * 64 * 2  # slots, layers, keys and values, width, float16
 
@@ -43,3 +44,23 @@ def test_one_sequence_always_fits(size, free_pages, settings, pages, context):
 def test_what_cannot_fit_is_refused(size, settings, cause):
     with pytest.raises(SettingsError, match=cause):
         size(400, **settings)
+
+
+def test_a_window_lets_a_longer_sequence_fit(tmp_path):
+    """Five of this model's six layers have a window of 13, which a step of 512 tokens passes through."""
+    folder = tiny.write_model(tmp_path, "gemma3")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=16_000)
+    plan = load_model(str(folder)).plan
+    layer_bytes = PAGE_BYTES // 2
+    memory = sum(tensor.nbytes for tensor in plan.tensors()) + 1200 * layer_bytes
+    settings = EngineSettings(max_model_len=16_000)
+    assert plan_capacity(plan, settings, memory).cache_bytes == (1000 + 5 * 38) * layer_bytes
+    with pytest.raises(SettingsError, match="not enough memory"):
+        plan_capacity(plan, settings, memory, sharded=True)
+
+
+def test_states_are_budgeted_beside_the_tokens_asked_for(tmp_path):
+    plan = load_model(str(tiny.write_model(tmp_path, "qwen3_5"))).plan
+    capacity = plan_capacity(plan, EngineSettings(kv_cache_tokens=256), 1 << 30)
+    sizes = capacity.slot_bytes(plan.caches)
+    assert (capacity.context, capacity.cache_bytes) == (256, 16 * sizes["full"] + 5 * sizes["recurrent"])
