@@ -66,6 +66,8 @@ class GgufSpec:
     fix_tensors: TensorFix = lambda tensors, config: tensors
     # Brings the builder's tensors to the layout that llama.cpp knows, if that is another.
     write_tensors: TensorFix = lambda tensors, config: tensors
+    # Regular expressions for tensors that llama.cpp would fail on. A model that has one is not written.
+    unwritable_tensors: tuple[str, ...] = ()
     # Adds what llama.cpp assumes of the family's tokenizer.
     fix_pieces: Callable[[PieceTable], PieceTable] = lambda table: table
 

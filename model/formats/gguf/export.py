@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -133,11 +134,11 @@ def _with_rope_as_in_gguf(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
 
 def _check_same(plan: Plan, written: Plan, source: Checkpoint) -> None:
     """Refuses a file that would compute something else, as it does where GGUF has no key for a setting."""
-    for op, written_op in zip(plan.ops, written.ops, strict=False):
+    for op, written_op in zip_longest(plan.ops, written.ops):
         if type(op) is not type(written_op) or not all(
             _is_close(value, written_op.attributes[name]) for name, value in op.attributes.items()
         ):
-            cause = f"unsupported: GGUF cannot state the settings of its {type(op).__name__} op"
+            cause = f"unsupported: GGUF cannot state the settings of its {type(op or written_op).__name__} op"
             raise ModelError(source.source, cause)
 
 

@@ -36,6 +36,10 @@ def write(
     if spec.interleaves_rope:
         tensors = rope_order.reordered(tensors, checkpoint.config, interleave=True)
     tensors = spec.write_tensors(tensors, checkpoint.config)
+    for key, tensor in tensors.items():
+        if any(re.search(pattern, key) for pattern in spec.unwritable_tensors):
+            cause = f"unsupported: GGUF cannot state {tensor.name}, since llama.cpp's {architecture} lacks it"
+            raise ModelError(checkpoint.source, cause)
     hparams = {
         **_usual_hparams(checkpoint, plan, family),
         **_per_layer_hparams(checkpoint.config, family),

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from tokenizers import processors
 
 from octavo.model.errors import ModelError
+from octavo.model.families import FAMILIES
+from octavo.model.formats.gguf import keys
 from octavo.model.formats.gguf.export import export
 from octavo.model.loader import load_model
 from octavo.model.weights.checkpoint import Readout
@@ -58,6 +61,21 @@ def test_the_file_is_what_the_converter_of_llama_cpp_writes(tmp_path, case):
     for key, value in converted()[case]["settings"].items():
         if not key.endswith(unneeded):
             assert settings.get(key) == (pytest.approx(value) if type(value) is float else value), key
+
+
+def test_a_tensor_that_llama_cpp_lacks_is_refused(tmp_path, tiny_llama, monkeypatch):
+    llama = FAMILIES["llama"]
+    spec = replace(llama.gguf, unwritable_tensors=(r"1\.attn_v\.",))
+    monkeypatch.setitem(FAMILIES, "llama", replace(llama, gguf=spec))
+    with pytest.raises(ModelError, match=r"GGUF cannot state model\.layers\.1\.self_attn\.v_proj\.weight"):
+        exported(tiny_llama, tmp_path / "out.gguf")
+
+
+def test_a_file_that_would_lose_the_last_ops_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delitem(keys.SETTINGS, "final_logit_softcapping")
+    tiny.edit_json(tiny.write_model(tmp_path, "gemma3") / "config.json", final_logit_softcapping=3.0)
+    with pytest.raises(ModelError, match="GGUF cannot state the settings of its Scale op"):
+        exported(tmp_path, tmp_path / "out.gguf")
 
 
 def test_a_yarn_magnitude_is_stated_so_that_llama_cpp_applies_it(tmp_path):
