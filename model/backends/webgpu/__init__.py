@@ -1,7 +1,7 @@
 """Runs a plan on any GPU, as WGSL compute shaders.
 
 `lowering` picks kernels for the ops, `kernels` compiles them from `shaders/`, and `gpu` owns the device.
-Weights and KV pages stay there. A step sends the batch, makes one submission and reads the wanted logits.
+Weights and caches stay there. A step sends the batch, makes one submission and reads the wanted logits.
 """
 
 from collections.abc import Sequence
@@ -91,22 +91,22 @@ class WebGpuBackend:
 
     def read_slot(self, kind: CacheKind, slot: int) -> bytes:
         with self._gpu.running():
-            return self._gpu.read(self._page_regions(slot)).tobytes()
+            return self._gpu.read(self._slot_regions(kind, slot)).tobytes()
 
     def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
         rest = np.frombuffer(contents, np.uint8)
         with self._gpu.running():
-            for memory, offset, size in self._page_regions(slot):
+            for memory, offset, size in self._slot_regions(kind, slot):
                 self._gpu.write(memory, rest[:size], offset)
                 rest = rest[size:]
 
     def discard_slot(self, kind: CacheKind, slot: int) -> None:
-        """Does nothing. A device's buffers cannot shrink, which is why all the caches here are full ones."""
+        """Does nothing. A device's buffers cannot shrink, so each kind keeps all of its slots."""
 
     def fingerprint(self) -> bytes:
         """Hashes the weights as read from their files again, which is cheaper than from the device."""
-        weights = (tensor.read(0, tensor.rows) for tensor in self._plan.tensors())
-        layout = [size for *_, size in self._page_regions(0)]
+        weights = (tensor.read(0, tensor.rows) for tensor in self._plan.resident_tensors())
+        layout = [size for *_, size in self._slot_regions("full", 0)]
         arithmetic = f"{self.description} {self._program.kernels.digest.hexdigest()} {layout}"
         return fingerprint(self._plan, weights, arithmetic)
 
@@ -114,10 +114,9 @@ class WebGpuBackend:
         self._next_commands = None
         self._gpu.close()
 
-    def _page_regions(self, page: int) -> list[tuple[Memory, int, int]]:
-        """Locates a KV page in each cache, as a buffer, an offset and a size."""
-        sizes = ((cache, cache.size // self.capacity.pages) for cache in self._program.caches)
-        return [(cache, page * size, size) for cache, size in sizes]
+    def _slot_regions(self, kind: CacheKind, slot: int) -> list[tuple[Memory, int, int]]:
+        """Locates a slot in each cache of its kind, as a buffer, an offset and a size."""
+        return [(cache, slot * size, size) for cache, size in self._program.caches[kind]]
 
     def _encode(self, tokens: int, outputs: int) -> _Commands:
         encoder = self._gpu.device.create_command_encoder()

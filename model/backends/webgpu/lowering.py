@@ -10,9 +10,11 @@ import numpy as np
 from octavo.model.backends.webgpu.gpu import Gpu, Memory
 from octavo.model.backends.webgpu.inputs import Inputs, max_attention_jobs
 from octavo.model.backends.webgpu.kernels import Kernels, Launch, Workgroups, ceil_div, padded
-from octavo.model.backends.webgpu.weights import RowLayout, Weights, allocate_pieces
+from octavo.model.backends.webgpu.recurrent import Recurrent, shader_for
+from octavo.model.backends.webgpu.weights import Piece, RowLayout, Weights, allocate_pieces
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
+from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Buffer, Op, Rows, unsupported_op
 from octavo.model.plan.ops.experts import ClampedSwiGlu
 from octavo.model.plan.options import refuse_other_options
@@ -20,14 +22,15 @@ from octavo.model.weights.tensor import Tensor
 
 _THREADS = 64  # in a workgroup
 _MATMUL_THREADS = 128
-_MAX_SPLIT_ROWS = (
-    16  # a step of so few rows splits each query's keys among workgroups, as flash decoding does
-)
+# A step of so few rows splits each query's keys among workgroups, as flash decoding does.
+_MAX_SPLIT_ROWS = 16
 _MAX_SPLITS = 16
 # A model that uses any other option of an op is refused.
 _OPTIONS: dict[type[Op], set[str]] = {
     ops.Attention: {"window", "cap", "causal", "kv_type", "sinks", "position_bias"},
     ops.Experts: {"selection_bias", "scales", "gate_bias", "up_bias", "down_bias"},
+    ops.GatedDeltaRule: {"eps"},
+    ops.MambaScan: {"min_step", "max_step"},
 }
 
 
@@ -76,6 +79,14 @@ class Heads:
         return kv_types.head_bytes(self.kv_type, 4 * self.quads) // 4
 
 
+class StoredKv(NamedTuple):
+    """A layer's KV cache, and the op that fills it."""
+
+    op: ops.Attention
+    heads: Heads
+    pieces: list[Piece]
+
+
 class Lowering:
     """A plan as `launches`, with all of their memory allocated.
 
@@ -89,10 +100,11 @@ class Lowering:
         self.weights = Weights(gpu)
         self.kernels = Kernels(gpu, self.inputs.step)
         self.launches: list[Launch] = []
-        self.caches: list[Memory] = []  # each is [pages, bytes]
+        self.caches: dict[CacheKind, list[tuple[Memory, int]]] = defaultdict(list)  # with a slot's bytes
         self.memory: dict[Buffer, Memory] = {}
         self._free: dict[tuple[Rows, int], list[Memory]] = defaultdict(list)
         self._route_buffers: dict[Routing, dict[str, Memory]] = {}
+        self._stored: dict[str, StoredKv] = {}  # by the name of the op's output
         self._split_results: dict[int, Memory] = {}  # by size
         routers = [op.router for op in plan.ops if isinstance(op, ops.Experts)]
         self.inputs.experts_used = max((router.used for router in routers), default=0)
@@ -100,6 +112,9 @@ class Lowering:
         last_reads = plan.last_reads()
         for op in plan.ops:
             refuse_other_options("--backend webgpu", op, _OPTIONS)
+            if isinstance(op, ops.MappedEmbed):  # the host fills it first, so no earlier op may share it
+                self.memory[op.out] = self.inputs.looked_up(op.table)
+                continue
             self._allocate(op.out)
             self._lower(op)
             self._release(*last_reads[op])
@@ -117,11 +132,15 @@ class Lowering:
                 for tile in _TILES:
                     self._matmul(op.out, op.x, (op.weight,), tile, bias)
             case ops.Rotary():
-                cos_sin = {"cos_sin": inputs.cos_sin(op.rope)}
+                cos_sin = {"cos_sin": inputs.cos_sin(op.rope, op.x.rows)}
                 pairs = len(op.rope.frequencies)
                 self._elementwise("rotary", op.out, op.x, cos_sin, head_size=op.head_size, pairs=pairs)
             case ops.Attention():
                 self._attention(op)
+            case ops.SharedAttention():
+                self._attend(op.out, op.q, self._stored[op.source])
+            case ops.CausalConv() | ops.GatedDeltaRule() | ops.MambaScan():
+                self._recurrent(op)
             case ops.Activation():
                 self._activation(op)
             case ops.Experts():
@@ -286,15 +305,40 @@ class Lowering:
         return {"bias": self._gpu.upload(bias.values(), "biases")} if bias else {}
 
     def _attention(self, op: ops.Attention) -> None:
-        """Allocates the KV cache, stores the new keys and values, attends, and merges any splits."""
-        capacity = self._capacity
+        """Allocates the KV cache, stores the new keys and values, and attends."""
         heads = Heads(op.heads, op.kv_heads, op.head_size, op.kv_type)
-        group_size = op.heads // op.kv_heads
-        buffers = {name: self.memory[getattr(op, name)] for name in ("out", "q", "k", "v")}
-        buffers |= {
+        page_bytes = PAGE_SIZE * 2 * 4 * heads.words  # for one head
+        head_bytes = self._capacity.pages * page_bytes
+        pieces = allocate_pieces(
+            self._gpu, op.kv_heads, head_bytes, "one head's keys and values", "fewer --kv-cache-tokens"
+        )
+        buffers = {
+            "k": self.memory[op.k],
+            "v": self.memory[op.v],
             "rows": self.inputs.rows,
             "pages": self.inputs.pages,
-            "jobs": self.inputs.attention_jobs(group_size),
+        }
+        for piece in pieces:
+            self.caches["full"].append((piece.memory, piece.count * page_bytes))
+            buffers |= {"cache": piece.memory, "piece": piece.bounds}
+            groups = self._groups_for(Rows.TOKENS, 2 * piece.count)
+            limit = kv_types.VALUE_LIMITS[op.kv_type]
+            self._launch("store_kv", buffers, groups, heads=heads, value_limit=limit)
+        self._stored[op.out.name] = StoredKv(op, heads, pieces)
+        self._attend(op.out, op.q, self._stored[op.out.name])
+
+    def _attend(self, out: Buffer, q: Buffer, stored: StoredKv) -> None:
+        """Attends over a cache with the options of the op that fills it, and merges any splits."""
+        op, heads, pieces = stored
+        capacity = self._capacity
+        group_size = op.heads // op.kv_heads
+        query_rows = q.rows.name.lower()
+        buffers = {
+            "out": self.memory[out],
+            "q": self.memory[q],
+            "rows": self.inputs.rows_of(q.rows),
+            "pages": self.inputs.pages,
+            "jobs": self.inputs.attention_jobs(group_size, q.rows),
         }
         if op.weights:
             learned = [each.values().reshape(op.heads, -1) for each in (op.sinks, op.position_bias) if each]
@@ -306,27 +350,20 @@ class Lowering:
             if size not in self._split_results:
                 self._split_results[size] = self._gpu.zeros(size, "attention's partial results")
             buffers["parts"] = self._split_results[size]
-        head_bytes = capacity.pages * PAGE_SIZE * 2 * 4 * heads.words
-        pieces = allocate_pieces(
-            self._gpu, op.kv_heads, head_bytes, "one head's keys and values", "fewer --kv-cache-tokens"
-        )
         for piece in pieces:
-            self.caches.append(piece.memory)
-            buffers |= {"cache": piece.memory, "piece": piece.bounds}
-            limit = kv_types.VALUE_LIMITS[op.kv_type]
-            store_groups = self._groups_for(Rows.TOKENS, 2 * piece.count)
-            self._launch("store_kv", buffers, store_groups, heads=heads, value_limit=limit)
 
-            def groups(tokens: int, _: int, count: int = piece.count) -> int:
-                jobs = count * max_attention_jobs(tokens, group_size, capacity)
-                return jobs * splits if tokens <= _MAX_SPLIT_ROWS else jobs
+            def groups(tokens: int, outputs: int, count: int = piece.count) -> int:
+                rows = self._row_count(q.rows, tokens, outputs)
+                jobs = count * max_attention_jobs(rows, group_size, capacity)
+                return jobs * splits if rows <= _MAX_SPLIT_ROWS else jobs
 
             self._launch(
                 "attention",
-                buffers,
+                buffers | {"cache": piece.memory, "piece": piece.bounds},
                 groups,
                 threads=max(_THREADS, 1 << (heads.quads - 1).bit_length()),
                 heads=heads,
+                query_rows=query_rows,
                 scale=float(op.scale),
                 window=op.window,
                 cap=op.cap and float(op.cap),
@@ -337,11 +374,33 @@ class Lowering:
                 max_split_rows=_MAX_SPLIT_ROWS,
             )
 
-        def merge_groups(tokens: int, _: int) -> int:
-            return ceil_div(tokens * op.out.width, _THREADS) if tokens <= _MAX_SPLIT_ROWS else 0
+        def merge_groups(tokens: int, outputs: int) -> int:
+            rows = self._row_count(q.rows, tokens, outputs)
+            return ceil_div(rows * out.width, _THREADS) if rows <= _MAX_SPLIT_ROWS else 0
 
         if splits > 1:
-            self._launch("merge", buffers, merge_groups, heads=heads, splits=splits)
+            self._launch("merge", buffers, merge_groups, heads=heads, query_rows=query_rows, splits=splits)
+
+    def _recurrent(self, op: Recurrent) -> None:
+        shader = shader_for(op)
+        width = op.out.width
+        slot_bytes = 4 * shader.kept * width
+        size = self._capacity.states * slot_bytes
+        states = self._gpu.zeros(size, "one layer's recurrent states", "fewer --kv-cache-tokens")
+        self.caches["recurrent"].append((states, slot_bytes))
+        buffers = {name: self.memory[getattr(op, name)] for name in ("out", *op.input_fields)}
+        buffers |= {
+            "states": states,
+            "runs": self.inputs.runs,
+            "first_runs": self.inputs.first_runs,
+            "learned": self._gpu.upload(shader.learned, "a recurrent layer's weights"),
+        }
+        sequences = self._capacity.sequences
+
+        def groups(tokens: int, _: int) -> int:
+            return ceil_div(min(tokens, sequences) * width, _THREADS)
+
+        self._launch(shader.name, buffers, groups, width=width, kept=shader.kept, **shader.constants)
 
     def _launch(
         self, name: str, buffers: dict[str, Memory], groups: Workgroups, **constants: Hashable

@@ -10,7 +10,6 @@ from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import MambaScan, MambaSizes, Rows
 from tests.model.backends.test_ops import target as target
-from tests.model.backends.test_recurrent import cpu as cpu
 from tests.support.ops import CAPACITY, PAGES, VOCABULARY, compare, normal, rows, tensor
 from tests.support.tiny import seeded
 
@@ -34,8 +33,8 @@ def random_dt(scale=2.0):
     return normal("dt", VOCABULARY, SIZES.heads) * scale
 
 
-def test_mamba_scan(cpu):
-    compare(scan(random_dt()), cpu)
+def test_mamba_scan(target):
+    compare(scan(random_dt()), target)
 
 
 def test_steps_are_kept_within_their_limits():

@@ -12,16 +12,8 @@ from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import CausalConv, GatedDeltaRule, Rows
 from tests.model.backends.test_ops import target as target
-from tests.support.gpus import usual
 from tests.support.ops import CAPACITY, PAGES, VOCABULARY, compare, normal, rows, tensor
 from tests.support.tiny import seeded
-
-
-@pytest.fixture
-def cpu(target):
-    if target is usual:
-        pytest.skip("webgpu keeps no recurrent state")
-    return target
 
 
 def conv(b, x, taps, *, bias, silu):
@@ -39,20 +31,20 @@ def delta_rule(b, qkv, key_heads, key_size, value_heads, gate_scale=2.0):
     return b.append(GatedDeltaRule(out, qkv, alpha, beta, rates, biases, key_heads, key_size))
 
 
-def test_causal_conv(cpu):
+def test_causal_conv(target):
     """The width takes two whole jobs, and a third that ends within a vector."""
     b = PlanBuilder()
     x = conv(b, rows(b, "x", 533), 4, bias=True, silu=True)
     b.select_rows(conv(b, x, 7, bias=False, silu=False))
-    compare(b, cpu)
+    compare(b, target)
 
 
 @pytest.mark.parametrize("gate_scale", [2, 100], ids=["usual gates", "saturated gates"])
-def test_gated_delta_rule(cpu, gate_scale):
+def test_gated_delta_rule(target, gate_scale):
     """Three value heads share each key head, and have whole tiles and part of one."""
     b = PlanBuilder()
     b.select_rows(delta_rule(b, rows(b, "qkv", 2 * 2 * 21 + 6 * 83), 2, 21, 6, gate_scale))
-    compare(b, cpu)
+    compare(b, target)
 
 
 def layer(x=None):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,14 +15,15 @@ from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import BackendLost, ModelError
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.ops import MappedEmbed
 from octavo.model.plan.ops.experts import Router
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
 from tests.golden.cases import CASES
-from tests.model.backends import test_attention, test_experts
+from tests.model.backends import test_attention, test_experts, test_recurrent
 from tests.support import gpus, tiny
 from tests.support.backends import FLOAT_ERROR, log_softmax, logit_error, one_sequence
-from tests.support.ops import CAPACITY, ONE_CPU_ONLY, VOCABULARY, compare, normal, rows, stored, tensor
+from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, stored, tensor
 from tests.support.real import GPT2, SMOLLM
 from tests.support.servers import serving
 
@@ -66,14 +68,62 @@ def test_attentions_options_and_the_experts_variants(gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", OTHER_CASES)
-def test_every_family_runs_or_is_refused_by_name(tmp_path, case):
+def test_every_family_matches_transformers(tmp_path, case):
     gpus.require()
-    plan = loader.load_model(str(tiny.write_model(tmp_path, case)), "none").plan
-    if refused := "|".join(ONE_CPU_ONLY & {type(op).__name__ for op in plan.ops}):
-        with pytest.raises(ModelError, match=f"^--backend webgpu: unsupported op ({refused}),"):
-            loader.start_backend("webgpu", plan, one_sequence(16), threads=1)
-    else:
-        assert logit_error(tmp_path, case, "webgpu") < FLOAT_ERROR
+    assert logit_error(tiny.write_model(tmp_path, case), case, "webgpu") < FLOAT_ERROR
+
+
+def assert_steps_match(backend, plan, steps):
+    reference = ReferenceBackend(plan, backend.capacity)
+    for chunks in steps:
+        assert backend.forward(chunks) == pytest.approx(reference.forward(chunks), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_shared_pages_are_read_for_the_wanted_rows_alone(gpu):
+    """Steps want no outputs, a few (whose keys are split among workgroups), and too many for that."""
+    gpu.keys_per_split = 64
+    plan = test_attention.two_layers(shared=True, window=150).with_kv_type("f32")
+    capacity = replace(one_sequence(test_attention.LENGTH), sequences=3, pages=75)
+    steps = [
+        [(0, 0, 200, 0)],
+        [(1, 0, 20, 0), (0, 200, 230, 2), (2, 0, 9, 1)],
+        [(2, 9, 10, 1), (0, 230, 260, 19), (1, 20, 30, 0)],
+    ]
+
+    def chunk(sequence, start, stop, wanted):
+        return Chunk(test_attention.TOKENS[start:stop], start, range(sequence, 75, 3), wanted)
+
+    with closing(gpus.on_gpu(plan, capacity, gpu)) as backend:
+        assert_steps_match(backend, plan, [[chunk(*each) for each in step] for step in steps])
+
+
+def test_a_mapped_table_stays_on_the_host(gpu):
+    """A buffer of its width is free by then, and an earlier op would overwrite the rows in that."""
+    b = PlanBuilder()
+    x = b.scale(rows(b, "x", 40), 2)
+    table = tensor(normal("table", 10_000, 40))
+    b.select_rows(b.add(x, b.append(MappedEmbed(b.like(x, "mapped"), table))))
+    compare(b, lambda: gpu)
+    assert gpu.allocated < table.nbytes
+
+
+def test_states_are_saved_within_a_chunk_forked_and_copied_through_the_host(gpu):
+    plan = test_recurrent.layer()
+    tokens = tiny.seeded("text").randint(0, VOCABULARY, 40).tolist()
+
+    def chunk(start, stop, **states):
+        return Chunk(tokens[start:stop], start, range(3), stop - start, **states)
+
+    steps = [
+        [chunk(0, 5, state=1), chunk(0, 20, saves=[(1, 0), (3, 2), (20, 3)])],
+        [chunk(3, 9, state=2, saves=[(9, 0)]), chunk(3, 4, state=2, saves=[(4, 4)]), chunk(20, 30, state=3)],
+    ]
+    with closing(gpus.on_gpu(plan, replace(CAPACITY, states=5), gpu)) as backend:
+        assert_steps_match(backend, plan, steps)
+        backend.write_slot("recurrent", 1, backend.read_slot("recurrent", 3))
+        copied, original = np.split(backend.forward([chunk(30, 40, state=1), chunk(30, 40, state=3)]), 2)
+        assert np.array_equal(copied, original)
 
 
 def test_a_product_beyond_one_binding_and_rows_that_cannot_be_split(gpu):

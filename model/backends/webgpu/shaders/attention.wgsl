@@ -57,7 +57,7 @@ var<workgroup> probs: array<vec4f, THREADS>;
 var<workgroup> value_starts: array<u32, THREADS>;  // where each of the block's values starts in the cache
 
 fn run(workgroup_number: u32, thread: u32) {
-    let splits = select(1u, {{ splits }}u, step.tokens <= {{ max_split_rows }}u);
+    let splits = select(1u, {{ splits }}u, step.{{ query_rows }} <= {{ max_split_rows }}u);
     let group = workgroup_number / splits;
     let split = workgroup_number % splits;
     if group / piece.count >= jobs[0].x { return; }

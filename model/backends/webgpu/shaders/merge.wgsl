@@ -10,7 +10,7 @@ const PART = SIZE + 2u;
 
 fn run(group: u32, thread: u32) {
     let at = group * THREADS + thread;
-    if at >= step.tokens * WIDTH { return; }
+    if at >= step.{{ query_rows }} * WIDTH { return; }
     let first = at / SIZE * {{ splits }}u * PART;
     let end = first + {{ splits }}u * PART;
     var max_score = parts[first + SIZE];

@@ -7,8 +7,8 @@ enable f16;
 const THREADS = {{ threads }}u;
 const PAGE = {{ page_size }}u;
 
-// How many rows of each kind this step has.
-struct Step { tokens: u32, outputs: u32, routes: u32 }
+// How many rows of each kind this step has, and how many chunks.
+struct Step { tokens: u32, outputs: u32, routes: u32, chunks: u32 }
 // A row of the batch. `output_row` is indexed by output instead: entry n has the row of the n-th output.
 struct Row { tokens: u32, positions: u32, segments: u32, end: u32, table: u32, output_row: u32 }
 // The rows of a matrix, or the heads of a KV cache, that one binding holds.
