@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, get_args
 
 from octavo.model.backends import Backend
 from octavo.model.distributed.mpi import Ranks
@@ -27,7 +27,8 @@ class ShardedBackend:
         self.warning = local.warning
         self.description = _describe(ranks.share(local.description), layout)
         self._lock = threading.Lock()  # so that `close` waits for a step to end
-        self._page_bytes = ranks.gather(len(local.read_slot("full", 0)))
+        # For each kind of cache, the bytes that each rank has of a slot.
+        self._slot_bytes = {kind: ranks.gather(len(local.read_slot(kind, 0))) for kind in get_args(CacheKind)}
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         Batch.build(chunks, self._vocab_size, self.capacity)  # a bad batch must not reach the others
@@ -38,13 +39,13 @@ class ShardedBackend:
         return self._local.hidden()
 
     def read_slot(self, kind: CacheKind, slot: int) -> bytes:
-        return b"".join(self._call_on_all("_read_page", slot))
+        return b"".join(self._call_on_all("_read_slot", kind, slot))
 
     def write_slot(self, kind: CacheKind, slot: int, contents: bytes) -> None:
-        self._call_on_all("_write_page", slot, contents, self._page_bytes)
+        self._call_on_all("_write_slot", kind, slot, contents, self._slot_bytes[kind])
 
     def discard_slot(self, kind: CacheKind, slot: int) -> None:
-        """Does nothing. Ranks hold different layers and cannot share one budget, so all caches are full."""
+        self._call_on_all("_discard_slot", kind, slot)
 
     def fingerprint(self) -> bytes:
         return sha256(b"".join(self._call_on_all("_fingerprint"))).digest()
@@ -76,12 +77,15 @@ class ShardedBackend:
         self._ranks.check()
         return logits
 
-    def _read_page(self, page: int) -> list[bytes]:
-        return self._ranks.gather(self._local.read_slot("full", page))
+    def _read_slot(self, kind: CacheKind, slot: int) -> list[bytes]:
+        return self._ranks.gather(self._local.read_slot(kind, slot))
 
-    def _write_page(self, page: int, contents: bytes, sizes: list[int]) -> None:
+    def _write_slot(self, kind: CacheKind, slot: int, contents: bytes, sizes: list[int]) -> None:
         start = sum(sizes[: self._ranks.rank])
-        self._local.write_slot("full", page, contents[start : start + sizes[self._ranks.rank]])
+        self._local.write_slot(kind, slot, contents[start : start + sizes[self._ranks.rank]])
+
+    def _discard_slot(self, kind: CacheKind, slot: int) -> None:
+        self._local.discard_slot(kind, slot)
 
     def _fingerprint(self) -> list[bytes]:
         return self._ranks.gather(self._local.fingerprint())

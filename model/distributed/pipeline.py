@@ -8,21 +8,20 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from octavo.model.plan import Plan
-from octavo.model.plan.caches import KvCache
 from octavo.model.plan.ops import Buffer, Op, Receive, Rows, Send
 
 
 def supports(op: Op) -> bool:
-    """Whether a stage can hold the op. Ranks know how to share out KV pages, and no other kind of cache.
-
-    Nor may an op read another's cache, which could be on another stage.
-    """
-    return not op.shared_caches and all(isinstance(cache, KvCache) for cache in op.caches)
+    """Whether a stage can hold the op. It may not read another op's cache, which may be on another stage."""
+    return not op.shared_caches
 
 
 def max_ranks(plan: Plan) -> tuple[int, str]:
     """Returns the most stages that the plan splits into, and what sets that limit."""
-    return len(_layer_boundaries(plan)) - 1, "its layers"
+    layers = len(_layer_boundaries(plan)) - 1
+    if layers < len(plan.attentions()):
+        return layers, "its layers, which need more than the previous layer's output,"
+    return layers, "its layers"
 
 
 def partition_layers(plan: Plan, stages: int) -> list[int]:
@@ -79,4 +78,4 @@ def _layer_boundaries(plan: Plan) -> list[int]:
 
 
 def _weight_bytes(plan: Plan, start: int, stop: int) -> int:
-    return sum(tensor.nbytes for tensor in replace(plan, ops=plan.ops[start:stop]).tensors())
+    return sum(tensor.nbytes for tensor in replace(plan, ops=plan.ops[start:stop]).resident_tensors())

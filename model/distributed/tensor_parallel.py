@@ -25,28 +25,35 @@ class _Rule(Enum):
 
     WEIGHTS = auto()  # `split` cuts its weights
     COLUMNS = auto()  # it works element by element or head by head, so it runs on the columns that it gets
-    REPLICATED = auto()  # it works on the residual stream, of which every rank has the whole
+    REPLICATED = auto()  # every rank runs the whole of it, and of the linears that lead in and out
 
 
 # A model with any other op is refused.
 _RULES: dict[type[Op], _Rule] = {
     ops.Embed: _Rule.WEIGHTS,
+    ops.MappedEmbed: _Rule.WEIGHTS,
     ops.Linear: _Rule.WEIGHTS,
     ops.Experts: _Rule.WEIGHTS,
     ops.Norm: _Rule.COLUMNS,
     ops.Rotary: _Rule.COLUMNS,
     ops.Attention: _Rule.COLUMNS,
+    ops.CausalConv: _Rule.COLUMNS,
     ops.Activation: _Rule.COLUMNS,
     ops.Scale: _Rule.COLUMNS,
     ops.ScaleByPosition: _Rule.COLUMNS,
     ops.SelectRows: _Rule.COLUMNS,
     ops.Add: _Rule.REPLICATED,
     ops.SliceColumns: _Rule.REPLICATED,
+    ops.SharedAttention: _Rule.REPLICATED,
+    ops.GatedDeltaRule: _Rule.REPLICATED,
+    ops.MambaScan: _Rule.REPLICATED,
 }
 # So is one that uses any other option of an op, which may be a weight that would have to be cut.
 OPTIONS: dict[type[Op], set[str]] = {
     ops.Attention: {"window", "cap", "causal", "kv_type", "sinks", "position_bias"},
     ops.Experts: {"selection_bias", "scales", "gate_bias", "up_bias", "down_bias"},
+    ops.GatedDeltaRule: {"eps"},
+    ops.MambaScan: {"min_step", "max_step"},
 }
 
 
@@ -90,7 +97,7 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
 
     for op in plan.ops:
         match op:
-            case ops.Embed(index="tokens"):
+            case ops.Embed(index="tokens") | ops.MappedEmbed():
                 add_with_all_reduce(replace(op, table=vocab_parallel(op.table)))
             case ops.Experts():
                 span = _partition(op.ups[0].rows, _expert_units(op), len(group))[tp_rank]
@@ -116,14 +123,15 @@ def split(plan: Plan, group: tuple[int, ...], tp_rank: int) -> tuple[Plan, range
 
 
 def _regions(plan: Plan) -> Iterator[_Region]:
-    """Finds each layer's attention and MLP. A classifier's head is too small to be worth splitting."""
+    """Finds each layer's attention or convolution, and its MLP. A classifier's head is too small to split."""
     producers = {op.out: op for op in plan.ops}
     row_parallel: set[Op] = set()
+    shared = {name for op in plan.ops for name in op.shared_caches}  # their readers need every head
 
     def column_ops(buffer: Buffer) -> Iterator[Op]:
         """Walks back from the buffer through the ops that can run on some of their columns."""
         op = producers[buffer]
-        if _RULES[type(op)] is _Rule.COLUMNS:
+        if _RULES[type(op)] is _Rule.COLUMNS and buffer.name not in shared:
             yield op
             for each in op.inputs:
                 yield from column_ops(each)
@@ -144,15 +152,14 @@ def _regions(plan: Plan) -> Iterator[_Region]:
             yield _Region([], _expert_units(op), description)
         elif isinstance(op, ops.Linear):
             inner = list(column_ops(op.x))
-            if any(isinstance(each, ops.Attention | ops.Activation) for each in inner) and is_closed(
-                op, inner
-            ):
+            is_layer = any(isinstance(each, ops.Attention | ops.Activation) for each in inner)
+            if is_layer and is_closed(op, inner):
                 row_parallel.add(op)
                 yield _region_before(op, inner)
 
 
 def _region_before(linear: ops.Linear, inner: list[Op]) -> _Region:
-    """Describes the attention or the MLP that `linear` leads out of. `inner` are the ops within it."""
+    """Describes the part of a layer that `linear` leads out of. `inner` are the ops within it."""
     buffers = [buffer for op in inner for buffer in (op.out, *op.inputs)]
     weight_type = linear.weight.type
     # A gate for each head has one column for it, and a norm needs each of its runs whole.
@@ -160,7 +167,8 @@ def _region_before(linear: ops.Linear, inner: list[Op]) -> _Region:
     units = math.gcd(linear.x.width // weight_type.block_size, *runs, *(each.width for each in buffers))
     attentions = [op for op in inner if isinstance(op, ops.Attention)]
     if not attentions:
-        return _Region(buffers, units, f"this model's feed-forward columns, in blocks of {weight_type.name},")
+        part = "convolution" if any(isinstance(op, ops.CausalConv) for op in inner) else "feed-forward"
+        return _Region(buffers, units, f"this model's {part} columns, in blocks of {weight_type.name},")
     kv_heads = math.gcd(*(op.kv_heads for op in attentions))
     units = math.gcd(units, kv_heads)
     if any(count % kv_heads for count in runs):

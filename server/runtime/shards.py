@@ -13,6 +13,7 @@ from octavo.model.distributed.mpi import Ranks
 from octavo.model.distributed.sharding import Layout, shard_of
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model, start_shard
+from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.server.errors import SettingsError
@@ -72,9 +73,9 @@ def _start(
     with _failing_together(ranks):
         _check_same(all_ranks)
         memory = free_memory(len(neighbours))
-        offer = plan_capacity(shard_of(model.plan, layout, ranks.rank).plan, settings, memory, sharded=True)
-    # A page is spread over all the ranks, so the pool is as large as the smallest can hold.
-    capacity = _smallest_capacity(ranks.share(offer))
+        offer = plan_capacity(model.plan, settings, memory, shard_of(model.plan, layout, ranks.rank).plan)
+    # A slot is spread over all the ranks, so the budget is as large as the smallest can hold.
+    capacity = _smallest_capacity(ranks.share(offer), model.plan)
     model = model.limited_to(capacity.context)
     with _failing_together(ranks):
         engine_config = None if ranks.rank else engine_config_for(model, capacity, settings)
@@ -114,7 +115,7 @@ def _check_same(all_ranks: list[_RankInfo]) -> None:
                 raise SettingsError(f"rank {rank}, on {info.host}, has another {what} than rank 0")
 
 
-def _smallest_capacity(offers: list[Capacity]) -> Capacity:
-    return replace(
-        offers[0], context=min(each.context for each in offers), pages=min(each.pages for each in offers)
-    )
+def _smallest_capacity(offers: list[Capacity], plan: Plan) -> Capacity:
+    budget = min(each.cache_bytes or each.pages * each.slot_bytes(plan.caches)["full"] for each in offers)
+    capacity = replace(offers[0], context=min(each.context for each in offers))
+    return capacity.with_budget(budget, capacity.slot_bytes(plan.caches))

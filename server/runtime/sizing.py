@@ -1,6 +1,7 @@
 """Sizes the caches, the context and the batch from the model, the settings and the memory at hand."""
 
 from bisect import bisect_right
+from fractions import Fraction
 
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import PAGE_SIZE, Capacity, pages_for
@@ -16,33 +17,37 @@ _GPU_POOL_BYTES = 1 << 30  # WebGPU does not tell how much memory there is, and 
 _STATES_FOR_A_SEQUENCE = 5
 
 
-def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, *, sharded: bool = False) -> Capacity:
-    """Sizes the caches and the batch for `memory` bytes. One sequence of the whole context always fits."""
+def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, shard: Plan | None = None) -> Capacity:
+    """Sizes the caches and the batch for `memory` bytes. One sequence of the whole context always fits.
+
+    With a `shard`, the memory holds only that part of the plan. The budget is still the whole model's.
+    """
     context = settings.max_model_len or plan.context_length
     if context > plan.context_length:
         raise SettingsError(
             f"--max-model-len {context:,} exceeds the model's context of {plan.context_length:,}"
         )
-    # Kinds can share a budget only in one process's own memory, where a slot can be given back.
-    frees_windows = plan.causal and not sharded and settings.backend != "webgpu"
+    # A GPU's buffers cannot give a slot back, so a pool of window pages would cost as much again.
+    frees_windows = plan.causal and settings.backend != "webgpu"
     window = _longest_window(plan, context) if frees_windows else None
     batch = _batch_capacity(plan, settings, context, window)
     sizes = CacheSizes(plan, batch)
-    weight_bytes = _weight_bytes(plan, settings.backend)
-    free_bytes = memory - weight_bytes
+    weight_bytes = _weight_bytes(shard or plan, settings.backend)
+    footprint = _footprint(shard or plan, batch, sizes, settings.backend)
+    free_bytes = (memory - weight_bytes) // footprint
 
     if settings.kv_cache_tokens:
         budget = sizes.of_tokens(settings.kv_cache_tokens)
     else:
-        budget = _default_budget(settings, context, free_bytes, sizes)
+        budget = _default_budget(settings, context, free_bytes, sizes, footprint)
     if budget > free_bytes:
         has_room = free_bytes >= sizes.of_sequence(1)
         remedy = "fewer tokens in the KV cache" if has_room else "a smaller model or --quantization"
         tokens = settings.kv_cache_tokens or sizes.longest_sequence(budget, context)
         raise SettingsError(
             f"not enough memory: the weights take {format_bytes(weight_bytes)} and a KV cache of "
-            f"{pages_for(tokens) * PAGE_SIZE:,} tokens {format_bytes(budget)}, but {format_bytes(memory)} is "
-            f"available; try {remedy}"
+            f"{pages_for(tokens) * PAGE_SIZE:,} tokens {format_bytes(int(budget * footprint))}, but "
+            f"{format_bytes(memory)} is available; try {remedy}"
         )
     if settings.max_model_len and budget < sizes.of_sequence(context):
         raise SettingsError(
@@ -96,14 +101,29 @@ def _weight_bytes(plan: Plan, backend: str) -> int:
     return sum(tensor.nbytes for tensor in plan.resident_tensors())
 
 
-def _default_budget(settings: EngineSettings, context: int, free_bytes: int, sizes: CacheSizes) -> int:
+def _footprint(held: Plan, capacity: Capacity, sizes: CacheSizes, backend: str) -> Fraction:
+    """Bounds the bytes that this process needs for each byte of the budget, given its part of the plan.
+
+    Any one kind may come to fill the budget, and a GPU keeps that much for each kind all the time.
+    """
+    shares = [
+        Fraction(sum(cache.slot_bytes for cache in held.caches if capacity.kind_of(cache) == kind), whole)
+        for kind, whole in sizes.slot_bytes.items()
+    ]
+    return sum(shares, Fraction()) if backend == "webgpu" else max(shares)
+
+
+def _default_budget(
+    settings: EngineSettings, context: int, free_bytes: int, sizes: CacheSizes, footprint: Fraction
+) -> int:
     """Gives the caches a quarter of the free memory, or up to half if one sequence needs that.
 
     A context that the user has set gets its bytes whatever they come to.
     """
     if settings.backend == "webgpu":
-        free_bytes = min(free_bytes, 2 * _GPU_POOL_BYTES)
-    usual = min(free_bytes // 4, _USUAL_POOL_BYTES, settings.max_num_seqs * sizes.of_tokens(context))
+        free_bytes = min(free_bytes, 2 * _GPU_POOL_BYTES // footprint)
+    every_sequence = settings.max_num_seqs * sizes.of_tokens(context)
+    usual = min(free_bytes // 4, _USUAL_POOL_BYTES // footprint, every_sequence)
     one_sequence = sizes.of_sequence(context)
     if not settings.max_model_len:
         one_sequence = min(one_sequence, free_bytes // 2)

@@ -19,8 +19,6 @@ PAGES = [[3, 14, 0, 7, 9, 1, 12, 5, 10, 4], [13], [2, 15]]
 STEPS = [[(0, 0, 139), (1, 0, 1), (2, 0, 17)], [(0, 139, 1), (1, 1, 2), (2, 17, 7)], [(0, 140, 1)]]
 STEPS += [[(1, 3, 7)], [(1, 10, 3)]]  # few enough rows for weights to be read as they lie
 CAPACITY = Capacity(tokens=157, outputs=157, sequences=3, context=160, pages=16, states=3)
-# The only ops for which WebGPU or the shards may refuse a model.
-ONE_CPU_ONLY = {"CausalConv", "GatedDeltaRule", "MambaScan", "MappedEmbed", "SharedAttention"}
 
 
 def tensor(values, kind=F32):

@@ -2,6 +2,7 @@
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,14 +14,14 @@ from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
-from octavo.model.plan.ops import AllReduce, Norm, Rotary
+from octavo.model.plan.ops import AllReduce, Attention, CausalConv, MappedEmbed, Norm, Rotary, SharedAttention
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import one_sequence
-from tests.support.ops import ONE_CPU_ONLY, normal, rows, stored, tensor
+from tests.support.ops import VOCABULARY, normal, rows, stored, tensor
 from tests.support.real import SMOLLM
 
-CAPACITY = one_sequence(32)
+CAPACITY = replace(one_sequence(32), window=16, window_pages=2)
 
 
 class QueueLink:
@@ -40,7 +41,10 @@ class QueueLink:
 def steps(plan, vocab_size):
     tokens = [token % vocab_size for token in tiny.tokens(20)] + [0, vocab_size - 1]
     spans = [(0, 9, 0), (9, 21, 5), (21, 22, 1)] if plan.causal else [(0, 22, 22)]
-    return [Chunk(tokens[start:stop], start, [1, 0], outputs) for start, stop, outputs in spans]
+    return [
+        Chunk(tokens[start:stop], start, [1, 0], outputs, window_pages=[0, 1])
+        for start, stop, outputs in spans
+    ]
 
 
 def assert_same(plan, layout):
@@ -63,27 +67,43 @@ def assert_same(plan, layout):
 
 def normalizes_heads_together(plan):
     """Whether a norm of the queries or the keys is wider than a head. Those heads must stay on one rank."""
-    rotated = {op.x for op in plan.ops if isinstance(op, Rotary)}
-    norms = [op for op in plan.ops if isinstance(op, Norm) and op.out in rotated]
-    return any(op.size > plan.attentions()[0].head_size for op in norms)
+    head_sizes = {op.x: op.head_size for op in plan.ops if isinstance(op, Rotary)}
+    norms = [op for op in plan.ops if isinstance(op, Norm) and op.out in head_sizes]
+    return any(op.size > head_sizes[op.out] for op in norms)
 
 
 @pytest.mark.parametrize("case", tiny.families())
 def test_every_family_splits_or_says_why_not(tmp_path, case):
     plan = load_model(str(tiny.write_model(tmp_path, case)), "none", kv_type="f32").plan
-    if refused := "|".join(ONE_CPU_ONLY & {type(op).__name__ for op in plan.ops}):
-        for layout in (Layout(tensor=2), Layout(pipeline=2)):
-            with pytest.raises(ModelError, match=f"parallel-size 2: unsupported op ({refused}),"):
-                check_layout(plan, layout)
+    shared = {op.source for op in plan.ops if isinstance(op, SharedAttention)}
+    split = [op for op in plan.attentions() if op.out.name not in shared]
+    kv_heads = 1 if normalizes_heads_together(plan) else min(op.kv_heads for op in split)
+    assert_same(plan, Layout(kv_heads, 1))
+    assert_limit(plan, Layout(kv_heads + 1, 1), kv_heads)
+    if shared:
+        with pytest.raises(ModelError, match=r"^--pipeline-parallel-size 2: unsupported op SharedAttention,"):
+            check_layout(plan, Layout(1, 2))
         return
-    # Each layer of EmbeddingGemma 2 reads a projection of the embedding, which a stage does not send on.
-    layers = 1 if case.startswith("embeddinggemma2") else len(plan.attentions())
-    kv_heads = 1 if normalizes_heads_together(plan) else min(op.kv_heads for op in plan.attentions())
-    for layout in {Layout(kv_heads, 1), Layout(1, layers), Layout(min(2, kv_heads), min(2, layers))}:
+    layers = sum(isinstance(op, Attention | CausalConv) for op in plan.ops)  # each has one or the other
+    if case.startswith("embeddinggemma2"):  # each of its layers reads a projection of the embedding
+        with pytest.raises(ModelError, match="need more than the previous layer's output"):
+            check_layout(plan, Layout(1, 2))
+        layers = 1
+    for layout in {Layout(1, layers), Layout(min(2, kv_heads), min(2, layers))}:
         assert_same(plan, layout)
-    for layout, most in [(Layout(kv_heads + 1, 1), kv_heads), (Layout(1, layers + 1), layers)]:
-        with pytest.raises(ModelError, match=f"sizes 1 to {most} work" if most > 1 else "only size 1"):
-            check_layout(plan, layout)
+    assert_limit(plan, Layout(1, layers + 1), layers)
+
+
+def assert_limit(plan, layout, most):
+    with pytest.raises(ModelError, match=f"sizes 1 to {most} work" if most > 1 else "only size 1"):
+        check_layout(plan, layout)
+
+
+def test_a_convolutions_state_is_divided_and_a_delta_rules_is_not(tmp_path):
+    for case, share in [("lfm2", 0.5), ("qwen3_5", 1)]:
+        plan = load_model(str(tiny.write_model(tmp_path / case, case)), "none").plan
+        whole, held = (CAPACITY.slot_bytes(each.caches) for each in (plan, shard_of(plan, Layout(2), 1).plan))
+        assert (held["recurrent"], held["full"]) == (share * whole["recurrent"], whole["full"] / 2)
 
 
 @pytest.mark.parametrize(("name", "most"), [("Q8_0", 6), ("Q4_K", 3)])
@@ -139,6 +159,20 @@ def test_weights_and_gates_of_each_head_go_with_their_heads():
     plan = b.finish(32).with_kv_type("f32")
     assert_same(plan, Layout(2))
     assert [shard_of(plan, Layout(2), rank).plan.attentions()[0].heads for rank in range(2)] == [2, 4]
+
+
+def test_shared_pages_stay_whole_and_a_mapped_table_is_split_by_tokens():
+    b = PlanBuilder()
+    x = rows(b, "x", 64)
+    x = b.add(x, b.append(MappedEmbed(b.like(x, "mapped"), tensor(normal("table", VOCABULARY, 64)))))
+    for layer in range(2):
+        attended = b.attention(*(project(b, x, f"{name}{layer}", 32) for name in "qkv"), 16, 0.25)
+        x = b.add(x, project(b, attended, f"o{layer}", 64))
+    shared = b.append(SharedAttention(b.like(attended, "shared"), project(b, x, "q", 32), attended.name))
+    b.select_rows(b.add(x, project(b, shared, "o", 64)))
+    plan = b.finish(32).with_kv_type("f32")
+    assert_same(plan, Layout(2))
+    assert [op.kv_heads for op in shard_of(plan, Layout(2), 1).plan.attentions()] == [1, 2]
 
 
 def test_an_mlp_stays_whole_if_more_than_its_linears_lead_in_or_out():

@@ -154,13 +154,13 @@ def test_a_back_end_that_lacks_an_op_names_it_before_it_reads_the_matrices(llama
         start_backend(backend, plan, CAPACITY, threads=1)
 
 
-@pytest.mark.parametrize(("layout", "kind"), [(Layout(tensor=2), "tensor"), (Layout(pipeline=2), "pipeline")])
-def test_a_sharding_that_lacks_an_op_names_it(llama, layout, kind):
-    with pytest.raises(ModelError, match=f"^--{kind}-parallel-size 2: unsupported op RunningSum"):
-        shard_of(with_op(llama), layout, 0)
+def test_tensor_parallelism_names_an_op_that_it_lacks(llama):
+    with pytest.raises(ModelError, match=r"^--tensor-parallel-size 2: unsupported op RunningSum"):
+        shard_of(with_op(llama), Layout(tensor=2), 0)
 
 
-def test_a_pipeline_places_a_new_op_that_has_no_cache(llama):
-    plan = with_op(llama, OnlyDependent)
+@pytest.mark.parametrize("kind", [RunningSum, OnlyDependent])
+def test_a_pipeline_places_a_new_op(llama, kind):
+    plan = with_op(llama, kind)
     stages = [shard_of(plan, Layout(pipeline=2), rank).plan for rank in range(2)]
     assert [new_op(plan) in stage.ops for stage in stages] == [False, True]

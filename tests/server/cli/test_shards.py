@@ -82,6 +82,27 @@ def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, to
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("flag", "tolerance"), [(TENSOR, 0.005), (PIPELINE, 0)])
+def test_ranks_share_one_budget_among_three_kinds_of_cache_and_keep_them_on_disk(tmp_path, flag, tolerance):
+    """The budget is so small that each kind takes over slots' memory from the others."""
+    model = tiny.write_model(tmp_path / "model", "lfm3")
+    with serving(model, quantization="none") as whole:
+        expected = [scores(whole.http, prompt) for prompt in PROMPTS]
+    flags = flag, "--quantization=none", "--kv-cache-tokens=96", f"--kv-cache-dir={tmp_path / 'pages'}"
+    body = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 4}
+    replies = []
+    for _ in range(2):
+        with sharded(model, *flags) as launcher:
+            replies.append(launcher.http.post("/v1/completions", json=body).json())
+            for prompt, logprobs in zip(PROMPTS, expected, strict=True):
+                assert scores(launcher.http, prompt) == pytest.approx(logprobs, abs=tolerance)
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(60) == 0
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 64]
+    assert replies[0]["choices"] == replies[1]["choices"]
+
+
+@pytest.mark.slow
 def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
     body = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}
     replies = []
