@@ -56,7 +56,7 @@ def test_a_window_lets_a_longer_sequence_fit(tmp_path):
     settings = EngineSettings(max_model_len=16_000)
     assert plan_capacity(plan, settings, memory).cache_bytes == (1000 + 5 * 38) * layer_bytes
     with pytest.raises(SettingsError, match="not enough memory"):
-        plan_capacity(plan, settings, memory, sharded=True)
+        plan_capacity(plan, EngineSettings(max_model_len=16_000, backend="webgpu"), memory)
 
 
 def test_states_are_budgeted_beside_the_tokens_asked_for(tmp_path):
