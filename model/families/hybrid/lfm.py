@@ -174,6 +174,9 @@ def _write_moe_settings(config: Config, plan: Plan) -> dict[str, Any]:
 
 
 def _write_lfm3_settings(config: Config, plan: Plan) -> dict[str, Any]:
+    if not config.flag("use_attention_gate", True) or not any(op.window for op in plan.attentions()):
+        cause = "unsupported: GGUF cannot state an LFM3 with no attention gates or with no sliding window"
+        raise ModelError(config.source, cause)
     local_base = config.section("local_rope_parameters").number("rope_theta", 10000.0)
     return _write_settings(config, plan) | {"rope.freq_base_swa": float(local_base)}
 
@@ -250,6 +253,7 @@ _GGUF = GgufSpec(
     settings={"conv_L_cache": ("shortconv.l_cache", int)},
     read_settings=_read_settings,
     write_settings=_write_settings,
+    unwritable_tensors=(r"\.shortconv\..*\.bias$",),
 )
 
 FAMILIES = [

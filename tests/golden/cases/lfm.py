@@ -30,7 +30,7 @@ def wrapped(model_type, text_config):
         auto_class="AutoModelForImageTextToText",
         conversions={},
         backends=("numpy",),
-        export="differs",
+        export="refused",
     )
 
 
