@@ -21,7 +21,7 @@ def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str
     Unless `signed`, Q8_0's quants are made unsigned by adding 128. MXFP4's exponent gets float32's bias.
     """
     fields = {name: blocks[name] for name in kind.block.names or ()}
-    if "packed_scales" in fields:
+    if "packed_scales" in fields and kind.name != "Q2_K":  # whose nibbles are quick to take apart
         del fields["packed_scales"]
         fields |= unpacked_scales(kind.name, blocks)
     if kind.block_size == 32 and "qh" in fields:

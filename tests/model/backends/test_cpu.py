@@ -23,9 +23,8 @@ from tests.support.ops import CAPACITY, normal, rows, stored
 @pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, NEON], ids=lambda each: each.name)
 @pytest.mark.parametrize("kind", WEIGHT_TYPES.values(), ids=WEIGHT_TYPES)
 def test_packed_weights_are_hardly_larger_than_stored(instruction_set, kind):
-    assert PanelLayout(kind, 2048, instruction_set).panel_bytes <= 1.25 * instruction_set.lanes * kind.nbytes(
-        2048
-    )
+    in_file = instruction_set.lanes * kind.nbytes(2048)
+    assert PanelLayout(kind, 2048, instruction_set).panel_bytes <= 1.05 * in_file
 
 
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda each: each.name)

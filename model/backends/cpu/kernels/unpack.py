@@ -140,9 +140,7 @@ def _sub_scale(block: Block, unit: int) -> Callable[[], Value]:
     return lambda: block.load_i8("scales", unit).to(F32) * block.load_f16("d")
 
 
-def _sub_offset(block: Block, unit: int) -> Callable[[], Value] | None:
-    if "minimums" not in block.layout.regions:
-        return None
+def _sub_offset(block: Block, unit: int) -> Callable[[], Value]:
     return lambda: block.load_i8("minimums", unit).to(F32) * (block.load_f16("dmin") * -1.0)
 
 
@@ -158,14 +156,11 @@ def _q4_k_or_q5_k(block: Block, j: int) -> list[SubBlock]:
 def _halves(
     block: Block, j: int, quad: Callable[[int], Value], max_weight: int, zero_point: int
 ) -> list[SubBlock]:
-    """Makes the two sub-blocks of a step, for the types that have a scale for every 16 weights."""
+    """Makes the two sub-blocks of a step, for the types with a byte of scale for every 16 weights."""
 
     def sub_block(half: int) -> SubBlock:
         quads = ((4 * i, quad(i)) for i in range(4 * half, 4 * half + 4))
-        unit = j * 2 + half
-        return SubBlock(
-            quads, max_weight, zero_point, _sub_scale(block, unit), _sub_offset(block, unit), half
-        )
+        return SubBlock(quads, max_weight, zero_point, _sub_scale(block, j * 2 + half), half=half)
 
     return [sub_block(0), sub_block(1)]
 
@@ -175,7 +170,22 @@ def _two_bits(block: Block, field: str, j: int, i: int, to: int = 0) -> Value:
 
 
 def _q2_k(block: Block, j: int) -> list[SubBlock]:
-    return _halves(block, j, lambda i: _two_bits(block, "q", j, i), max_weight=3, zero_point=0)
+    """Reads scales that are still packed: a byte has a sub-block's scale, and above it its minimum."""
+
+    def nibble(half: int, shift: int) -> Value:
+        return (block.load("packed_scales", j * 2 + half).to(I32, signed=False) >> shift & 15).to(F32)
+
+    def sub_block(half: int) -> SubBlock:
+        return SubBlock(
+            quads=((4 * i, _two_bits(block, "q", j, i)) for i in range(4 * half, 4 * half + 4)),
+            max_weight=3,
+            zero_point=0,
+            scale=lambda: nibble(half, 0) * block.load_f16("d"),
+            offset=lambda: nibble(half, 4) * (block.load_f16("dmin") * -1.0),
+            half=half,
+        )
+
+    return [sub_block(0), sub_block(1)]
 
 
 def _q3_k(block: Block, j: int) -> list[SubBlock]:

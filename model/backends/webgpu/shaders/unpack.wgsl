@@ -67,7 +67,11 @@ fn dequantize(row: u32, unit: u32) -> mat4x4f {
     let run = unit / {{ 16 // layout.block["scales"].itemsize }}u;
     scale *= signed_byte(base + {{ starts.scales }}u, run);
   {% endif %}
-  {% if "minimums" in starts %}
+  {% if "packed_scales" in starts %}
+    let nibbles = word(base + {{ starts.packed_scales }}u, unit / 4u) >> (unit % 4u * 8u);
+    scale *= f32(nibbles & 15u);
+    offset -= half(base + {{ starts.dmin }}u, block) * f32((nibbles >> 4u) & 15u);
+  {% elif "minimums" in starts %}
     offset -= half(base + {{ starts.dmin }}u, block) * signed_byte(base + {{ starts.minimums }}u, run);
   {% endif %}
     return mat4x4f({% for i in range(4) %}scale * levels(integers[{{ i }}]) + offset, {% endfor %});
