@@ -134,11 +134,11 @@ class _Tile:
         self._recalled = self._zero_sums()
 
     def recall(self, key: Pointer) -> None:
-        """Computes key @ state for a block's first token. This pass brings the tile into the cache."""
+        """Computes key @ state for a block's first token."""
         k = self._k
         with k.loop(0, self._key_size) as element:
             state_row = self._state + element * self._columns
-            self.prefetch(state_row + self._key_size * self._columns // 8)
+            self._prefetch_next_tile(element)
             self._accumulate(self._recalled, self._load(state_row), key + element)
 
     def update(self, block: _Block, row: Value, value: Pointer, out: Pointer) -> None:
@@ -155,6 +155,7 @@ class _Tile:
         outputs = self._zero_sums()
         with k.loop(0, self._key_size) as element:
             state_row = self._state + element * self._columns
+            self._prefetch_next_tile(element + self._key_size)
             key_element = (key + element).broadcast(k.lanes)
             updated = [
                 k.multiply_add(key_element, correction, old * decay)
@@ -168,6 +169,12 @@ class _Tile:
     def prefetch(self, row: Pointer) -> None:
         for at in range(0, self._columns, 16):
             (row + at).prefetch()
+
+    def _prefetch_next_tile(self, half_row: Value) -> None:
+        """Asks for half a row of the next tile, so that one token's two passes fetch it all."""
+        half = self._columns // 2
+        for at in range(0, half, 16):
+            (self._state + half_row * half + (self._key_size * self._columns + at)).prefetch()
 
     def _zero_sums(self) -> list[Variable]:
         return [Variable(self._k.floats(0)) for _ in self._vectors]
