@@ -34,26 +34,24 @@ class Weights:
         return round_up(tensor.rows, self.layout(tensor).group_rows)
 
     def matrix(self, *stack: Tensor) -> Bytes:
-        """Stacks tensors of one layout into [groups, bytes]. Each tensor is padded to whole groups."""
+        """Stacks tensors of one layout into [groups, panels, bytes]. Each is padded to whole groups."""
         if stack not in self._matrices:
             layout = self.layout(stack[0])
-            lanes = self._isa.lanes
-            rows = sum(map(self.padded_rows, stack))
-            panels = self._memory.zeros((rows // lanes, layout.panel_bytes), np.uint8)
-            self._matrices[stack] = panels.reshape(rows // layout.group_rows, -1)
-            self.arrays.append(panels)
+            groups = layout.allocate(sum(map(self.padded_rows, stack)), self._memory.zeros)
+            self._matrices[stack] = groups
+            self.arrays.append(groups.swapaxes(0, 1))  # in the order of its memory
             for tensor in stack:
-                self._queue_packing(tensor, layout, panels)
-                panels = panels[self.padded_rows(tensor) // lanes :]
+                self._queue_packing(tensor, layout, groups)
+                groups = groups[self.padded_rows(tensor) // layout.group_rows :]
         return self._matrices[stack]
 
-    def _queue_packing(self, tensor: Tensor, layout: PanelLayout, panels: Bytes) -> None:
-        lanes = self._isa.lanes
+    def _queue_packing(self, tensor: Tensor, layout: PanelLayout, groups: Bytes) -> None:
         rows = tensor.rows if tensor.indivisible else 1 + _WEIGHTS_PER_TASK // layout.columns
-        rows_per_task = round_up(rows, lanes)
+        rows_per_task = round_up(rows, layout.group_rows)
         for start in range(0, tensor.rows, rows_per_task):
             stop = min(start + rows_per_task, tensor.rows)
-            self._pending.append(partial(_pack, layout, tensor, start, stop, panels[start // lanes :]))
+            target = groups[start // layout.group_rows :]
+            self._pending.append(partial(_pack, layout, tensor, start, stop, target))
 
     def vectors(self, stack: Sequence[Tensor | None], widths: Sequence[int]) -> Floats:
         """Lays vectors end to end, each padded to its width. One that is absent is zeros."""
@@ -92,5 +90,5 @@ def _fill(array: Floats, parts: Sequence[Tensor | None], widths: Sequence[int]) 
             array[..., start : start + tensor.columns] = tensor.values()
 
 
-def _pack(layout: PanelLayout, tensor: Tensor, start: int, stop: int, panels: Bytes) -> None:
-    layout.pack(tensor.read(start, stop), panels)
+def _pack(layout: PanelLayout, tensor: Tensor, start: int, stop: int, groups: Bytes) -> None:
+    layout.pack(tensor.read(start, stop), groups)

@@ -33,9 +33,42 @@ def kernel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str
     return fields
 
 
-def kernel_block(kind: WeightType, *, signed: bool = False) -> np.dtype[Any]:
-    """Returns the layout of one block of `kernel_fields`."""
-    fields = kernel_fields(kind, np.zeros(1, kind.block), signed=signed)
+def panel_fields(kind: WeightType, blocks: Blocks, *, signed: bool) -> dict[str, NDArray[Any]]:
+    """Returns `kernel_fields` as the `cpu` back end wants them, with most of Q6_K's quants in one piece."""
+    fields = kernel_fields(kind, blocks, signed=signed)
+    if kind.name == "Q6_K":
+        fields |= _whole_six_bits(fields.pop("q"), fields.pop("qh"))
+    return fields
+
+
+def _whole_six_bits(low_bits: NDArray[Any], high_bits: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Regroups Q6_K's quants. Each half of a block has four runs of 32.
+
+    `q0`, `q1` and `q2` hold the first three runs, in the low six bits of each byte. The top two bits hold
+    the fourth run's bits 2-3, 0-1 and 4-5.
+    """
+    runs = low_bits.view("V32")  # the nibbles of runs 0 and 2, and of runs 1 and 3, for each half
+    pieces = (runs[:, ::2], runs[:, 1::2], as_items(high_bits))
+    even, odd, high = (np.ascontiguousarray(piece).view(np.uint32) for piece in pieces)
+    words = {
+        "q0": even & 0x0F0F0F0F | (high & 0x03030303) << 4 | odd & 0xC0C0C0C0,
+        "q1": odd & 0x0F0F0F0F | (high & 0x0C0C0C0C | odd & 0x30303030) << 2,
+        "q2": even >> 4 & 0x0F0F0F0F | high & 0xF0F0F0F0,
+    }
+    return {name: each.view(np.uint8) for name, each in words.items()}
+
+
+def kernel_block(kind: WeightType) -> np.dtype[Any]:
+    """Returns the layout of one block of `kernel_fields`, with unsigned quants."""
+    return _block_of(kernel_fields(kind, np.zeros(1, kind.block), signed=False))
+
+
+def panel_block(kind: WeightType, *, signed: bool) -> np.dtype[Any]:
+    """Returns the layout of one block of `panel_fields`."""
+    return _block_of(panel_fields(kind, np.zeros(1, kind.block), signed=signed))
+
+
+def _block_of(fields: dict[str, NDArray[Any]]) -> np.dtype[Any]:
     return np.dtype([(name, field.dtype, field.shape[1:]) for name, field in fields.items()])
 
 

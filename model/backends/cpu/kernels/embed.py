@@ -10,12 +10,12 @@ from octavo.model.backends.cpu.panels import PanelLayout
 def embed(k: Kernel, out: F32Array, table: ByteArray, indices: I32Array, *, layout: PanelLayout) -> None:
     """Dequantizes one row of a table: out[row] = table[indices[row]].
 
-    Shapes: out [rows, columns]; table [groups, bytes], in panels; indices [rows].
+    Shapes: out [rows, columns]; table [groups, panels, bytes]; indices [rows].
     Job: one row.
     Loops: blocks, steps of 32 columns, sub-blocks, quads. For float weights, just the columns.
     """
     index = indices[k.job]
-    panel = table + index // k.lanes * layout.panel_bytes
+    panel = unpack.Group(table, index // layout.group_rows).panel(index % layout.group_rows // k.lanes)
     lane = index % k.lanes
     out_row = out.row(k.job)
     if layout.type.is_float:

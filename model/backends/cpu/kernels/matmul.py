@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from octavo.model.backends.cpu.kernels.kernel import Array, ByteArray, F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.kernels.tiles import FloatTiles, IntegerTiles, Tile
+from octavo.model.backends.cpu.kernels.unpack import Group
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 from octavo.model.backends.cpu.llvm.ir import F32
 from octavo.model.backends.cpu.panels import PanelLayout
@@ -30,7 +31,7 @@ def matmul(
     """Computes out = x @ weights.T + bias.
 
     Shapes: out [rows, groups * group_rows]; x [rows, columns], or the records that `quantize` made of it if
-        the weights are quantized; weights [groups, bytes]; num_rows [1]; bias [groups * group_rows].
+        the weights are quantized; weights [groups, panels, bytes]; num_rows [1]; bias [out's width].
     Job: one group for up to JOB_TOKENS rows. Consecutive jobs take consecutive groups.
     Loops: slabs, tiles of tokens, tiles of panels, columns. With few rows there are no slabs.
     """
@@ -38,7 +39,7 @@ def matmul(
     first_row = k.job // weights.length * JOB_TOKENS
     end_row = num_rows[0].min(first_row + JOB_TOKENS)
     first_column = group * layout.group_rows
-    _multiply_group(k, layout, weights.row(group), x.row, out, first_row, end_row, first_column, bias)
+    _multiply_group(k, layout, Group(weights, group), x.row, out, first_row, end_row, first_column, bias)
 
 
 def expert_matmul(
@@ -56,14 +57,14 @@ def expert_matmul(
     """Multiplies each expert's rows by that expert's weights: a grouped GEMM.
 
     Shapes: out [routes, groups_per_expert * group_rows], sorted by expert; x as for `matmul`;
-        weights [experts * groups_per_expert, bytes]; tasks [tasks, 3], as (expert, first row, end row);
+        weights [experts * groups_per_expert, ...]; tasks [tasks, 3], as (expert, first row, end row);
         source_rows [routes], each route's row of x, or None if x is sorted too; bias [experts, out's width].
     Job: one group for one task.
     Loops: as in `matmul`.
     """
     task = tasks.row(k.job // groups_per_expert)
     group = k.job % groups_per_expert
-    panels = weights.row(task[0] * groups_per_expert + group)
+    panels = Group(weights, task[0] * groups_per_expert + group)
     own_bias = bias.row(task[0]) if bias else None
 
     def input_row(route: Value) -> Pointer:
@@ -75,7 +76,7 @@ def expert_matmul(
 def _multiply_group(
     k: Kernel,
     layout: PanelLayout,
-    group: Pointer,
+    group: Group,
     input_row: Callable[[Value], Pointer],
     out: Array,
     first_row: Value,
@@ -99,7 +100,8 @@ def _multiply_group(
         for row, tokens in k.tiles(0, num_rows, list(sizes)):
             inputs = [input_row(first_row + row + t) for t in range(tokens)]
             with k.loop(0, k.isa.group_panels, sizes[tokens]) as panel:
-                yield Tile(panel, sizes[tokens], inputs, accumulators + row * width + panel * k.lanes)
+                own_accumulators = accumulators + row * width + panel * k.lanes
+                yield Tile(panel, sizes[tokens], inputs, own_accumulators, row.equals(0))
 
     max_direct_rows = 2 * max(tiles.direct_sizes, default=0)
     if max_direct_rows:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from octavo.model.backends.cpu.alignment import CACHE_LINE
+from octavo.model.backends.cpu.alignment import CACHE_LINE, ceil_div
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
-from octavo.model.backends.cpu.kernels.unpack import SubBlock
+from octavo.model.backends.cpu.kernels.unpack import Group, SubBlock
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32
 from octavo.model.backends.cpu.panels import PanelLayout
@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     num_panels: int
     inputs: list[Pointer]  # each token's row
     accumulators: Pointer  # of the first panel and token, among the job's [rows, panels, lanes]
+    is_first: Value  # whether it has the job's first token
 
 
 class _Tiles:
@@ -39,7 +40,7 @@ class _Tiles:
     """
 
     def __init__(
-        self, k: Kernel, layout: PanelLayout, group: Pointer, step_columns: int, slot_vectors: int
+        self, k: Kernel, layout: PanelLayout, group: Group, step_columns: int, slot_vectors: int
     ) -> None:
         self._k = k
         self._layout = layout
@@ -53,7 +54,7 @@ class _Tiles:
         self._slab = k.scratch(F32, self.slab_steps * slot_vectors * layout.group_rows)
 
     def _block(self, panel: Value | int, index: Value) -> unpack.Block:
-        return unpack.Block(self._layout, self._group + panel * self._layout.panel_bytes, index)
+        return unpack.Block(self._layout, self._group.panel(panel), index)
 
     def _slot(self, step: Value, panel: Value | int) -> Pointer:
         """Locates a slot. `step` counts from the slab's start."""
@@ -62,14 +63,25 @@ class _Tiles:
     def _accumulator(self, tile: Tile, panel: int, token: int) -> Pointer:
         return tile.accumulators + (token * self._layout.group_rows + panel * self._k.lanes)
 
-    def _prefetch(self, tile: Tile, step: Value, steps: int = 1) -> None:
-        """Prefetches the next job's weights at the pace that these are used, as few rows wait on memory."""
+    def _upcoming(self, tile: Tile, step: Value, steps: int) -> list[Pointer]:
+        """Lists the cache lines of the next job's weights to prefetch during some steps of a tile.
+
+        Few rows wait on memory. So all the next group's panels are fetched side by side, at the pace that
+        this group's are used.
+        """
         layout = self._layout
+        panels = self._k.isa.group_panels
         step_bytes = layout.block.itemsize * self._k.lanes * self._step_columns // layout.type.block_size
-        for p in range(tile.num_panels):
-            panel = self._group + (tile.first_panel + p + self._k.isa.group_panels) * layout.panel_bytes
-            for line in range(0, steps * step_bytes, CACHE_LINE):
-                (panel + step * step_bytes + line).prefetch()
+        pace = ceil_div(tile.num_panels * step_bytes, panels)
+        done = tile.first_panel * (layout.panel_bytes // panels) + step * pace
+        starts = [self._group.panel(p) + done + layout.panel_bytes for p in range(panels)]
+        return [start + line for line in range(0, steps * pace, CACHE_LINE) for start in starts]
+
+    def _prefetch(self, tile: Tile, step: Value, steps: int = 1) -> None:
+        """Prefetches for the next job, in a tile of the first tokens. Later tiles would ask for the same."""
+        with self._k.if_(tile.is_first):
+            for line in self._upcoming(tile, step, steps):
+                line.prefetch()
 
 
 class FloatTiles(_Tiles):
@@ -77,7 +89,7 @@ class FloatTiles(_Tiles):
 
     _UNROLL = 4  # steps
 
-    def __init__(self, k: Kernel, layout: PanelLayout, group: Pointer) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, group: Group) -> None:
         super().__init__(k, layout, group, step_columns=1, slot_vectors=1)
         self.direct_sizes = k.isa.tiles
         self.slab_sizes = {k.isa.accumulators // 2: 2} | k.isa.tiles
@@ -142,9 +154,9 @@ class IntegerTiles(_Tiles):
     quads, then each sub-block's scale, and then each one's offset if the type has them.
     """
 
-    def __init__(self, k: Kernel, layout: PanelLayout, group: Pointer) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, group: Group) -> None:
         # Every step has sub-blocks like these. Only their constants are used, so nothing is loaded.
-        self._template = unpack.sub_blocks(unpack.Block(layout, group, k.index(0)), 0)
+        self._template = unpack.sub_blocks(unpack.Block(layout, group.panel(0), k.index(0)), 0)
         slot_vectors = _QUADS + sum(2 if sub_block.offset else 1 for sub_block in self._template)
         super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
         self._needs_unpacking = layout.type.name != "Q8_0"  # whose bytes are used as they are stored
@@ -161,7 +173,11 @@ class IntegerTiles(_Tiles):
         """Adds all the steps to a tile, and unpacks each as it goes."""
         with self._k.loop(0, self._layout.blocks) as index:
             blocks = [self._block(tile.first_panel + p, index) for p in range(tile.num_panels)]
+            upcoming = self._upcoming(tile, index * self._block_steps, self._block_steps)
+            lines_per_step = ceil_div(len(upcoming), self._block_steps)
             for j in range(self._block_steps):
+                for line in upcoming[j * lines_per_step : (j + 1) * lines_per_step]:
+                    line.prefetch()
                 step = index * self._block_steps + j
                 self._accumulate_step(tile, step, [unpack.sub_blocks(block, j) for block in blocks])
 
@@ -178,6 +194,7 @@ class IntegerTiles(_Tiles):
     def accumulate_slab(self, tile: Tile, start: Value, stop: Value) -> None:
         """Adds the slab's steps to a tile."""
         with self._k.loop(start, stop) as step:
+            self._prefetch(tile, step)
             if self._needs_unpacking:
                 slot = self._slot(step - start, tile.first_panel)
                 panels = [self._read_slot(slot + p * self._slot_size) for p in range(tile.num_panels)]
@@ -217,7 +234,6 @@ class IntegerTiles(_Tiles):
         return slot + (_QUADS + len(self._template) + sub_block) * self._k.lanes
 
     def _accumulate_step(self, tile: Tile, step: Value, panels: list[list[SubBlock]]) -> None:
-        self._prefetch(tile, step)
         records = [row + step * quantize.RECORD_WORDS for row in tile.inputs]
         for sub_blocks in zip(*panels, strict=True):
             self._accumulate_sub_block(tile, sub_blocks, records)

@@ -8,10 +8,21 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED
+from octavo.model.backends.cpu.kernels.kernel import ByteArray
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I16, I32
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.weights.types.blocks import IQ4_LEVELS, MXFP4_LEVELS
+
+
+class Group(NamedTuple):
+    """One group of a matrix that `PanelLayout.allocate` made."""
+
+    matrix: ByteArray
+    number: Value
+
+    def panel(self, panel: Value | int) -> Pointer:
+        return self.matrix.row(self.matrix.length * panel + self.number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,9 +207,14 @@ def _q3_k(block: Block, j: int) -> list[SubBlock]:
 
 
 def _q6_k(block: Block, j: int) -> list[SubBlock]:
+    """Reads the fields that `panel_fields` makes, in which three quads of four need only a mask."""
+
     def quad(i: int) -> Value:
-        low = block.load_bits("q", j // 4 * 16 + j % 2 * 8 + i, j // 2 % 2 * 4, 4)
-        return low | _two_bits(block, "qh", j, i, to=4)
+        unit = j // 4 * 8 + i
+        if j % 4 < 3:
+            return block.load_bits(f"q{j % 4}", unit, 0, 6)
+        low, middle, high = (block.load_bits(f"q{n}", unit, 6, 2, to) for n, to in ((1, 0), (0, 2), (2, 4)))
+        return low | middle | high
 
     return _halves(block, j, quad, max_weight=63, zero_point=32)
 

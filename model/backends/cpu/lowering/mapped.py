@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from octavo.model.backends.cpu.alignment import ceil_div
 from octavo.model.backends.cpu.kernels import embed
 from octavo.model.backends.cpu.kernels.call import Call
 from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
@@ -20,19 +19,19 @@ class _BatchRows:
         tokens = inputs.capacity.tokens
         self._gather = table.gatherer()
         self._layout = layout
-        self.panels = inputs.memory.zeros((ceil_div(tokens, layout.isa.lanes), layout.panel_bytes), np.uint8)
+        self.groups = layout.allocate(tokens, inputs.memory.zeros)
         self.indices = inputs.memory.zeros((tokens,), np.int32)
         self.indices[:] = np.arange(tokens)
 
     def fill(self, batch: Batch) -> None:
-        self._layout.pack(self._gather(batch.tokens), self.panels)
+        self._layout.pack(self._gather(batch.tokens), self.groups)
 
 
 def lower_mapped_embed(builder: ProgramBuilder, op: ops.MappedEmbed) -> None:
     """Has the batch's rows fetched before each step, so that the usual kernel can dequantize them."""
     layout = builder.weights.layout(op.table)
     rows = builder.inputs.derive(_BatchRows, op.table, layout)
-    call = Call(embed.embed, out=op.out, table=rows.panels, indices=rows.indices, layout=layout)
+    call = Call(embed.embed, out=op.out, table=rows.groups, indices=rows.indices, layout=layout)
     builder.add_rowwise(op.out.rows, call)
 
 
