@@ -115,6 +115,7 @@ class _HeadScan:
             self._begin_strip(row, tokens, x_column, width)
             tile_rows = self._tile_vectors // ceil_div(width, self._k.lanes)
             for first_row, count in self._k.spans(sizes.state_size, tile_rows):
+                self._prefetch_rows(row, tokens, first_row, count, x_column, width)
                 at = column * sizes.state_size + first_row * width
                 self._advance_tile(row, tokens, state + at, first_row, count, width)
             self._finish_strip(row, tokens, x_column, width)
@@ -139,6 +140,16 @@ class _HeadScan:
                 (self._inputs + token * self._strip_width + at).store(k.load(x + at, count) * factor)
                 (self._sums + token * self._strip_width + at).store(k.floats(0))
 
+    def _prefetch_rows(
+        self, row: Value, tokens: Value, first: Value, rows: int, x_column: Value, width: int
+    ) -> None:
+        """Asks for a tile's share of this block's y and the next block's x. All at once, they would stall."""
+        start, stop = ((first + n) * _BLOCK // self._sizes.state_size for n in (0, rows))
+        with self._k.loop(start, stop.min(tokens)) as token:
+            for line in range(0, width, _LINE_FLOATS):
+                (self._out.row(row + token) + x_column + line).prefetch()
+                (self._xbc.row(row + token + _BLOCK) + x_column + line).prefetch()
+
     def _advance_tile(
         self, row: Value, tokens: Value, saved: Pointer, first: Value, rows: int, width: int
     ) -> None:
@@ -162,6 +173,8 @@ class _HeadScan:
                         element.set(element.get() * factor)
             b_row = self._xbc.row(row + token) + b_column
             c_row = b_row + sizes.groups * sizes.state_size
+            (b_row + _LINE_FLOATS).prefetch()  # for later tiles: a block's B and C do not stay in L1
+            (c_row + _LINE_FLOATS).prefetch()
             inputs = [(self._inputs + token * self._strip_width + at).load(k.lanes) for at, _ in vectors]
             places = [self._sums + token * self._strip_width + at for at, _ in vectors]
             sums = [place.load(k.lanes) for place in places]
