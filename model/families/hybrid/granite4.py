@@ -49,9 +49,7 @@ def _is_granite(config: Config) -> bool:
 
 
 def _is_granitemoe(config: Config) -> bool:
-    """Says whether llama.cpp's `granitemoe` fits, which always has RoPE."""
-    has_experts = bool(config.optional_size("num_experts"))
-    return not _mamba_layers(config) and has_experts and config.flag("uses_rope", True)
+    return not _mamba_layers(config) and not _is_granite(config)
 
 
 def _read_settings(config: Config, keys: Config) -> dict[str, Any]:
@@ -65,8 +63,11 @@ def _read_settings(config: Config, keys: Config) -> dict[str, Any]:
 
 
 def _write_settings(config: Config, plan: Plan) -> dict[str, Any]:
-    is_hybrid = not _is_granite(config) and not _is_granitemoe(config)
-    if is_hybrid and mamba.sizes_of(config).inner_width != 2 * config.size("hidden_size"):
+    # llama.cpp's `granitemoe` always has RoPE, and its `granitehybrid` aborts with no Mamba layer.
+    if _is_granitemoe(config) and not config.flag("uses_rope", True):
+        cause = "unsupported: GGUF cannot state a Granite with experts and neither RoPE nor Mamba"
+        raise ModelError(config.source, cause)
+    if _mamba_layers(config) and mamba.sizes_of(config).inner_width != 2 * config.size("hidden_size"):
         cause = "unsupported: GGUF cannot state a mamba_expand other than 2 for this family"
         raise ModelError(config.source, cause)
     return granite.write_settings(config, plan) | mamba.write_settings(config, mamba.layer_types(config))

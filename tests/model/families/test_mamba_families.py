@@ -75,10 +75,10 @@ def test_a_dense_nemotron_is_written_with_no_count_of_experts(tmp_path):
     assert not [key for key in exported_settings(tiny.write_model(tmp_path, "nemotron-h")) if "expert" in key]
 
 
-def test_experts_with_no_rope_are_not_written_as_granitemoe(tmp_path):
-    """llama.cpp would apply RoPE to that."""
+def test_experts_with_neither_rope_nor_mamba_are_not_written(tmp_path):
     tiny.edit_json(tiny.write_model(tmp_path, "granite4-moe") / "config.json", position_embedding_type="nope")
-    assert exported_settings(tmp_path)["granitehybrid.rope.scaling.finetuned"] is False
+    with pytest.raises(ModelError, match="neither RoPE nor Mamba"):
+        exported_settings(tmp_path)
 
 
 def test_step_limits_are_not_written(tmp_path):
