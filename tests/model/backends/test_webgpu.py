@@ -13,10 +13,12 @@ import pytest
 from octavo.model import loader
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import BackendLost, ModelError
+from octavo.model.families import family_of
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import MappedEmbed
 from octavo.model.plan.ops.experts import Router
+from octavo.model.weights.checkpoint import Config
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
 from tests.golden.cases import CASES
@@ -28,10 +30,17 @@ from tests.support.real import GPT2, SMOLLM
 from tests.support.servers import serving
 
 PROMPTS = ["The capital of", "def", "Once upon"]  # short, since a software adapter is slow
-# Those that the families' own tests run on the cpu back end, and not here.
-OTHER_CASES = [
-    name for name, case in CASES.items() if "cpu" in case.backends and "webgpu" not in case.backends
-]
+
+
+def other_cases():
+    """Lists the cases that the families' tests run on `cpu` and not here, and one of any other family."""
+    families = {
+        name: family_of(Config(tiny.GOLDEN, {"model_type": case.model_type})).name
+        for name, case in CASES.items()
+    }
+    compiled = [name for name, case in CASES.items() if case.backends != ("numpy",)]
+    rest = {family: name for name, family in families.items() if family not in map(families.get, compiled)}
+    return [name for name in (*compiled, *rest.values()) if "webgpu" not in CASES[name].backends]
 
 
 @pytest.fixture
@@ -67,7 +76,7 @@ def test_attentions_options_and_the_experts_variants(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", OTHER_CASES)
+@pytest.mark.parametrize("case", other_cases())
 def test_every_family_matches_transformers(tmp_path, case):
     gpus.require()
     assert logit_error(tiny.write_model(tmp_path, case), case, "webgpu") < FLOAT_ERROR
