@@ -19,6 +19,11 @@ def matrix_types(plan: Plan) -> list[WeightType]:
     return sorted({tensor.type for tensor in plan.tensors() if tensor.rows > 1}, key=lambda kind: kind.name)
 
 
+def kv_type_of(plan: Plan) -> KvType:
+    """Gives the type of the plan's KV caches. A pipeline's stage may have none, and then any type will do."""
+    return next((op.kv_type for op in plan.attentions()), "f16")
+
+
 def plan_for(kinds: list[WeightType], kv_type: KvType) -> Plan:
     """Builds a plan with attention and a matmul of each weight type, on fixed random weights."""
     rng = np.random.default_rng(0)

@@ -30,7 +30,7 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
         candidates = candidates[names.index(name) :]
     kinds = selftest.matrix_types(plan)
     for candidate in candidates[:-1]:
-        if candidate.proven or passes_selftest(candidate, kinds, plan.attentions()[0].kv_type):
+        if candidate.proven or passes_selftest(candidate, kinds, selftest.kv_type_of(plan)):
             return candidate
         log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
     return candidates[-1]

@@ -27,7 +27,7 @@ def start(plan: Plan, capacity: Capacity) -> WebGpuBackend:
 
 def passes_selftest(gpu: Gpu, like: Plan) -> bool:
     """Compares the GPU with the reference, on the weight types and KV type of `like`. It closes `gpu`."""
-    plan = selftest.plan_for(selftest.matrix_types(like), like.attentions()[0].kv_type)
+    plan = selftest.plan_for(selftest.matrix_types(like), selftest.kv_type_of(like))
     expected = ReferenceBackend(plan, selftest.CAPACITY).forward(selftest.last_rows(selftest.ROWS))
     with closing(WebGpuBackend(plan, selftest.CAPACITY, gpu)) as backend:
         return all(

@@ -92,3 +92,13 @@ def test_every_x86_instruction_set_compiles(target):
     b.select_rows(b.attention(x, x, x, 64, 1.0))
     with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
         assert target.name in backend.description
+
+
+def test_a_pipelines_stage_with_no_attention_can_take_the_selftest(monkeypatch):
+    first = isa.supported()[0]
+    unproven = replace(first, proven=False)
+    monkeypatch.setattr(isa, "supported", lambda: [unproven, first])
+    monkeypatch.setattr(selftest, "passes_selftest", lambda *_: True)
+    b = PlanBuilder()
+    b.select_rows(rows(b, "x", 32))
+    assert selftest.choose_instruction_set(b.finish(16)) is unproven
