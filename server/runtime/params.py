@@ -11,12 +11,17 @@ from octavo.server.errors import RequestError
 from octavo.server.runtime.prompts import PromptEncoder
 from octavo.server.settings import EngineSettings
 
+_BAN = -100.0  # the lowest logit_bias
+
 
 class ParamsResolver:
     def __init__(self, model: Model, prompts: PromptEncoder, limits: EngineSettings) -> None:
         self._defaults = _sampling_defaults(model)
         self._end_tokens = model.tokenizer.end_tokens
         self._vocab_size = model.plan.vocab_size
+        # A few models list tokens that they must not write, as Gemma 4 12B does its image and audio markers.
+        suppressed = model.checkpoint.sampling_defaults.items("suppress_tokens", int, [])
+        self._bans = {token: _BAN for token in suppressed if 0 <= token < self._vocab_size}
         self._prompts = prompts
         self._limits = limits
 
@@ -35,7 +40,7 @@ class ParamsResolver:
         unstated = {
             name: value for name, value in self._defaults.items() if name not in params.model_fields_set
         }
-        return params.model_copy(update=unstated)
+        return params.model_copy(update=unstated | {"logit_bias": self._bans | params.logit_bias})
 
 
 def check_count(count: int, most: int, param: str, things: str, flag: str) -> None:

@@ -47,3 +47,4 @@ SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+SUPPRESS_TOKENS = "tokenizer.ggml.suppress_tokens"

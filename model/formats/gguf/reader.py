@@ -44,6 +44,7 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     sampling = {
         setting: metadata.values.get(f"general.sampling.{key}") for setting, key in keys.SAMPLING.items()
     }
+    sampling["suppress_tokens"] = metadata.values.get(keys.SUPPRESS_TOKENS)
     return Checkpoint(
         path,
         config,

@@ -54,6 +54,7 @@ def write(
         "general.quantization_version": 2,
         **{f"{architecture}.{key}": value for key, value in hparams.items()},
         **_sampling_keys(checkpoint.sampling_defaults),
+        keys.SUPPRESS_TOKENS: checkpoint.sampling_defaults.items("suppress_tokens", int, []),
         **vocabulary_keys(checkpoint.vocabulary),
     }
     if token_types := tensors.get("token_types.weight"):

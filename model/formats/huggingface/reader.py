@@ -20,7 +20,7 @@ from octavo.model.tokenizer.vocabulary import Vocabulary
 from octavo.model.weights.checkpoint import Checkpoint, Config
 from octavo.model.weights.tensor import Tensor
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "suppress_tokens")
 
 
 def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
