@@ -7,6 +7,7 @@ experts beside each MLP.
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -231,6 +232,11 @@ def _drop_shared_keys_and_values(tensors: dict[str, Tensor], config: Config) -> 
     return kept
 
 
+def _with_bos(checkpoint: Checkpoint) -> Checkpoint:
+    """Starts every text with a BOS, as llama.cpp does for this family whatever its tokenizer says."""
+    return replace(checkpoint, vocabulary=replace(checkpoint.vocabulary, add_bos=True))
+
+
 def read_settings(config: Config, keys: Config) -> dict[str, Any]:
     """Reads the sliding layers' head size and RoPE. The usual keys are for the full layers."""
     head_size = keys.size("attention.key_length_swa")
@@ -317,6 +323,7 @@ def _family(name: str, wrapper: str, defaults: dict[str, int]) -> Family:
         name=name,
         model_type=f"{wrapper}_text",
         build=build,
+        fix_checkpoint=_with_bos,
         per_layer_settings=PER_LAYER_SETTINGS,
         huggingface=HuggingFaceSpec(
             wrappers=(wrapper,),

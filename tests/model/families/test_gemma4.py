@@ -48,6 +48,11 @@ def test_a_gguf_may_have_keys_and_values_for_the_layers_that_share_them(tmp_path
     assert logit_error(write_gguf(tmp_path / "m.gguf", "gemma4", more_tensors=more), "gemma4") < FLOAT_ERROR
 
 
+def test_a_text_starts_with_a_bos_though_the_tokenizer_adds_none(tmp_path):
+    tokens = load_model(str(tiny.write_model(tmp_path, "gemma4"))).tokenizer.encode("hello")
+    assert tokens == [0, *tiny.tokenizer().encode("hello").ids]
+
+
 def test_a_prompt_skips_the_layers_that_share_and_their_inputs(tmp_path):
     plan = select_rows_early(load_model(str(tiny.write_model(tmp_path, "gemma4"))).plan)
     weights = [op.weight for op in plan.ops if isinstance(op, Linear) and op.out.rows is Rows.TOKENS]
