@@ -121,6 +121,7 @@ FAMILIES = [
             architecture="modern-bert",
             read_settings=_read_gguf_settings,
             write_settings=_write_gguf_settings,
+            unwritable_tensors=(r"(?<!^cls\.output)\.bias$",),
             # The converter asks for two separators between a pair's texts, but the model knows one.
             fix_pieces=lambda table: replace(table, pair_separator=None),
         ),

@@ -88,6 +88,10 @@ FAMILIES = [
                 "post_mlp_layernorm": "layer_output_norm",
             },
         ),
-        gguf=GgufSpec(architecture="nomic-bert", read_settings=lambda config, keys: {"hidden_act": "silu"}),
+        gguf=GgufSpec(
+            architecture="nomic-bert",
+            read_settings=lambda config, keys: {"hidden_act": "silu"},
+            unwritable_tensors=(r"^cls\.",),
+        ),
     )
 ]

@@ -126,7 +126,9 @@ CASES = {
     "nomic-bert": encoder(
         "nomic_bert", NOMIC, defaults={}, conversions={"": Conversion(prepare=claim_word_pieces)}
     ),
-    "nomic-bert-classifier": classifier("nomic_bert", NOMIC | LABELS, conversions={}, backends=NUMPY),
+    "nomic-bert-classifier": classifier(
+        "nomic_bert", NOMIC | LABELS, conversions={}, export="refused", backends=NUMPY
+    ),
     "mpnet": encoder(
         "mpnet", MPNET, defaults={}, conversions={}, export="refused", backends=("numpy", "cpu")
     ),
@@ -145,7 +147,7 @@ CASES = {
         | BIASES
         | {"hidden_activation": "silu", "classifier_activation": "tanh", "global_attn_every_n_layers": 2},
         backends=NUMPY,
-        export_omits=(*RMS_EPSILON, ".sliding_window_pattern"),  # a list takes the period's place
+        export="refused",
     ),
     "embeddinggemma": encoder(
         "gemma3_text",
