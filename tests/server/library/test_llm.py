@@ -16,6 +16,7 @@ from pydantic import BaseModel
 import octavo
 from octavo import LLM, RequestError, SamplingParams, SettingsError
 from tests.support import tiny
+from tests.support.gguf_files import write_gguf
 from tests.support.servers import eventually
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -194,3 +195,8 @@ print(*sys.modules)
 def test_every_public_name_exists():
     assert all(getattr(octavo, name) for name in octavo.__all__)
     assert not hasattr(octavo, "Engine")
+
+
+def test_a_models_notes_are_logged(tmp_path, caplog):
+    LLM(write_gguf(tmp_path / "model.gguf", "embeddinggemma+bare"), backend="numpy").close()
+    assert "lacks EmbeddingGemma's Dense modules" in caplog.text
