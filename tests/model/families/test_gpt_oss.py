@@ -1,5 +1,7 @@
 """What is particular to gpt-oss: its experts in MXFP4, and the YaRN that its files may leave unsaid."""
 
+from contextlib import closing
+
 import gguf
 import numpy as np
 import pytest
@@ -7,10 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 from octavo.model.errors import ModelError
 from octavo.model.formats.gguf.export import export
-from octavo.model.loader import load_model
+from octavo.model.loader import load_model, start_backend
+from octavo.model.plan.batch import Chunk
 from octavo.model.plan.passes.quantize import weight_types
 from tests.support import tiny
-from tests.support.backends import FLOAT_ERROR, logit_error
+from tests.support.backends import FLOAT_ERROR, logit_error, one_sequence
 from tests.support.gguf_files import converted_tensors, settings_of, write_gguf
 
 MXFP4 = "gpt-oss-mxfp4"
@@ -36,6 +39,20 @@ def test_quantization_leaves_mxfp4_as_it_is(tmp_path, quantization, others):
 def test_mxfp4_stays_close_on_the_cpu_back_end(tmp_path):
     """Four matmuls round their inputs to int8, by about 0.6% each. The bound is five times their RMS sum."""
     assert FLOAT_ERROR < logit_error(write_gguf(tmp_path / "model.gguf", MXFP4), MXFP4, "cpu") < 0.06
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_the_last_experts_may_have_no_rows_to_run_on(tmp_path, backend):
+    """They run only on the rows whose logits are wanted, and a prompt's first chunk has none."""
+    plan = load_model(str(tiny.write_model(tmp_path, "gpt-oss")), "none", kv_type="f32").plan
+    capacity = one_sequence(50)
+    pages = range(capacity.pages)
+    tokens = tiny.tokens(50)
+    with closing(start_backend(backend, plan, capacity, threads=2)) as started:
+        assert len(started.forward([Chunk(tokens[:30], 0, pages, 0)])) == 0
+        logits = started.forward([Chunk(tokens[30:], 30, pages, 2)])[:, ::10]
+    expected = tiny.expected("gpt-oss")
+    assert np.abs(logits - expected[-2:]).max() < FLOAT_ERROR * expected.std()
 
 
 @pytest.mark.parametrize(
