@@ -83,6 +83,20 @@ class ModelSettings:
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )
     chat_template: str | None = _setting(None, "A Jinja file, or its text, to use instead of the model's.")
+    reply_format: Literal[
+        "auto",
+        "hermes",
+        "qwen3-coder",
+        "glm",
+        "lfm2",
+        "mistral",
+        "mistral-list",
+        "llama3",
+        "granite",
+        "kimi-k2",
+        "gemma4",
+        "harmony",
+    ] = _setting("auto", "How the model writes tool calls and reasoning. auto finds that from its template.")
 
     def __post_init__(self) -> None:
         _validate(self)

@@ -4,6 +4,8 @@ Every format's vocabulary becomes a tokenizer.json, which Hugging Face's `tokeni
 token", as in llama.cpp, is what transformers calls a special token.
 """
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -79,6 +81,13 @@ class Tokenizer:
             return self._ids(self.escape(text))
         # A newline goes first to take the added space, and its tokens are then dropped.
         return self._ids("\n" + self.escape(text))[len(self._ids("\n")) :]
+
+    def encode_marked(self, text: str, markers: Mapping[str, int]) -> list[int]:
+        """Tokenizes as `encode_fragment` does, but gives these spellings their control tokens."""
+        tokens = []
+        for part in re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text):
+            tokens += [markers[part]] if part in markers else self.encode_fragment(part)
+        return tokens
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Says cheaply whether a long text has more than this many tokens. False proves nothing.

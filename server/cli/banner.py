@@ -24,6 +24,8 @@ def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool)
         ("Context", f"{backend.capacity.context:,} tokens"),
         ("KV cache", _describe_caches(runtime)),
     ]
+    if plan.generates and (chat_format := runtime.request_builder.chat_format):
+        rows.append(("Replies", chat_format.description))
     if backend.warning:
         rows.append(("Warning", backend.warning))
     rows += [("Note", note) for note in runtime.model.checkpoint.notes]

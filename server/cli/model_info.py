@@ -12,6 +12,8 @@ from octavo.model.plan.passes.quantize import weight_types
 from octavo.model.weights.tensor import Tensor
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.runtime.sizing import format_bytes
+from octavo.server.runtime.startup import chat_format
+from octavo.server.settings import EngineSettings
 
 _RECURRENT_KINDS = {GatedDeltaRule: "Gated DeltaNet", MambaScan: "Mamba-2", CausalConv: "short convolution"}
 
@@ -39,6 +41,7 @@ def model_info(model: Model) -> dict[str, Any]:
     mixers = Counter(_mixers(plan))
     mixers += Counter({_Mixer("feed-forward alone"): layers - mixers.total()})
     defaults = checkpoint.sampling_defaults
+    chat = chat_format(model, EngineSettings()) if plan.generates else None
     uses = {
         "chat": plan.generates and "default" in model.tokenizer.chat_templates,
         "completion": plan.generates,
@@ -71,6 +74,7 @@ def model_info(model: Model) -> dict[str, Any]:
         "sampling_defaults": {
             name: defaults.values[name] for name in SamplingParams.model_fields if name in defaults
         },
+        "reply_format": chat.description if chat else None,
         "notes": checkpoint.notes,
     }
 
@@ -134,6 +138,7 @@ def format_model_info(info: dict[str, Any]) -> str:
         ("Context", f"{info['context']:,} tokens"),
         ("Vocabulary", f"{info['vocabulary']:,} tokens"),
         ("KV cache", _describe_caches(info)),
+        ("Replies", info["reply_format"]),
         ("Sampling", ", ".join(f"{name} {value}" for name, value in info["sampling_defaults"].items())),
         *(("Note", note) for note in info["notes"]),
     ]

@@ -15,8 +15,8 @@ from octavo.server.engine.logprob_aligner import LogprobAligner
 from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
 from octavo.server.text.detokenizer import Detokenizer, utf8_decoder
+from octavo.server.text.reply_formats.grammar import CONTENT_WITHOUT_REASONING
 from octavo.server.text.reply_formats.parser import ReplyParser
-from octavo.server.text.reply_formats.reply_form import CONTENT_WITHOUT_REASONING
 from octavo.server.text.stops import StopChecker
 
 
@@ -54,7 +54,8 @@ class Choice:
         )
         self._draft_logits: deque[tuple[int, Floats]] = deque()  # each draft, and the logits that follow it
         # A grammar has seen any first space, and may depend on it.
-        starts_text = (request.chat or self._prompt == [tokenizer.bos]) and not request.form.structured
+        is_new_text = (request.chat and not request.continues) or self._prompt == [tokenizer.bos]
+        starts_text = is_new_text and not request.form.structured
         self._detokenizer = Detokenizer(
             tokenizer, starts_text=starts_text, visible_tokens=request.visible_tokens
         )
@@ -65,6 +66,7 @@ class Choice:
         self._proposer = NgramProposer(self._prompt, request.prediction) if drafts else None
         self._content_bytes = 0
         self._reasoning_tokens = 0
+        self._closing_tokens: deque[int] = deque()  # what is left to write of the reasoning's end marker
 
     def advance(self, logits: Floats) -> Delta:
         """Samples from a step's logits for this sequence, [rows, vocabulary]. The delta may be empty."""
@@ -115,7 +117,7 @@ class Choice:
 
     def _sample_from(self, logits: Floats) -> None:
         alternatives = self.request.logprobs
-        token = self._sampler.sample(logits if alternatives is None else logits.copy())
+        token = self._sampler.sample(logits if alternatives is None else logits.copy(), self._forced_token())
         self.sequence.tokens.append(token)
         if self._proposer:
             self._proposer.record(token)
@@ -127,6 +129,15 @@ class Choice:
             self._aligner.add(
                 token, self._pending_piece, compute_logprobs(logits, token, alternatives), ends=is_end
             )
+
+    def _forced_token(self) -> int | None:
+        """Gives the next token of the reasoning's end marker, once the reasoning has spent its budget."""
+        budget = self.request.reasoning_budget
+        if budget is None or self._reasoning_tokens < budget.tokens or not self._parser.reasoning:
+            self._closing_tokens.clear()
+        elif not self._closing_tokens and self._parser.is_between_characters:
+            self._closing_tokens.extend(budget.end_marker)
+        return self._closing_tokens.popleft() if self._closing_tokens else None
 
     def _emit(self, piece: bytes) -> Delta:
         self._pending_piece = None

@@ -9,10 +9,15 @@ from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.sampling.logprobs import Logprobs
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.errors import RequestError
-from octavo.server.text.reply_formats.parser import ToolCallDelta
+from octavo.server.text.reply_formats.call_parser import ToolCallDelta
 from octavo.server.text.reply_formats.reply_form import ReplyForm
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+class ReasoningBudget(NamedTuple):
+    tokens: int
+    end_marker: list[int]  # the tokens that the reply is then made to write
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +26,10 @@ class Request:
 
     prompts: list[list[int]]
     params: SamplingParams
-    chat: bool = False  # the reply is a text of its own, and does not continue the prompt
+    chat: bool = False  # the reply is a message, which may have reasoning and tool calls
+    continues: bool = False  # that message began in the prompt
     form: ReplyForm = field(default_factory=ReplyForm)
+    reasoning_budget: ReasoningBudget | None = None
     grammar: Grammar | None = None  # holds the reply to its form
     visible_tokens: frozenset[int] = (
         frozenset()

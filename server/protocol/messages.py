@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 from octavo.server.protocol.json_limits import from_json
 from octavo.server.protocol.refusals import REFUSED_IN_MESSAGES, refuse_extras
 from octavo.server.protocol.validation import RequestModel, required
-from octavo.server.text.template import Message
+from octavo.server.text.chat import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 

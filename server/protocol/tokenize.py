@@ -17,7 +17,6 @@ class TokenizeBody(ModelBody, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool = Field(True, description="Whether a prompt gets the BOS that its model wants.")
     messages: list[ChatMessage] | None = Field(None, min_length=1)
-    add_generation_prompt: bool = True
     reasoning_effort: ReasoningEffort | None = None
     return_token_strs: bool = False
 
@@ -43,11 +42,7 @@ class TokenizeBody(ModelBody, ChatFields):
                 return tokens
             return tokenizer.encode(self.prompt, bos=self.add_special_tokens)
         if self.messages is not None and self.prompt is None:
-            chat = self.build_chat(
-                template_messages(self.messages),
-                self.reasoning_effort,
-                add_generation_prompt=self.add_generation_prompt,
-            )
+            chat = self.build_chat(template_messages(self.messages), self.reasoning_effort)
             return runtime.request_builder.chat_tokens(chat)
         raise RequestError("Give either prompt or messages.", "prompt")
 

@@ -3,15 +3,17 @@
 Chat nests a function under `function`, and /v1/responses has it beside the type. Both routes take both.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from octavo.server.decoding.sampling.params import Integer
+from octavo.server.errors import RequestError
 from octavo.server.protocol.validation import RequestModel, required
-from octavo.server.text.chat import Chat, Tool
-from octavo.server.text.template import Message
+from octavo.server.text.chat import Chat, Message, Tool
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(RequestModel):
@@ -70,6 +72,9 @@ class ChatFields(RequestModel):
     ] = ToolChoice(type="allowed_tools")
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    thinking_token_budget: Integer | None = Field(None, ge=-1, description="-1 is no limit.")
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -85,17 +90,38 @@ class ChatFields(RequestModel):
         """Joins these fields with the messages. `chat_template_kwargs` wins over the other variables."""
         if effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = self.add_generation_prompt
         variables |= self.chat_template_kwargs
-        tools = _to_tools(self.tools, "tools")
+        self._check_continuation(messages)
+        budget = self.thinking_token_budget
+        if variables.get("enable_thinking") is False and effort == "none":
+            budget = 0  # for the templates that have no switch
+        chat = Chat(
+            messages,
+            _to_tools(self.tools, "tools"),
+            variables=variables,
+            continues=self.continue_final_message,
+            reasoning_budget=None if budget == -1 else budget,
+        )
         choice = self.tool_choice
         if choice.type == "function":
             name = required((choice.function or choice).name, "tool_choice.function.name")
-            return Chat(messages, tools, "required", [name], parallel=False, variables=variables)
+            return replace(chat, tool_choice="required", allowed_tools=[name], parallel=False)
         allowed = choice.allowed_tools or choice
         names = None
         if allowed.tools is not None:
             names = [tool.name for tool in _to_tools(allowed.tools, "tool_choice.tools")]
-        return Chat(messages, tools, allowed.mode, names, self.parallel_tool_calls, variables)
+        return replace(chat, tool_choice=allowed.mode, allowed_tools=names, parallel=self.parallel_tool_calls)
+
+    def _check_continuation(self, messages: list[Message]) -> None:
+        param = "continue_final_message"
+        if not self.continue_final_message:
+            return
+        if self.add_generation_prompt:
+            raise RequestError(f"Give {param} or add_generation_prompt, not both.", param)
+        if not messages or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+            raise RequestError(f"{param} needs a last message from the assistant, with no tool calls.", param)
 
 
 def _to_tools(specs: list[ToolSpec], param: str) -> list[Tool]:

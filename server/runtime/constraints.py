@@ -13,6 +13,11 @@ from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import Chat, Tool
+from octavo.server.text.reply_formats.argument_grammar import argument_grammar
+from octavo.server.text.reply_formats.grammar import reply_grammars
+from octavo.server.text.reply_formats.parameters import Parameters
+from octavo.server.text.reply_formats.reply_form import ReplyForm, Start
+from octavo.server.text.reply_formats.reply_format import ReplyFormat, ToolSyntax
 
 
 class GrammarBuilder:
@@ -39,21 +44,49 @@ class GrammarBuilder:
         if not self._tokenizer.end_tokens:
             raise RequestError("This model has no end token, so its output cannot be constrained.")
         rules = {
-            f"tool_{n}": arguments_rule(
-                f"tools[{tool.name}].parameters", tool.parameters, lenient=not tool.strict
-            )
-            for n, tool in enumerate(tools)
+            f"tool_{n}": self._tool_rule(tool, request.form.format.tools) for n, tool in enumerate(tools)
         }
-        rules |= {"content": content} if content else {}
-        for rule in rules.values():
-            if rule.characters > self._limits.max_schema_chars:
-                fault = f"{rule.param} may have at most {self._limits.max_schema_chars:,} characters."
-                raise RequestError(fault, rule.param, hint="The server's --max-schema-chars sets that.")
-        grammar = Grammar(Definition(request.form.grammars(), rules), self._grammar_workers)
+        rules |= {"content": self._checked(content)} if content else {}
+        definition = Definition(reply_grammars(request.form, self._markers), rules)
+        grammar = Grammar(definition, self._grammar_workers)
         return replace(request, grammar=grammar, visible_tokens=frozenset(self._markers.values()))
 
     def close(self) -> None:
         self._grammar_workers.close()
+
+    def _tool_rule(self, tool: Tool, syntax: ToolSyntax) -> Rule:
+        rule = self._checked(arguments_rule(_param(tool), tool.parameters, lenient=not tool.strict))
+        if tool.strict and syntax.members is None:
+            return rule
+        lark = argument_grammar(
+            rule.param, rule.definition["json_schema"], syntax.members, strict=tool.strict
+        )
+        return replace(rule, definition={"lark_grammar": lark}, is_json=syntax.members is None)
+
+    def _checked(self, rule: Rule) -> Rule:
+        if rule.characters > self._limits.max_schema_chars:
+            fault = f"{rule.param} may have at most {self._limits.max_schema_chars:,} characters."
+            raise RequestError(fault, rule.param, hint="The server's --max-schema-chars sets that.")
+        return rule
+
+
+def reply_form(
+    chat: Chat, tools: list[Tool], reply_format: ReplyFormat, start: Start, *, structured: bool
+) -> ReplyForm:
+    """Says what the reply to a chat may hold. `tools` are those that `allowed_tools` lists."""
+    if chat.continues and structured:
+        fault = "A message cannot be continued as structured output, whose grammar starts from nothing."
+        raise RequestError(fault, "messages", hint="Leave out the last message or the schema.")
+    needs_types = reply_format.tools.members is not None
+    types = {
+        tool.name: Parameters(_param(tool), tool.parameters or {}).argument_types() if needs_types else {}
+        for tool in tools
+    }
+    return ReplyForm(reply_format, start, structured, types, chat.tool_choice, chat.parallel)
+
+
+def _param(tool: Tool) -> str:
+    return f"tools[{tool.name}].parameters"
 
 
 def allowed_tools(chat: Chat) -> list[Tool]:

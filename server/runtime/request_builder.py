@@ -8,15 +8,16 @@ from octavo.model.backends.reference.head import HeadRunner
 from octavo.model.loader import Model
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import SamplingParams
-from octavo.server.engine.request import Request
+from octavo.server.engine.request import ReasoningBudget, Request
 from octavo.server.errors import RequestError
-from octavo.server.runtime.constraints import GrammarBuilder, allowed_tools
+from octavo.server.runtime.constraints import GrammarBuilder, allowed_tools, reply_form
 from octavo.server.runtime.params import ParamsResolver, check_count
 from octavo.server.runtime.prompts import PromptEncoder, characters_in
 from octavo.server.settings import EngineSettings
-from octavo.server.text.chat import Chat, ChatFormat
+from octavo.server.text.chat import Chat
 from octavo.server.text.infill import infill_prompt
-from octavo.server.text.reply_formats.reply_form import END_THINK, THINK, ReplyForm
+from octavo.server.text.reply_formats.reply_form import ReplyForm
+from octavo.server.text.templating.chat_format import ChatFormat
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # of a prediction, which is only a hint
 _LONGEST_PREDICTION = 1 << 18  # characters
@@ -40,11 +41,7 @@ class RequestBuilder:
         self.context = context
         self._model = model
         self._params = ParamsResolver(model, self.prompts, limits)
-        spellings = (THINK, END_THINK, *(chat_format.syntax.markers if chat_format else ()))
-        self._markers = {
-            text: token for text in spellings if (token := model.tokenizer.added_token_id(text)) is not None
-        }
-        self._grammars = GrammarBuilder(model, self._markers, limits)
+        self._grammars = GrammarBuilder(model, chat_format.markers if chat_format else {}, limits)
         heads = {"embed": model.plan.embedding_head, "classify": model.plan.label_head}
         self._head_runners = {task: HeadRunner(head) for task, head in heads.items() if head}
 
@@ -99,21 +96,22 @@ class RequestBuilder:
         prompt = self.prompts.reject_if_too_long(self._rendered(chat), "messages")
         ids = self._tokenizer.encode_escaped(prompt)
         ids = self.prompts.checked(ids, "messages", has_reply=params.max_tokens != 0)
-        form = ReplyForm(
-            chat_format.reasoning(prompt, forced=bool(content) or chat.tool_choice == "required"),
-            structured=content is not None,
-            tools=tuple(tool.name for tool in tools),
-            tool_choice=chat.tool_choice,
-            parallel=chat.parallel,
-            syntax=chat_format.syntax,
+        start = chat_format.start_of_reply(
+            chat, prompt, forced=bool(content) or chat.tool_choice == "required"
         )
-        visible_tokens = frozenset(self._markers[tag] for tag in (THINK, END_THINK) if tag in self._markers)
         request = Request(
-            [ids], params, chat=True, form=form, visible_tokens=visible_tokens, logprobs=logprobs
+            [ids],
+            params,
+            chat=True,
+            continues=chat.continues,
+            form=reply_form(chat, tools, chat_format.reply_format, start, structured=content is not None),
+            reasoning_budget=self._reasoning_budget(chat),
+            visible_tokens=frozenset(chat_format.text_markers.values()),
+            logprobs=logprobs,
         )
         if prediction:
-            start = prediction[: min(_MOST_CHARACTERS_PER_TOKEN * self.context, _LONGEST_PREDICTION)]
-            guesses = self._tokenizer.encode_fragment(start)[: self.context]
+            opening = prediction[: min(_MOST_CHARACTERS_PER_TOKEN * self.context, _LONGEST_PREDICTION)]
+            guesses = self._tokenizer.encode_fragment(opening)[: self.context]
             request = replace(request, prediction=[token for token in guesses if token < self._vocab_size])
         request = self._grammars.constrain(request, content, tools if chat.tool_choice != "none" else [])
         return self._with_stop_tokens(request)
@@ -167,6 +165,13 @@ class RequestBuilder:
         if characters_in([chat.messages, tools, chat.variables]) > self.prompts.longest_text:
             raise self.prompts.far_too_long("messages")
         return self._chat_format().render(chat)
+
+    def _reasoning_budget(self, chat: Chat) -> ReasoningBudget | None:
+        if chat.reasoning_budget is None:
+            return None
+        chat_format = self._chat_format()
+        end = chat_format.reply_format.reasoning.end.rstrip()
+        return ReasoningBudget(chat.reasoning_budget, self._tokenizer.encode_marked(end, chat_format.markers))
 
     def _with_stop_tokens(self, request: Request) -> Request:
         """Notes the control tokens that stop strings spell, since a reply's text leaves those out."""

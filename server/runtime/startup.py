@@ -24,8 +24,8 @@ from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
 from octavo.server.settings import EngineSettings
-from octavo.server.text.chat import ChatFormat
-from octavo.server.text.template import ChatTemplate
+from octavo.server.text.templating.chat_format import ChatFormat
+from octavo.server.text.templating.template import ChatTemplate
 
 log = logging.getLogger("octavo")
 
@@ -95,10 +95,7 @@ def free_memory(processes: int = 1) -> int:
 
 
 def engine_config_for(model: Model, capacity: Capacity, settings: EngineSettings) -> EngineConfig:
-    own_template = _template_source(settings.chat_template)
-    request_builder = RequestBuilder(
-        model, _chat_format(model, own_template, settings.max_template_seconds), capacity.context, settings
-    )
+    request_builder = RequestBuilder(model, chat_format(model, settings), capacity.context, settings)
     if settings.kv_cache_dir and not model.plan.causal:
         raise SettingsError("--kv-cache-dir is of no use to this model, an encoder, which shares no prefixes")
     page_folder = private_folder(expand_user(settings.kv_cache_dir)) if settings.kv_cache_dir else None
@@ -133,12 +130,15 @@ def _template_source(setting: str | None) -> str | None:
     return read_text(expand_user(setting))
 
 
-def _chat_format(model: Model, own: str | None, seconds: float) -> ChatFormat | None:
+def chat_format(model: Model, settings: EngineSettings) -> ChatFormat | None:
+    """Compiles and probes the chat template, if there is one."""
+    own = _template_source(settings.chat_template)
+    seconds = settings.max_template_seconds
     tokenizer = model.tokenizer
     sources = tokenizer.chat_templates if own is None else {"default": own}
     try:
         templates = {name: ChatTemplate(source, tokenizer.roles, seconds) for name, source in sources.items()}
-        return ChatFormat(templates, tokenizer.escape) if "default" in templates else None
+        return ChatFormat(templates, tokenizer, settings.reply_format) if "default" in templates else None
     except TemplateSyntaxError as error:
         fault = f"not valid Jinja at line {error.lineno}: {error.message}"
         if own is not None:

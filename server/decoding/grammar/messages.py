@@ -26,6 +26,7 @@ class Rule:
     definition: dict[str, Any]  # as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}
     characters: int  # of the field as it was sent, without the white space between JSON's tokens
     has_cheap_tokens: bool = False  # and so it may run in the server's process
+    is_json: bool = False  # it matches JSON, even if it is written in Lark
 
 
 class Definition(NamedTuple):

@@ -98,7 +98,7 @@ def compile_grammar(definition: Definition, vocabulary: Vocabulary) -> Parser:
                     raise RequestError(f"{rule.param} cannot be enforced: {_reason(alone)}.", rule.param)
             raise RequestError(f"The request's grammars cannot be enforced together: {_reason(matcher)}.")
         used = [rules[each] for each in re.findall(r"@(\w+)", lark) if each in rules]
-        is_json = bool(used) and all("json_schema" in rule.definition for rule in used)
+        is_json = bool(used) and all(rule.is_json for rule in used)
         alternatives[name] = _Alternative(matcher, is_json)
     return Parser(vocabulary, alternatives, time.thread_time() - began)
 

@@ -49,7 +49,7 @@ def json_rule(param: str, schema: dict[str, Any], *, lenient: bool = False) -> R
             _close(node)
     options = _JSON_OPTIONS | {"lenient": lenient}
     definition = {"json_schema": schema | {"x-guidance": options}}
-    return Rule(param, definition, characters, _has_cheap_tokens(schema, nodes))
+    return Rule(param, definition, characters, _has_cheap_tokens(schema, nodes), is_json=True)
 
 
 def arguments_rule(param: str, schema: dict[str, Any] | None, *, lenient: bool) -> Rule:

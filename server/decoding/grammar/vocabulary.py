@@ -52,7 +52,6 @@ class _WrappedTokenizer:
         self.eos_token_id = min(tokenizer.end_tokens)
         self._tokenizer = tokenizer
         self._markers = markers
-        self._at_markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._single_bytes = {
             piece[0]: token for token, piece in enumerate(tokenizer.token_bytes) if len(piece) == 1
         }
@@ -63,12 +62,7 @@ class _WrappedTokenizer:
         return self._remembered(forced) if len(forced) <= _LONGEST_REMEMBERED else self._encode(forced)
 
     def _encode(self, forced: bytes) -> list[int]:
-        tokens = []
-        for part in self._at_markers.split(forced.decode()):
-            if part in self._markers:
-                tokens.append(self._markers[part])
-            else:
-                tokens += self._tokenizer.encode_fragment(part)
+        tokens = self._tokenizer.encode_marked(forced.decode(), self._markers)
         if self._tokenizer.to_bytes(tokens) == forced:
             return tokens
         # The tokenizer has normalized the text.

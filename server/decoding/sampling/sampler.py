@@ -41,8 +41,8 @@ class Sampler:
         self._matcher = matcher
         self._num_output_tokens = 0
 
-    def sample(self, logits: Floats) -> int:
-        """Picks the next token from one row of logits, which it overwrites.
+    def sample(self, logits: Floats, forced: int | None = None) -> int:
+        """Picks the next token from one row of logits, which it overwrites, unless a token is `forced`.
 
         The token counts as output from now on, but it is the caller that advances the grammar's matcher.
         """
@@ -54,7 +54,7 @@ class Sampler:
             logits[list(self._end_tokens)] = -math.inf
         if self._matcher:
             self._matcher.mask(logits)
-        token = self._pick_token(logits)
+        token = self._pick_token(logits) if forced is None else forced
         self._num_output_tokens += 1
         self._penalties.record(token)
         return token

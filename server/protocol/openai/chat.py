@@ -18,7 +18,7 @@ from octavo.server.protocol.tools import ChatFields, ReasoningEffort
 from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
-from octavo.server.text.reply_formats.parser import ToolCallDelta
+from octavo.server.text.reply_formats.call_parser import ToolCallDelta
 
 
 class Prediction(RequestModel):

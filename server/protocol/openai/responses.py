@@ -17,8 +17,7 @@ from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs,
 from octavo.server.protocol.tools import ChatFields, ReasoningEffort
 from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.runtime.request_builder import RequestBuilder
-from octavo.server.text.chat import Chat
-from octavo.server.text.template import Message
+from octavo.server.text.chat import Chat, Message
 
 
 class Item(RequestModel):

@@ -1,29 +1,17 @@
-"""Reasoning parsing and tool-call parsing: splits a streamed reply into reasoning, content and tool calls.
+"""Splits a streamed reply into reasoning, content and tool calls.
 
-This one parser does the jobs of vLLM's `reasoning_parser` and `tool_parser`, for every `ToolSyntax`. Its
+With `call_parser`, this does the jobs of vLLM's `reasoning_parser` and `tool_parser`, for every format. Its
 result does not depend on where the reply's pieces happen to end.
 """
 
-import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from octavo.server.text.detokenizer import utf8_decoder
-from octavo.server.text.reply_formats.reply_form import AFTER_THINK, END_THINK, THINK, Reasoning, ReplyForm
+from octavo.server.text.reply_formats.call_parser import CallParser, ToolCallDelta
+from octavo.server.text.reply_formats.reply_form import ReplyForm, Start
 
-_THINK = THINK.encode()
-_END_THINK = END_THINK.encode()
 _WHITESPACE = b" \t\r\n"
-
-
-@dataclass(slots=True)
-class ToolCallDelta:
-    """What is new in one tool call. Only its first delta has an id and a name."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
 
 
 @dataclass(slots=True)
@@ -38,40 +26,56 @@ class ParsedDelta:
 class ReplyParser:
     """Parses one reply as it is generated. It is a state machine with a `_parse_*` method for each state:
 
-        start -> reasoning -> after_reasoning -> content -> tool_call_header <-> tool_call_arguments
+        start -> reasoning -> after_reasoning -> answer -> content -> calls
 
     A reply may skip states. Each state consumes what it can from the buffer, and returns True if it has
     handed over to another, which then runs at once. It returns False to wait for more text.
-
-    Once a tool call has begun, the grammar holds the reply to the syntax, so no call here is malformed.
     """
 
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
-        self._triggers = form.trigger_bytes
-        # The answer is all that follows any reasoning.
-        must_call = form.tool_choice == "required"
-        self._answer_state = self._parse_tool_call_header if must_call else self._parse_content
+        reply_format = form.format
+        blocks = [reply_format.content, reply_format.preamble if form.tools else None]
+        # With no tools to call, a preamble is more reasoning.
+        asides = reply_format.preamble.starts if reply_format.preamble and not form.tools else ()
+        self._content_starts = _encoded(start.lstrip() for block in blocks if block for start in block.starts)
+        self._reasoning_starts = _encoded(form.reasoning_starts) + tuple(
+            start for start in _encoded(map(str.lstrip, asides)) if start not in self._content_starts
+        )
+        self._reasoning_end = reply_format.reasoning.end.rstrip().encode()
+        self._triggers = _encoded(form.triggers)
+        self._content_ends = self._triggers if form.calls_may_follow_text else ()
+        if not form.structured:
+            ends = [reply_format.sign_off.strip(), *(block.end for block in blocks if block)]
+            self._content_ends += _encoded(filter(None, ends))
+        in_content = form.is_marked and form.tool_choice != "required"
         initial_states = {
-            Reasoning.NEVER: self._answer_state,
-            Reasoning.POSSIBLE: self._parse_start,
-            Reasoning.BEGUN: self._parse_reasoning,
+            Start.TURN: self._parse_start,
+            Start.REASONING: self._parse_reasoning,
+            Start.ANSWER: self._parse_answer,
+            Start.CONTENT: self._parse_content if in_content else self._parse_answer,
         }
-        self._state: Callable[[ParsedDelta, bool], bool] = initial_states[form.reasoning]
+        self._state: Callable[[ParsedDelta, bool], bool] = initial_states[form.start]
         self._buffer = b""
         self._utf8 = utf8_decoder()
         self._has_reasoning_text = False
-        # These three track the JSON of a call's arguments.
-        self._brace_depth = 0
-        self._in_string = False
-        self._after_backslash = False
+        self._call_parser: CallParser | None = None
         self.content_start = 0  # the content is one run of the reply's bytes, which starts at this offset
-        self.calls = 0  # how many tool calls have begun
 
     @property
     def reasoning(self) -> bool:
         """Whether the reply is now inside its reasoning block."""
         return self._state == self._parse_reasoning
+
+    @property
+    def is_between_characters(self) -> bool:
+        """Whether the reasoning so far ends with a whole character."""
+        return not self._utf8.getstate()[0]
+
+    @property
+    def calls(self) -> int:
+        """How many tool calls have begun."""
+        return self._call_parser.calls if self._call_parser else 0
 
     def push(self, piece: bytes, *, final: bool = False) -> ParsedDelta:
         """Parses the reply's next bytes. What may begin a marker is held back, unless they are `final`."""
@@ -82,96 +86,84 @@ class ReplyParser:
         return delta
 
     def _parse_start(self, delta: ParsedDelta, final: bool) -> bool:
-        """Decides whether the reply opens with `<think>`."""
-        text = self._buffer_without_padding()
-        if text.startswith(_THINK):
-            self._consume_before_content(self._buffer.index(_THINK) + len(_THINK))
+        """Decides whether the reply opens with reasoning."""
+        if self._skip_any(self._reasoning_starts):
             self._state = self._parse_reasoning
-        elif final or not _THINK.startswith(text):
-            self._state = self._answer_state
+        elif final or not self._may_become(self._reasoning_starts):
+            self._state = self._parse_answer
         return self._state != self._parse_start
 
     def _parse_reasoning(self, delta: ParsedDelta, final: bool) -> bool:
-        """Streams the reasoning up to `</think>`, without the whitespace around it."""
+        """Streams the reasoning up to its end marker, without the whitespace around it."""
         if not self._has_reasoning_text:
             self._consume_before_content(len(self._buffer) - len(self._buffer.lstrip(_WHITESPACE)))
-        size, has_ended = self._scan_for([_END_THINK], final)
+        size, has_ended = self._scan_for([self._reasoning_end], final)
         self._has_reasoning_text |= size > 0
         delta.reasoning += self._utf8.decode(self._consume_before_content(size), final=has_ended or final)
         if has_ended:
-            self._consume_before_content(self._buffer.index(_END_THINK) + len(_END_THINK))
-            self._state = self._parse_after_reasoning
+            self._consume_before_content(self._buffer.index(self._reasoning_end) + len(self._reasoning_end))
+            self._state = self._parse_start if self._form.is_marked else self._parse_after_reasoning
         return has_ended
 
     def _parse_after_reasoning(self, delta: ParsedDelta, final: bool) -> bool:
-        """Drops up to two newlines after `</think>`."""
-        if self._buffer in (b"", b"\n") and not final:
+        """Drops the whitespace that ends the marker. A free answer also loses up to two newlines there."""
+        padding = self._form.format.reasoning.end.encode().removeprefix(self._reasoning_end)
+        if not self._form.structured and not padding.strip(b"\n"):
+            padding = b"\n\n"
+        if len(self._buffer) < len(padding) and padding.startswith(self._buffer) and not final:
             return False
-        newlines = len(self._buffer) - len(self._buffer.lstrip(b"\n"))
-        self._consume_before_content(min(newlines, len(AFTER_THINK)))
-        self._state = self._answer_state
+        while not self._buffer.startswith(padding):
+            padding = padding[:-1]
+        self._consume_before_content(len(padding))
+        self._state = self._parse_answer
+        return True
+
+    def _parse_answer(self, delta: ParsedDelta, final: bool) -> bool:
+        """Decides whether what follows any reasoning starts with content or with a call."""
+        if self._form.tool_choice == "required":
+            self._state = self._parse_calls
+        elif self._skip_any(self._content_starts):
+            self._state = self._parse_content
+        elif not final and self._may_become(self._content_starts):
+            return False
+        elif self._buffer_without_padding().startswith(self._triggers):
+            self._state = self._parse_calls
+        elif not final and self._may_become(self._triggers):
+            return False
+        else:
+            self._state = self._parse_content
         return True
 
     def _parse_content(self, delta: ParsedDelta, final: bool) -> bool:
-        """Streams the content, until a trigger starts a tool call."""
-        if self._triggers and self._form.calls_may_follow_text:
-            size, is_triggered = self._scan_for(self._triggers, final)
-            delta.content += self._consume(size)
-        else:
-            text = self._buffer_without_padding()
-            is_triggered = text.startswith(self._triggers)
-            may_yet_trigger = not final and any(trigger.startswith(text) for trigger in self._triggers)
-            if not is_triggered and not may_yet_trigger:
-                self._triggers = ()  # a call could only have come first
-                delta.content += self._consume(len(self._buffer))
-        if is_triggered:
-            self._state = self._parse_tool_call_header
-        return is_triggered
-
-    def _parse_tool_call_header(self, delta: ParsedDelta, final: bool) -> bool:
-        """Waits for all of a tool call up to its arguments, and then announces the call's id and name."""
-        header = self._form.call_header.search(self._buffer)
-        if header is None:
+        """Streams the content, up to its end marker or a tool call's trigger."""
+        if not self._content_ends:
+            delta.content += self._consume(len(self._buffer))
             return False
-        self._consume(header.end())
-        delta.calls.append(
-            ToolCallDelta(self.calls, id=f"call_{secrets.token_hex(12)}", name=header[1].decode())
-        )
-        self.calls += 1
-        self._state = self._parse_tool_call_arguments
-        return True
+        size, has_ended = self._scan_for(self._content_ends, final)
+        delta.content += self._consume(size)
+        if has_ended:
+            self._state = self._parse_calls
+        return has_ended
 
-    def _parse_tool_call_arguments(self, delta: ParsedDelta, final: bool) -> bool:
-        """Streams a tool call's arguments, up to the end of their JSON object."""
-        end = self._find_end_of_arguments()
-        size = len(self._buffer) if end is None else end
-        if arguments := self._utf8.decode(self._consume(size), final=final):
-            delta.calls.append(ToolCallDelta(self.calls - 1, arguments))
-        if end is None:
-            return False
-        self._state = self._parse_tool_call_header
-        return True
+    def _parse_calls(self, delta: ParsedDelta, final: bool) -> bool:
+        text = self._utf8.decode(self._consume(len(self._buffer)), final=final)
+        if self._form.tools:
+            self._call_parser = self._call_parser or CallParser(self._form)
+            delta.calls += self._call_parser.push(text)
+        return False
 
-    def _find_end_of_arguments(self) -> int | None:
-        """Returns the offset after the brace that closes the arguments, if it is in the buffer.
+    def _skip_any(self, markers: Iterable[bytes]) -> bool:
+        """Consumes whichever of the markers comes next, and says whether one did."""
+        text = self._buffer_without_padding()
+        for marker in markers:
+            if text.startswith(marker):
+                self._consume_before_content(len(self._buffer) - len(text) + len(marker))
+                return True
+        return False
 
-        It goes on from the last call's state, so the caller must consume all the bytes that it has scanned.
-        """
-        for end, character in enumerate(self._buffer.decode("latin-1"), start=1):
-            if self._after_backslash:
-                self._after_backslash = False
-            elif self._in_string:
-                self._after_backslash = character == "\\"
-                self._in_string = character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character == "{":
-                self._brace_depth += 1
-            elif character == "}":
-                self._brace_depth -= 1
-                if self._brace_depth == 0:
-                    return end
-        return None
+    def _may_become(self, markers: Iterable[bytes]) -> bool:
+        text = self._buffer_without_padding()
+        return any(marker.startswith(text) for marker in markers)
 
     def _scan_for(self, markers: Sequence[bytes], final: bool) -> tuple[int, bool]:
         """Returns how many bytes are sure to come before any of the markers, and whether one was found.
@@ -185,8 +177,8 @@ class ReplyParser:
         return len(self._buffer[:end].rstrip(_WHITESPACE)), found_at is not None
 
     def _buffer_without_padding(self) -> bytes:
-        """Skips the whitespace that may come before a tag or a call. In structured output it is content."""
-        return self._buffer if self._form.structured else self._buffer.lstrip(_WHITESPACE)
+        """Skips the whitespace that may come before a marker."""
+        return self._buffer.lstrip(_WHITESPACE) if self._form.allows_padding else self._buffer
 
     def _consume(self, size: int) -> bytes:
         consumed = self._buffer[:size]
@@ -196,6 +188,10 @@ class ReplyParser:
     def _consume_before_content(self, size: int) -> bytes:
         self.content_start += size
         return self._consume(size)
+
+
+def _encoded(markers: Iterable[str]) -> tuple[bytes, ...]:
+    return tuple(marker.encode() for marker in markers)
 
 
 def _find_first(markers: Iterable[bytes], text: bytes) -> int | None:

@@ -61,7 +61,9 @@ def test_an_answer_with_no_call(model, text):
 
 
 def test_stray_markup_does_not_leak(model):
-    marker = model.runtime.request_builder.chat_format.syntax.markers[-1]
+    marker = {"llama3": "<|python_tag|>", "mistral": "[TOOL_CALLS]", "mistral-args": "[ARGS]"}.get(
+        model.syntax, "</tool_call>"
+    )
     assert marker not in said(model, f"So {marker}", tools=TOOLS)[1]
 
 

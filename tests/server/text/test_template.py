@@ -1,7 +1,7 @@
 import pytest
 
 from octavo.server.errors import RequestError
-from octavo.server.text.template import ChatTemplate
+from octavo.server.text.templating.template import ChatTemplate
 
 
 @pytest.mark.parametrize(

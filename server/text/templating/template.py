@@ -5,18 +5,26 @@ A template comes with the model and is untrusted code, so it runs in a sandbox.
 
 import json
 import math
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 from octavo.server.errors import RequestError
-from octavo.server.text.sandbox import MAX_LENGTH, BoundedSandbox, SizeLimitExceeded, TimeLimitExceeded
+from octavo.server.text.chat import Message
+from octavo.server.text.templating.sandbox import (
+    MAX_LENGTH,
+    BoundedSandbox,
+    SizeLimitExceeded,
+    TimeLimitExceeded,
+)
 
-# A message as transformers takes it: the content is a string, and a tool call's arguments are parsed JSON.
-Message: TypeAlias = dict[str, Any]
+
+class TemplateRefusal(RequestError):
+    """A template raised an error of its own, or failed on what it was given."""
 
 
 class ChatTemplate:
@@ -54,7 +62,7 @@ class ChatTemplate:
             fault = f"The chat template made over {MAX_LENGTH:,} characters of the messages."
             raise RequestError(fault, "messages") from None
         except Exception as error:  # a template can fail in any way that Python can
-            raise RequestError(f"The chat template refused the messages: {error}", "messages") from None
+            raise TemplateRefusal(f"The chat template refused the messages: {error}", "messages") from None
 
 
 class _GenerationTag(Extension):
@@ -69,6 +77,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Replaces Jinja's own `tojson` filter, which sorts keys and escapes HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` and `select` give
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

@@ -1,0 +1,110 @@
+"""Rearranges the turns that a strict template would refuse or drop.
+
+Nothing is lost and nothing moves, and how a message is rewritten never depends on later turns. So the next
+turn's prompt starts as this one's does, and finds it in the prefix cache.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+
+from octavo.server.text.chat import Message
+from octavo.server.text.templating.capabilities import Capabilities
+
+
+def with_turns_fitted(messages: list[Message], can: Capabilities) -> list[Message]:
+    systems = list(takewhile(lambda message: message["role"] == "system", messages))
+    turns = messages[len(systems) :]
+    if len(systems) > 1 and not (can.system and can.several_systems):
+        systems = [systems[0] | {"content": "\n\n".join(message["content"] for message in systems)}]
+    fitted = _fitted(turns, can)
+    if can.system and (can.system_before_any_turn or (fitted and fitted[-1]["role"] == "user")):
+        return systems + fitted
+    return _fitted(systems + turns, can)
+
+
+def _fitted(turns: list[Message], can: Capabilities) -> list[Message]:
+    """Gives the user any system message that cannot stand among the turns, and joins turns that must be."""
+    fitted: list[Message] = []
+    follows_system = False
+    for message in turns:
+        is_system = message["role"] == "system" and not (can.system and can.late_system)
+        if is_system:
+            message = {"role": "user", "content": message["content"]}
+        if not fitted and message["role"] == "assistant" and not can.assistant_first:
+            fitted.append({"role": "user", "content": ""})
+        if fitted and _must_join(fitted[-1], message, can, follows_system):
+            message = _joined(fitted.pop(), message)
+        fitted.append(message)
+        follows_system = is_system
+    return fitted
+
+
+def _must_join(first: Message, second: Message, can: Capabilities, follows_system: bool) -> bool:
+    match first["role"], second["role"]:
+        case "user", "user":
+            return follows_system or not can.repeated_roles
+        case "assistant", "assistant":
+            return not can.repeated_roles and "tool_calls" not in first
+        case "tool", "user":
+            return not can.user_after_result
+    return False
+
+
+def _joined(first: Message, second: Message) -> Message:
+    keys = [key for key in ("content", "reasoning_content") if key in first or key in second]
+    texts = {key: "\n\n".join(filter(None, [first.get(key), second.get(key)])) for key in keys}
+    return second | first | texts
+
+
+def with_calls_fitted(messages: list[Message], can: Capabilities) -> list[Message]:
+    """Gives tool calls, their results and reasoning the shape that the template wants."""
+    if can.calls and not can.parallel_calls:
+        messages = list(_one_call_each(messages))
+    if can.calls and not can.long_ids:
+        messages = [_with_short_ids(message) for message in messages]
+    if not can.text_beside_reasoning:
+        messages = [_with_text_as_reasoning(message) for message in messages]
+    return [can.shape.apply(message) for message in messages]
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Gives each call a message of its own, with its result right after it."""
+    waiting: list[Message] = []  # calls whose results may still come
+    for message in messages:
+        if message["role"] != "tool":
+            yield from waiting
+            waiting = []
+        elif answered := [each for each in waiting if each["tool_calls"][0]["id"] == message["tool_call_id"]]:
+            waiting.remove(answered[0])
+            yield answered[0]
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+        waiting[0] = message | {"tool_calls": calls[:1]}
+    yield from waiting
+
+
+def _with_text_as_reasoning(message: Message) -> Message:
+    if "tool_calls" in message and message["content"] and "reasoning_content" in message:
+        reasoning = f"{message['reasoning_content']}\n\n{message['content']}"
+        return message | {"content": "", "reasoning_content": reasoning}
+    return message
+
+
+def _with_short_ids(message: Message) -> Message:
+    if "tool_calls" in message:
+        calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": _short_id(message["tool_call_id"])}
+    return message
+
+
+def _short_id(call_id: str) -> str:
+    """Maps an id to nine letters or digits, as Mistral's templates demand. Equal ids stay equal."""
+    if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
