@@ -19,6 +19,8 @@ SHARING = {
 }
 K_EQUALS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+# With two KV heads in a full layer, tensor shards divide the projection that keys and values share.
+MOE = K_EQUALS_V | EXPERTS | {"num_key_value_heads": 4, "num_global_key_value_heads": 2}
 
 
 def tweak(name, values):
@@ -54,7 +56,7 @@ CASES = {
     ),
     "gemma4-moe": Case(
         "gemma4",
-        {"text_config": GEMMA4 | K_EQUALS_V | EXPERTS | {"hidden_size_per_layer_input": 0}},
+        {"text_config": GEMMA4 | MOE | {"hidden_size_per_layer_input": 0}},
         auto_class="AutoModelForImageTextToText",
         tweak=tweak,
         export="differs",  # the converter leaves the experts' gates and ups fused
