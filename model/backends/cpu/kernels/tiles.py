@@ -256,12 +256,18 @@ class IntegerTiles(_Tiles):
         offsets = [panel.offset() for panel in panels if panel.offset]
         sum_word = quantize.SUM if first.half is None else quantize.HALF_SUMS + first.half
         for t, record in enumerate(records):
+            # A token's panels go through each stage together, since LLVM moves no load past a store.
+            dots = [each[t].to(F32) for each in sums]
             input_scale = (record + quantize.SCALE).broadcast(k.lanes)
             input_sum = (record + sum_word).broadcast(k.lanes)
-            correction = input_sum * -first.zero_point
-            for p, scale in enumerate(scales):
-                dot = sums[p][t].to(F32)
-                dot = k.multiply_add(dot, input_scale, correction) if first.zero_point else dot * input_scale
-                accumulator = self._accumulator(tile, p, t)
-                total = k.multiply_add(dot, scale, accumulator.load(k.lanes))
-                accumulator.store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
+            if first.zero_point:
+                dots = [k.multiply_add(dot, input_scale, input_sum * -first.zero_point) for dot in dots]
+            else:
+                dots = [dot * input_scale for dot in dots]
+            accumulators = [self._accumulator(tile, p, t) for p in range(len(panels))]
+            totals = [
+                k.multiply_add(dot, scale, accumulator.load(k.lanes))
+                for dot, scale, accumulator in zip(dots, scales, accumulators, strict=True)
+            ]
+            for p, total in enumerate(totals):
+                accumulators[p].store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
