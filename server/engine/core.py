@@ -140,7 +140,8 @@ class Engine:
             # A sequence is gone if another choice of its request has just failed.
             if chunk.outputs and sequence in self._choices:
                 choice = self._choices[sequence]
-                rows = self.backend.hidden() if choice.request.task == "embed" else logits
+                takes_hidden = choice.request.task == "embed" or choice.request.head
+                rows = self.backend.hidden() if takes_hidden else logits
                 events += self._advance(choice, partial(choice.advance, rows[row - chunk.outputs : row]))
         events += self._unblock(self._blocked.awaited(max(_GRAMMAR_PATIENCE_SECONDS, seconds)))
         for sequence in self._drafting & self._choices.keys():

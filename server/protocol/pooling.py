@@ -13,10 +13,9 @@ from octavo.server.decoding.sampling.params import Integer, Salt
 from octavo.server.engine.request import Delta, Request, total_usage
 from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import ModelBody, Prompts
-from octavo.server.protocol.refusals import REFUSED_IN_POOLING, refuse_extras, unsupported
+from octavo.server.protocol.refusals import REFUSED_IN_POOLING, refuse_extras
 from octavo.server.protocol.replies import Json
 from octavo.server.runtime.request_builder import RequestBuilder
-from octavo.server.runtime.rerank_prompt import takes_instruction
 
 
 class PoolingBody(ModelBody):
@@ -55,8 +54,6 @@ class RerankBody(PoolingBody):
         if model.label_count > 1:
             message = f"This model has {model.label_count} labels, not one score. Use /classify."
             raise RequestError(message, "model")
-        if self.instruction and not takes_instruction(model):
-            raise unsupported("instruction", "This model's prompt has no place for one. Leave it out.")
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
         """Pairs the query with each document for a cross-encoder. Any other model embeds them all."""

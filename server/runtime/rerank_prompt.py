@@ -17,10 +17,6 @@ def template_of(model: Model) -> str | None:
     return model.tokenizer.chat_templates.get("rerank") if model.label_count else None
 
 
-def takes_instruction(model: Model) -> bool:
-    return _INSTRUCTION.search(template_of(model) or "") is not None
-
-
 def fill(
     template: str, query: str, document: str, instruction: str | None, escape: Callable[[str], str]
 ) -> str:

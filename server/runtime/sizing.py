@@ -27,6 +27,8 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, shard: Plan
         raise SettingsError(
             f"--max-model-len {context:,} exceeds the model's context of {plan.context_length:,}"
         )
+    if not plan.causal and not settings.max_model_len:
+        context = min(context, _longest_input(plan, memory))
     # A GPU's buffers cannot give a slot back, so a pool of window pages would cost as much again.
     frees_windows = plan.causal and settings.backend != "webgpu"
     window = _longest_window(plan, context) if frees_windows else None
@@ -87,6 +89,12 @@ def _batch_capacity(plan: Plan, settings: EngineSettings, context: int, window: 
     tokens = (_STEP_TOKENS if plan.causal else max(_STEP_TOKENS, context)) + sequences
     outputs = _SPARE_OUTPUTS + sequences if plan.causal else tokens
     return Capacity(tokens, outputs, sequences, context, pages=0, window=window)
+
+
+def _longest_input(plan: Plan, memory: int) -> int:
+    """Estimates how many tokens' activations fit in a quarter of the memory, for an encoder's one step."""
+    widest_op = max(op.out.width + sum(buffer.width for buffer in op.inputs) for op in plan.ops)
+    return max(_STEP_TOKENS, memory // 4 // (4 * widest_op))
 
 
 def _longest_window(plan: Plan, context: int) -> int | None:

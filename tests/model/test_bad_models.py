@@ -98,7 +98,8 @@ def test_an_unknown_architecture_is_named_with_the_page_that_lists_the_known_one
         assert re.search(r"architecture novel; .* docs/models\.md$", refusal(path))
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     for family in FAMILIES.values():
-        assert f"`{family.model_type}`" in page and f"`{family.gguf.architecture}`" in page
+        assert f"`{family.model_type}`" in page
+        assert family.gguf.architecture is None or f"`{family.gguf.architecture}`" in page
 
 
 def test_git_lfs_pointer(folder):

@@ -44,7 +44,11 @@ FAMILIES = [
         build=lambda checkpoint: qwen3_reranker.with_score(build_qwen3(checkpoint), checkpoint),
         fix_checkpoint=qwen3_reranker.fix_checkpoint,
         huggingface=HuggingFaceSpec(defaults=_DEFAULTS | {"head_dim": 128}),
-        gguf=GgufSpec(architecture="qwen3"),
+        gguf=GgufSpec(
+            architecture="qwen3",
+            read_settings=qwen3_reranker.read_settings,
+            write_settings=qwen3_reranker.write_settings,
+        ),
     ),
     Family(
         name="Qwen3-MoE",

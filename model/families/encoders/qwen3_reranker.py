@@ -1,7 +1,8 @@
 """Qwen3-Reranker: a Qwen3 that judges a document by whether it would answer a fixed prompt with yes or no.
 
-A checkpoint becomes what llama.cpp's converter makes of it. The two words' rows take the place of the LM
-head, as a classifier, and the prompt is a template named "rerank".
+A checkpoint becomes what llama.cpp's converter makes of it. The two words' rows of the LM head are a
+classifier, and the prompt is a template named "rerank". The LM head stays, for clients that score by
+log-probabilities. The converter may have dropped it, so its GGUF makes no text.
 """
 
 from dataclasses import replace
@@ -27,6 +28,7 @@ _PROMPT = (
 )
 _NAME = "qwen3-reranker"
 _CLASSIFIER = "cls.output.weight"
+_HAS_LM_HEAD = "has_lm_head"  # a GGUF key of Octavo's own
 
 
 def fix_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
@@ -36,17 +38,28 @@ def fix_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
             cause = "unsupported: of the decoders that score texts, Octavo knows only Qwen3-Reranker's prompt"
             raise ModelError(checkpoint.source, cause)
         return checkpoint
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != "output.weight"}
+    tensors = dict(checkpoint.tensors)
+    config = checkpoint.config
     if _CLASSIFIER not in tensors:
-        tensors[_CLASSIFIER] = _rows_of_the_lm_head(checkpoint)
+        tensors[_CLASSIFIER] = _rows_of_yes_and_no(checkpoint, _lm_head(checkpoint))
+    elif "gguf_architecture" in config:
+        config = config.updated({"tie_word_embeddings": config.flag(_HAS_LM_HEAD, False)})
     templates = {"rerank": _PROMPT, **checkpoint.vocabulary.chat_templates}
     return replace(
         checkpoint,
-        config=checkpoint.config.updated({"tie_word_embeddings": False}),
+        config=config,
         tensors=tensors,
         vocabulary=replace(checkpoint.vocabulary, chat_templates=templates),
         readout=replace(checkpoint.readout, labels=YES_AND_NO),
     )
+
+
+def read_settings(config: Config, keys: Config) -> dict[str, bool]:
+    return {_HAS_LM_HEAD: True} if keys.flag(_HAS_LM_HEAD, False) else {}
+
+
+def write_settings(config: Config, plan: Plan) -> dict[str, bool]:
+    return {_HAS_LM_HEAD: True} if plan.label_head and plan.generates else {}
 
 
 def with_score(plan: Plan, checkpoint: Checkpoint) -> Plan:
@@ -71,11 +84,14 @@ def _is_reranker(checkpoint: Checkpoint) -> bool:
     return _TASK in template or any(_NAME in name.lower() for name in names)
 
 
-def _rows_of_the_lm_head(checkpoint: Checkpoint) -> Tensor:
+def _lm_head(checkpoint: Checkpoint) -> Tensor:
     is_tied = "output.weight" not in checkpoint and checkpoint.config.flag("tie_word_embeddings", True)
     name = "token_embd.weight" if is_tied else "output.weight"
     checkpoint.require(name)
-    head = checkpoint.tensors[name]
+    return checkpoint.tensors[name]
+
+
+def _rows_of_yes_and_no(checkpoint: Checkpoint, head: Tensor) -> Tensor:
     definition = checkpoint.vocabulary.definition
     if isinstance(definition, PieceTable):
         ids = {piece: token for token, piece in enumerate(definition.pieces)}

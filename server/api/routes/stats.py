@@ -96,8 +96,8 @@ def _model_info(service: Service) -> Json:
 
 def _tasks(runtime: Runtime) -> list[str]:
     """Lists what the model is made for, with the most fitting first."""
-    if runtime.model.plan.generates:
-        return ["chat", "completion"] if runtime.request_builder.chat_format else ["completion"]
-    if runtime.model.label_count:
-        return ["rerank" if runtime.model.label_count == 1 else "classify"]
-    return ["embed"]
+    model = runtime.model
+    tasks = ["rerank" if model.label_count == 1 else "classify"] if model.label_count else []
+    if model.plan.generates:
+        tasks += ["chat", "completion"] if runtime.request_builder.chat_format else ["completion"]
+    return tasks or ["embed"]

@@ -86,7 +86,10 @@ def test_qwen3_reranker_gives_the_probability_of_yes(tmp_path, source):
             rerank(server, encoders.QUERY, encoders.DOCUMENTS, instruction=instruction)[0]
             for instruction in (None, encoders.INSTRUCTION)
         ]
-        assert "/v1/rerank" in server.refusal("/v1/completions", prompt="a").message
+        if source == "gguf":  # the converter's file has no LM head
+            assert "/v1/rerank" in server.refusal("/v1/completions", prompt="a").message
+        else:
+            assert server.complete("a", max_tokens=1).usage.completion_tokens == 1
     assert np.array(scores) == pytest.approx(tiny.expected("qwen3-reranker.scores"), abs=1e-5)
 
 
@@ -164,7 +167,6 @@ def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
         ("/v1/embeddings", {"input": [10**6]}, "token ids"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "not supported"),
-        ("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "no place for one"),
         ("/classify", {"input": "a"}, "no classifier"),
         ("/v1/completions", {"prompt": "a"}, "/v1/embeddings"),
     ],

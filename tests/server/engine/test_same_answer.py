@@ -20,7 +20,7 @@ ROOMY = {"full": 128, "window": 128, "recurrent": 32}
 CRAMPED = {"full": 15, "window": 7, "recurrent": 3}  # three sequences can start, and not all can end
 PROMPT = tiny.tokens(150)
 CASES = [(INSTRUCTION_SETS[0], "gpt2-odd-sizes", "none"), (INSTRUCTION_SETS[0], "gpt2", "auto")]
-CASES += [(INSTRUCTION_SETS[0], case, "auto") for case in ("qwen3-moe", "gemma2", "qwen3_5")]
+CASES += [(INSTRUCTION_SETS[0], case, "auto") for case in ("qwen3-moe", "gemma2", "qwen3_5", "lfm3")]
 CASES += [(each, "llama", "q4_0") for each in INSTRUCTION_SETS]
 
 

@@ -64,3 +64,12 @@ def test_states_are_budgeted_beside_the_tokens_asked_for(tmp_path):
     capacity = plan_capacity(plan, EngineSettings(kv_cache_tokens=256), 1 << 30)
     sizes = capacity.slot_bytes(plan.caches)
     assert (capacity.context, capacity.cache_bytes) == (256, 16 * sizes["full"] + 5 * sizes["recurrent"])
+
+
+def test_an_encoders_context_leaves_room_for_its_activations(tmp_path):
+    folder = tiny.write_model(tmp_path, "embeddinggemma")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=10**6)
+    plan = load_model(str(folder)).plan
+    capacity = plan_capacity(plan, EngineSettings(), 1 << 30)
+    widest = max(op.out.width for op in plan.ops)
+    assert 1 << 26 < 4 * widest * capacity.context < 1 << 28
