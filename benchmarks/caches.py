@@ -79,7 +79,7 @@ def window(model: str, tokens: int) -> None:
     caches = [cache for cache in plan.caches if isinstance(cache, KvCache)]
     needed = sum(cache.bytes_per_token * min(tokens, cache.window or tokens) for cache in caches)
     print(
-        f"The caches took {taken / 1e6:.1f} MB, or {taken / needed:.2f} times the {needed / 1e6:.1f} MB needed."
+        f"The caches took {taken / 1e6:.1f} MB: {taken / needed:.2f} times the {needed / 1e6:.1f} MB needed."
     )
     print(f"Keeping every page takes {tokens * plan.kv_bytes_per_token / 1e6:.0f} MB.")
     print(f"The whole process, with a step's buffers, grew by {grown / 1e6:.0f} MB.")

@@ -10,6 +10,8 @@ from octavo.server.errors import SettingsError
 from octavo.server.settings import EngineSettings
 
 _STEP_TOKENS = 512  # a longer step is no quicker for each token
+_SHORTEST_STEP = 256  # a shorter one is markedly slower
+_LONG_SEQUENCE = 16_000  # tokens
 _SPARE_OUTPUTS = 32  # rows of logits beyond one for each sequence
 _USUAL_POOL_BYTES = 4 << 30  # the prefix cache fills whatever it is given, so it is not given everything
 _GPU_POOL_BYTES = 1 << 30  # WebGPU does not tell how much memory there is, and takes a pool's all at once
@@ -86,9 +88,23 @@ def _batch_capacity(plan: Plan, settings: EngineSettings, context: int, window: 
     """Gives a capacity that has no slots yet."""
     sequences = settings.max_num_seqs
     # An encoder's input cannot be chunked, and each of its rows may be pooled.
-    tokens = (_STEP_TOKENS if plan.causal else max(_STEP_TOKENS, context)) + sequences
+    tokens = (
+        _step_tokens(plan, window, sequences) if plan.causal else max(_STEP_TOKENS, context)
+    ) + sequences
     outputs = _SPARE_OUTPUTS + sequences if plan.causal else tokens
     return Capacity(tokens, outputs, sequences, context, pages=0, window=window)
+
+
+def _step_tokens(plan: Plan, window: int | None, sequences: int) -> int:
+    """Shortens the step if the window pages that it passes through would add a fifth to a long sequence."""
+    caches = [cache for cache in plan.caches if isinstance(cache, KvCache)]
+    windowed = sum(cache.bytes_per_token for cache in caches if window and cache.window)
+    if not window or not windowed:
+        return _STEP_TOKENS
+    needed = (plan.kv_bytes_per_token - windowed) * _LONG_SEQUENCE + windowed * window
+    # The window is rounded to pages at both ends, and a resume point keeps one more.
+    most = needed // 5 // windowed - 3 * PAGE_SIZE - sequences
+    return min(_STEP_TOKENS, max(_SHORTEST_STEP, most // 64 * 64))
 
 
 def _longest_input(plan: Plan, memory: int) -> int:

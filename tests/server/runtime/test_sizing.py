@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from octavo.model.loader import load_model
@@ -5,6 +7,7 @@ from octavo.server.errors import SettingsError
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.settings import EngineSettings
 from tests.support import tiny
+from tests.support.simulation import Simulation
 
 PAGE_BYTES = 16 * 2 * 2 * 64 * 2  # slots, layers, keys and values, width, float16
 
@@ -73,3 +76,19 @@ def test_an_encoders_context_leaves_room_for_its_activations(tmp_path):
     capacity = plan_capacity(plan, EngineSettings(), 1 << 30)
     widest = max(op.out.width for op in plan.ops)
     assert 1 << 26 < 4 * widest * capacity.context < 1 << 28
+
+
+def test_a_step_adds_at_most_a_fifth_to_what_a_windowed_model_needs(tmp_path):
+    """As in Gemma 4's 26B and 31B, the layers with a window of 1,024 have ten times the others' keys."""
+    case = tiny.families()["gemma3"]
+    config = case["config"] | {"max_position_embeddings": 16_000, "sliding_window": 1024}
+    plan = load_model(str(tiny.write_model(tmp_path, "gemma3", case | {"config": config}))).plan
+    windowed = [op for op in plan.attentions() if op.window]
+    plan = replace(plan, ops=(*windowed, *plan.ops))
+    capacity = plan_capacity(plan, EngineSettings(), 1 << 32)
+    sizes = capacity.slot_bytes(plan.caches)
+    assert sizes["window"] == 10 * sizes["full"]
+    simulation = Simulation(pages=5000, context=16_000, window=1024, tokens=capacity.tokens)
+    simulation.run([1] * 15_990, 5)
+    window_pages = sum(kind == "window" for kind, _ in simulation.memory)
+    assert 1000 + 10 * window_pages <= 1.2 * (1000 + 10 * 64)
