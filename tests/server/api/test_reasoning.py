@@ -76,3 +76,50 @@ def test_reasoning_can_be_turned_off(tmp_path, off):
     with scripted(tmp_path, "thinks") as server:
         assert said(server, "<think>a", structured_outputs={"choice": ["b"]}, **off) == ("", "b", [], "stop")
         assert server.backend.prompt.endswith("</think>")
+
+
+@pytest.mark.parametrize("budget", [0, 6])
+@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS}, {"structured_outputs": {"choice": ["b"]}}], ids=str)
+def test_a_budget_closes_the_reasoning(model, budget, fields):
+    """Each of these characters takes three tokens, and the marker waits for the last of them."""
+    opening = model.thinking.partition(THOUGHT)[0]
+    script = opening + "東京" * 20
+    reasoning, _, _, reason = said(model, script, thinking_token_budget=budget, **fields)
+    assert reason == "stop"
+    assert reasoning == "東京"[: 2 * bool(budget)]
+    assert len(said(model, script, thinking_token_budget=-1, max_tokens=40, **fields)[0]) > 8
+
+
+def test_no_effort_stops_a_model_that_reasons_all_the_same(tmp_path):
+    with scripted(tmp_path, "opens-the-tag") as server:
+        assert said(server, "Well, let me think", reasoning_effort="none") == ("", "", [], "stop")
+
+
+def test_the_last_message_can_be_continued(model):
+    question = {"role": "user", "content": "Count."}
+    begun = {"role": "assistant", "content": "One, <|im_end|> two "}
+    assert said(model, "<think>three", [question, begun], continue_final_message=True)[:2] == (
+        "",
+        "<think>three",
+    )
+    assert model.backend.prompt.endswith("assistant One, <|im_end|> two ")
+
+    musing = {"role": "assistant", "content": "", "reasoning_content": "Well,"}
+    assert said(model, "then.</think>Go", [question, musing], continue_final_message=True)[:2] == (
+        "then.",
+        "Go",
+    )
+
+
+@pytest.mark.parametrize(
+    ("role", "fields", "cause"),
+    [
+        ("user", {}, "from the assistant"),
+        ("assistant", {"add_generation_prompt": True}, "not both"),
+        ("assistant", {"response_format": {"type": "json_object"}}, "structured output"),
+    ],
+)
+def test_what_cannot_be_continued(server, role, fields, cause):
+    messages = [{"role": "user", "content": "a"}, {"role": role, "content": "b"}]
+    error = server.refusal("/v1/chat/completions", messages=messages, continue_final_message=True, **fields)
+    assert cause in error.message

@@ -57,6 +57,9 @@ def calling(calls, **fields):
     return {"role": "assistant", "content": "", "tool_calls": made, **fields}
 
 
+HISTORY = [QUESTION, calling(CALLS[:1]), {"role": "tool", "tool_call_id": "abcdefgh0", "content": "A file."}]
+
+
 def as_the_template_writes(replies, chat, message):
     """Returns what follows the chat's prompt when the template renders the message, if the two agree."""
     prompt = replies.prompt(chat)
@@ -125,3 +128,14 @@ def test_no_message_is_lost_or_moved(name):
         for text in ["A0", "U1", "U2", "A1", "A2", "S3", "U3", "C1", "R1", "R2", "U4", "S4"]
     ]
     assert places == sorted(places)
+
+
+def test_a_template_that_can_do_it_all_gets_the_chat_as_it_is(name):
+    """tests/golden/templates.py compares the same chat with transformers itself."""
+    replies = load(name)
+    can = replies.chat_format._with_tools
+    if "fallback" in replies.chat_format.description or not (can.tools_variable and can.calls):
+        pytest.skip("Octavo writes a part of this template's prompt")
+    tools = [tool.for_template() for tool in TOOLS]
+    expected = replies.template.render([can.shape.apply(message) for message in HISTORY], {"tools": tools})
+    assert replies.prompt(Chat(HISTORY, TOOLS)) == expected
