@@ -58,7 +58,10 @@ class HostOriginMiddleware:
 
 
 class ApiKeyMiddleware:
-    """Requires one of the keys as a bearer token, on every path but the public ones."""
+    """Requires one of the keys, as a bearer token or in x-api-key, on every path but the public ones.
+
+    It puts the digest of the key that it accepted in `scope["octavo.key"]`.
+    """
 
     def __init__(self, app: ASGIApp, keys: tuple[str, ...], public_paths: frozenset[str]) -> None:
         self._app = app
@@ -69,23 +72,36 @@ class ApiKeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None
         if scope["type"] == "http" and not self._is_public(scope):
-            refusal = self._refusal(Headers(scope=scope).get("authorization", ""))
+            refusal = self._admit(scope)
         respond = error_response(refusal) if refusal else self._app
         await respond(scope, receive, send)
 
     def _is_public(self, scope: Scope) -> bool:
         return scope["path"].removeprefix(scope.get("root_path", "")) in self._public_paths
 
-    def _refusal(self, authorization: str) -> RequestError | None:
-        scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
-            message = "This server needs an API key. Send it in a header, as Authorization: Bearer KEY."
+    def _admit(self, scope: Scope) -> RequestError | None:
+        """Notes in the scope which key the request has, or returns its refusal."""
+        keys = _given_keys(Headers(scope=scope))
+        if not keys:
+            message = (
+                "This server needs an API key. "
+                "Send it in a header, as Authorization: Bearer KEY or as x-api-key: KEY."
+            )
             return RequestError(message, None, "invalid_api_key", 401)
-        given = sha256(key.strip().encode()).digest()
-        # `any` would stop at the first match, and its time would tell which key that was.
-        if sum(hmac.compare_digest(given, digest) for digest in self._digests):
-            return None
+        for key in keys:
+            given = sha256(key.encode()).digest()
+            # `any` would stop at the first match, and its time would tell which key that was.
+            if sum(hmac.compare_digest(given, digest) for digest in self._digests):
+                scope["octavo.key"] = given
+                return None
         return RequestError("The API key is wrong.", None, "invalid_api_key", 401)
+
+
+def _given_keys(headers: Headers) -> list[str]:
+    """Lists a request's keys. Anthropic's clients may send both headers, with a placeholder in one."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [key.strip() for key in keys if key.strip()]
 
 
 def _host_name(host: str) -> str:

@@ -34,6 +34,19 @@ def test_a_key_guards_everything_but_health_and_the_page(tiny_runtime):
         assert server.http.get("/health").status_code == 200
 
 
+def test_a_key_may_come_in_either_header(tiny_runtime):
+    with hosting(tiny_runtime, api_key=("first",)) as server:
+        for headers, status in [
+            ({"x-api-key": "first"}, 200),
+            ({"x-api-key": "first", "Authorization": "Bearer placeholder"}, 200),
+            ({"x-api-key": "placeholder", "Authorization": "Bearer first"}, 200),
+            ({"x-api-key": "firs", "Authorization": "Bearer irst"}, 401),
+            ({"x-api-key": "Bearer first"}, 401),
+            ({"x-api-key": ""}, 401),
+        ]:
+            assert server.http.get("/v1/models", headers=headers).status_code == status, headers
+
+
 def test_only_the_servers_own_origin_is_let_in_by_default(server):
     for origin in ("https://example.com", "null", "http://127.0.0.1:1", f"{server.url}.example.com"):
         reply = server.http.post("/v1/completions", json=BODY, headers={"Origin": origin})
