@@ -3,14 +3,17 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from fastapi.routing import APIRoute
 from starlette.middleware.cors import CORSMiddleware
 
 from octavo import __version__
+from octavo.server.api.body import respell_errors
 from octavo.server.api.errors import install_error_handlers
 from octavo.server.api.metrics import Metrics
 from octavo.server.api.middleware.access import ApiKeyMiddleware, HostOriginMiddleware
 from octavo.server.api.middleware.admission import AdmissionMiddleware
+from octavo.server.api.middleware.prefix import OptionalPrefixMiddleware
 from octavo.server.api.middleware.tracing import TracingMiddleware
 from octavo.server.api.routes import page, pooling, render, stats, status, tokenize
 from octavo.server.api.routes.openai import chat, completions, embeddings, responses
@@ -20,6 +23,7 @@ from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
+_ROUTES = (completions, chat, responses, render, embeddings, pooling, tokenize, status, stats, page)
 _PUBLIC_PATHS = page.PAGE_PATHS | {"/health"}  # these need no API key
 
 
@@ -57,6 +61,10 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
         )
     app.add_middleware(HostOriginMiddleware, settings)
     app.add_middleware(TracingMiddleware, metrics)
-    for routes in (completions, chat, responses, render, embeddings, pooling, tokenize, status, stats, page):
-        app.include_router(routes.router)
+    paths = [
+        route.path for module in _ROUTES for route in module.router.routes if isinstance(route, APIRoute)
+    ]
+    app.add_middleware(OptionalPrefixMiddleware, paths)
+    for module in _ROUTES:
+        app.include_router(module.router, dependencies=[Depends(respell_errors)])
     return app

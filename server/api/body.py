@@ -1,6 +1,7 @@
 """Reads a request's body as JSON, whatever its Content-Type, and describes it in the OpenAPI document."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,14 +11,16 @@ from octavo.server.api.cancellation import while_serving
 from octavo.server.api.service import Service
 from octavo.server.api.thread_pools import LARGE_BODY_BYTES
 from octavo.server.errors import CLIENT_LEFT, RequestError
+from octavo.server.protocol.aliases.rewriting import validate_body
 from octavo.server.protocol.json_limits import parse_body
-from octavo.server.protocol.validation import RequestModel, validate
+from octavo.server.protocol.validation import RequestModel
 
 M = TypeVar("M", bound=RequestModel)
 
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*{")
 _GZIP_MAGIC = b"\x1f\x8b"
+_SPELLINGS_KEY = "octavo.spellings"
 
 
 async def read_body(http_request: Request, schema: type[M]) -> M:
@@ -31,11 +34,25 @@ async def read_body(http_request: Request, schema: type[M]) -> M:
 
     def parse() -> M:
         limits = service.settings
-        return validate(schema, parse_body(raw, limits.max_json_depth, limits.max_json_values))
+        body, spellings = validate_body(
+            schema, parse_body(raw, limits.max_json_depth, limits.max_json_values)
+        )
+        http_request.scope[_SPELLINGS_KEY] = spellings
+        return body
 
     if len(raw) < LARGE_BODY_BYTES:
         return parse()
     return await service.thread_pools.run(http_request, parse)
+
+
+async def respell_errors(http_request: Request) -> AsyncIterator[None]:
+    """A dependency of every route, which makes an error name the body's fields as the client spelt them."""
+    try:
+        yield
+    except RequestError as error:
+        if spellings := http_request.scope.get(_SPELLINGS_KEY):
+            spellings.respell(error)
+        raise
 
 
 def _refuse_compressed(raw: bytes, encoding: str) -> None:

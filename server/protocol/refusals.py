@@ -1,7 +1,7 @@
 """Unsupported fields that are refused, because ignoring them would change the answer.
 
 They come from OpenAI, vLLM, llama.cpp and other servers. A table applies only to the fields that a body's
-schema lacks. An unknown field that is in no table is ignored.
+schema lacks, and that `aliases/` has found no place for. An unknown field that is in no table is ignored.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -18,44 +18,38 @@ class Refusal(NamedTuple):
 Refusals: TypeAlias = dict[str, Refusal]
 
 _LEAVE_OUT = "Leave it out."
+_USE_CHAT = "Use /v1/chat/completions."
 
 # Each row has the fields' names, their neutral values and the hint.
 _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
-    ("guided_json json_schema format guided_decoding structural_tag", (), "Use response_format."),
-    ("guided_regex regex", (), 'Use structured_outputs: {"regex": ...}.'),
-    ("guided_choice", (), 'Use structured_outputs: {"choice": ...}.'),
-    ("guided_grammar grammar ebnf", ("",), 'Use structured_outputs: {"grammar": ...}, in Lark.'),
-    ("response_format", ({"type": "text"},), "On this route it is text.format."),
+    ("structural_tag", (), "Use response_format."),
+    ("grammar ebnf", ("",), 'Octavo reads no GBNF. Use structured_outputs: {"grammar": ...}, in Lark.'),
     ("text", (), "On this route it is response_format."),
-    ("repeat_penalty", (1,), "Use repetition_penalty."),
-    ("typical typ_p", (1,), "Use typical_p."),
-    ("n_predict num_predict max_new_tokens max_length", (-1,), "Use max_tokens."),
-    ("max_completion_tokens max_output_tokens", (), "On this route it is max_tokens."),
-    ("min_new_tokens min_length", (0,), "Use min_tokens."),
-    ("stop_sequences stop_regex", ([],), "Use stop."),
-    ("eos_token_id", (), "Use stop_token_ids."),
-    ("random_seed", (), "Use seed."),
-    ("n_probs prompt_logprobs", (), "Use logprobs, with echo on /v1/completions for the prompt's."),
+    ("max_length", (-1,), "Servers differ on whether it counts the prompt. Use max_tokens."),
+    ("min_length", (0,), "Servers differ on whether it counts the prompt. Use min_tokens."),
+    ("stop_regex", ([],), "Use stop."),
+    ("n_probs", (0,), "Use logprobs."),
+    ("prompt_logprobs", (), "Use logprobs, with echo on /v1/completions for the prompt's."),
     ("top_logprobs", (0,), "On this route, logprobs is the number of alternatives."),
     ("logprobs", (False,), 'Use include: ["message.output_text.logprobs"].'),
-    ("functions", ([],), "Use tools."),
-    ("function_call", ("none", "auto"), "Use tool_choice."),
-    ("tools chat_template_kwargs", ([], {}), "Use /v1/chat/completions."),
-    ("tool_choice", ("none", "auto"), "Use /v1/chat/completions."),
+    ("tools functions chat_template_kwargs", ([], {}), _USE_CHAT),
+    ("tool_choice function_call", ("none", "auto"), _USE_CHAT),
     ("echo suffix", (False, ""), "Use /v1/completions."),
     ("system system_prompt instructions", ("",), "Send a system message to /v1/chat/completions."),
+    ("enable_thinking think thinking reasoning reasoning_effort", (), _USE_CHAT),
     (
-        "enable_thinking think thinking reasoning reasoning_effort reasoning_budget",
-        (),
-        "Use reasoning_effort, or reasoning.effort on /v1/responses.",
+        "thinking_token_budget reasoning_budget reasoning_budget_tokens thinking_budget"
+        " thinking_budget_tokens",
+        (-1,),
+        _USE_CHAT,
     ),
+    ("reasoning.exclude", (False,), "Leave it out, and pass over reasoning_content."),
+    ("guided_decoding guided_decoding.whitespace_pattern guided_decoding.structural_tag", (), _LEAVE_OUT),
     ("chat_template", (), "Start the server with --chat-template."),
     ("previous_response_id conversation", (), "Octavo stores nothing. Send the whole history as input."),
     ("truncate_prompt_tokens", (), "Octavo never cuts a prompt. Shorten it."),
     ("bad_words allowed_token_ids", ([],), "Use logit_bias."),
-    ("do_sample", (True,), "Use temperature: 0."),
     ("modalities", (["text"],), "Octavo makes text only."),
-    ("verbosity", ("medium",), _LEAVE_OUT),
     ("add_generation_prompt add_special_tokens skip_special_tokens", (True,), _LEAVE_OUT),
     ("continue_final_message include_stop_str_in_output use_beam_search background", (False,), _LEAVE_OUT),
     ("length_penalty num_beams tfs_z", (1,), _LEAVE_OUT),
@@ -66,7 +60,7 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
         ([],),
         _LEAVE_OUT,
     ),
-    ("options sampling_params extra_body", ({},), "Put each setting at the top level of the body."),
+    ("options sampling_params extra_body", (), "It must be an object of settings."),
 ]
 REFUSED_IN_GENERATION: Refusals = {
     name: Refusal(neutral_values, hint)
@@ -83,13 +77,11 @@ REFUSED_IN_POOLING: Refusals = {
     ),
     "embed_dtype": Refusal(("float32",), _LEAVE_OUT),
 }
-REFUSED_IN_TOKENIZE: Refusals = {
-    name: REFUSED_IN_GENERATION[name] for name in ("continue_final_message", "chat_template", "functions")
-}
+REFUSED_IN_TOKENIZE: Refusals = {"chat_template": REFUSED_IN_GENERATION["chat_template"]}
 REFUSED_IN_MESSAGES: Refusals = {
     **dict.fromkeys(("audio", "images"), Refusal(([],), "Send text only.")),
-    "function_call": Refusal((), "Use tool_calls."),
-    "prefix": Refusal((False,), "To continue a text, use /v1/completions."),
+    "function_call": Refusal((), "Give an assistant's message this or tool_calls, not both."),
+    **dict.fromkeys(("prefix", "partial"), Refusal((False,), "Only the last message can be continued.")),
 }
 
 

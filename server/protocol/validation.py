@@ -1,6 +1,7 @@
 """The base class of every request schema, and validation whose errors name the field at fault."""
 
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
@@ -46,6 +47,10 @@ class RequestModel(BaseModel):
         if not isinstance(value, dict):
             raise ValueError("must be a JSON object")
         return {key: item for key, item in value.items() if item is not None}
+
+    def as_spelt(self, spellings: Mapping[str, str]) -> Self:
+        """Lets a body whose reply depends on it learn which alias set each of its fields."""
+        return self
 
 
 M = TypeVar("M", bound=RequestModel)

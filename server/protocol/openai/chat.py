@@ -1,8 +1,11 @@
 """The body and the reply of /v1/chat/completions."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.sampling.params import Integer
@@ -35,9 +38,16 @@ class ChatBody(GenerationBody, ChatFields):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     reasoning_effort: ReasoningEffort | None = None
     prediction: Prediction = Prediction()
+    system: Content = Field("", description="A system message to put before the others.")
+    _offers_functions: bool = PrivateAttr(False)  # it has OpenAI's older `functions`, in place of `tools`
+
+    def as_spelt(self, spellings: Mapping[str, str]) -> Self:
+        self._offers_functions = spellings.get("tools") == "functions"
+        return self
 
     def to_chat(self) -> Chat:
-        return self.build_chat(template_messages(self.messages), self.reasoning_effort)
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return self.build_chat(system + template_messages(self.messages), self.reasoning_effort)
 
     def to_request(self, request_builder: RequestBuilder) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -59,6 +69,8 @@ class ChatBody(GenerationBody, ChatFields):
             chunk_choices=partial(_chunk_choices, tokenizer),
             first_choice=lambda index: _chunk_choice(index, {"role": "assistant", "content": ""}),
         )
+        if self._offers_functions:
+            choice_format = _with_function_calls(choice_format)
         return ChoicesEncoder(
             choice_format, model_name, request.num_choices, self.stream_options.include_usage
         )
@@ -107,6 +119,24 @@ def _tool_call(call: ToolCallDelta) -> Json:
     if call.id is None:  # it continues a call whose id and name have been sent
         return {"function": {"arguments": call.arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _with_function_calls(choice_format: ChoiceFormat) -> ChoiceFormat:
+    """Makes the format of a reply to `functions`, which has one `function_call` in place of `tool_calls`."""
+
+    def convert(choice: Json) -> Json:
+        message = choice.get("message") or choice["delta"]
+        for call in message.pop("tool_calls", ()):
+            message["function_call"] = call["function"]
+        if choice["finish_reason"] == "tool_calls":
+            choice["finish_reason"] = "function_call"
+        return choice
+
+    return replace(
+        choice_format,
+        full_choice=lambda delta: convert(choice_format.full_choice(delta)),
+        chunk_choices=lambda delta: list(map(convert, choice_format.chunk_choices(delta))),
+    )
 
 
 def _logprobs(tokenizer: Tokenizer, delta: Delta) -> Json | None:

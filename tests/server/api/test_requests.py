@@ -68,7 +68,7 @@ def test_a_malformed_body(server, body):
             ("prompt", value)
             for value in (None, 5, [], [1, "a"], [True], [-1], [tiny.VOCAB_SIZE], [[10**30]])
         ),
-        *(("max_tokens", value) for value in (-1, 1.5, "5", True)),
+        *(("max_tokens", value) for value in (-3, 1.5, "5", True)),
         *(("logit_bias", value) for value in ({"a": 1}, {"5": 101}, {"999": 1}, [1])),
         ("n", 0),
         ("temperature", -1),
@@ -109,7 +109,7 @@ def test_a_bad_message_is_named(server, messages, param):
 
 
 def test_unknown_routes_and_methods(server):
-    assert COMPLETIONS in server.refusal("/completions", 404).message
+    assert COMPLETIONS in server.refusal("/complete", 404).message
     assert "POST" in error_of(server.http.get(COMPLETIONS)).message
 
 
@@ -212,13 +212,8 @@ def test_unknown_fields_and_hints_are_ignored_and_logged_once(tiny_runtime, capl
 @pytest.mark.parametrize(
     ("field", "value", "spelling"),
     [
-        ("guided_json", {"type": "object"}, "response_format"),
-        ("json_schema", {}, "response_format"),
-        ("guided_choice", ["a"], "structured_outputs"),
         ("grammar", 'root ::= "a"', "structured_outputs"),
-        ("repeat_penalty", 1.1, "repetition_penalty"),
-        ("n_predict", 0, "max_tokens"),
-        ("functions", [{"name": "a"}], "tools"),
+        ("max_length", 50, "max_tokens"),
         ("echo", True, "/v1/completions"),
         ("modalities", ["text", "audio"], "text only"),
         ("web_search_options", {}, "Leave it out"),
