@@ -7,6 +7,7 @@ schema lacks, and that `aliases/` has found no place for. An unknown field that 
 from typing import Any, NamedTuple, TypeAlias
 
 from octavo.server.errors import RequestError
+from octavo.server.protocol.aliases.table import ALIASES
 from octavo.server.protocol.validation import RequestModel
 
 
@@ -32,21 +33,19 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
     ("prompt_logprobs", (), "Use logprobs, with echo on /v1/completions for the prompt's."),
     ("top_logprobs", (0,), "On this route, logprobs is the number of alternatives."),
     ("logprobs", (False,), 'Use include: ["message.output_text.logprobs"].'),
-    ("tools functions chat_template_kwargs", ([], {}), _USE_CHAT),
-    ("tool_choice function_call", ("none", "auto"), _USE_CHAT),
+    ("tools chat_template_kwargs", ([], {}), _USE_CHAT),
+    ("tool_choice", ("none", "auto"), _USE_CHAT),
+    ("thinking_token_budget", (-1,), _USE_CHAT),
     ("echo suffix", (False, ""), "Use /v1/completions."),
     ("system system_prompt instructions", ("",), "Send a system message to /v1/chat/completions."),
-    ("enable_thinking think thinking reasoning reasoning_effort", (), _USE_CHAT),
-    (
-        "thinking_token_budget reasoning_budget reasoning_budget_tokens thinking_budget"
-        " thinking_budget_tokens",
-        (-1,),
-        _USE_CHAT,
-    ),
     ("reasoning.exclude", (False,), "Leave it out, and pass over reasoning_content."),
     ("guided_decoding guided_decoding.whitespace_pattern guided_decoding.structural_tag", (), _LEAVE_OUT),
     ("chat_template", (), "Start the server with --chat-template."),
-    ("previous_response_id conversation", (), "Octavo stores nothing. Send the whole history as input."),
+    (
+        "previous_response_id conversation",
+        (),
+        "Use previous_response_id on /v1/responses, or send the whole history.",
+    ),
     ("truncate_prompt_tokens", (), "Octavo never cuts a prompt. Shorten it."),
     ("bad_words allowed_token_ids", ([],), "Use logit_bias."),
     ("modalities", (["text"],), "Octavo makes text only."),
@@ -63,9 +62,13 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
     ("options sampling_params extra_body", (), "It must be an object of settings."),
 ]
 REFUSED_IN_GENERATION: Refusals = {
-    name: Refusal(neutral_values, hint)
-    for names, neutral_values, hint in _GENERATION_TABLE
-    for name in names.split()
+    # An alias is still in a body only if the route lacks what it stands for, and chat has all of that.
+    **{name: Refusal(alias.neutral_values, _USE_CHAT) for name, alias in ALIASES.items() if "." not in name},
+    **{
+        name: Refusal(neutral_values, hint)
+        for names, neutral_values, hint in _GENERATION_TABLE
+        for name in names.split()
+    },
 }
 REFUSED_IN_POOLING: Refusals = {
     **dict.fromkeys(
@@ -81,7 +84,9 @@ REFUSED_IN_TOKENIZE: Refusals = {"chat_template": REFUSED_IN_GENERATION["chat_te
 REFUSED_IN_MESSAGES: Refusals = {
     **dict.fromkeys(("audio", "images"), Refusal(([],), "Send text only.")),
     "function_call": Refusal((), "Give an assistant's message this or tool_calls, not both."),
-    **dict.fromkeys(("prefix", "partial"), Refusal((False,), "Only the last message can be continued.")),
+    **dict.fromkeys(
+        ("prefix", "partial"), Refusal((False,), "To continue the last message, use continue_final_message.")
+    ),
 }
 
 

@@ -97,7 +97,7 @@ _TABLE: list[tuple[str, Alias]] = [
     ("guided_decoding.json_object", Alias("structured_outputs.json_object")),
     ("guided_regex regex guided_decoding.regex", Alias("structured_outputs.regex")),
     ("guided_choice guided_decoding.choice", Alias("structured_outputs.choice")),
-    ("guided_grammar guided_decoding.grammar", Alias(_lark_grammar)),
+    ("guided_grammar guided_decoding.grammar", Alias(_lark_grammar, ("",))),
     ("format", Alias(_ollama_format)),
     ("response_format", Alias("text.format", ({"type": "text"},))),
     ("text.format", Alias("response_format", ({"type": "text"},))),
@@ -115,7 +115,7 @@ _TABLE: list[tuple[str, Alias]] = [
     # The conversation and its tools
     ("system system_prompt", Alias("instructions", ("",))),
     ("instructions", Alias("system", ("",))),
-    ("functions", Alias(_functions)),
+    ("functions", Alias(_functions, ([],))),
     ("function_call", Alias(_function_call, ("none", "auto"))),
 ]
 ALIASES = {name: alias for names, alias in _TABLE for name in names.split()}

@@ -111,7 +111,7 @@ def test_schemas_and_tools(llm, tmp_path):
         (lambda _: LLM(max_model_len=1), SettingsError, "^max_model_len must be from 2"),
         (lambda _: LLM(threads="many"), SettingsError, "^threads must be a valid integer"),
         (lambda llm: llm.generate(["a", "b"], [SamplingParams(n=999)] * 2), RequestError, "'s max_n sets"),
-        (lambda llm: llm.chat([HELLO[0] | {"prefix": True}]), RequestError, r"use generate\(\)"),
+        (lambda llm: llm.chat([HELLO[0] | {"prefix": True}]), RequestError, "use continue_final_message"),
         (
             lambda _: LLM(backend="numpy", instruction_set="avx2"),
             SettingsError,
