@@ -116,6 +116,9 @@ class EngineSettings(ModelSettings):
     max_prompt_tokens: int = _setting(
         4_000_000, "The most tokens in all the prompts or inputs of a request.", within=(1, 10**12)
     )
+    truncate_inputs: bool = _setting(
+        False, "Cut long inputs of embeddings, reranking and classification, instead of refusing them."
+    )
     max_stops: int = _setting(64, "The most stop strings in a request.", within=(0, 4096))
     max_stop_chars: int = _setting(1024, "The longest stop string.", within=(1, 10**6))
     max_schema_chars: int = _setting(200_000, "The longest schema or grammar.", within=(1, 10**7))

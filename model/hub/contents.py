@@ -18,7 +18,7 @@ ADAPTER = "adapter_config.json"
 # A model loads without any of these, but answers differently if its repository has one.
 OPTIONAL = re.compile(
     r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|chat_template|adapter_config)\.json"
-    r"|(modules|[0-9]_(Pooling|Dense|LogitScore)/config)\.json|[0-9]_Dense/model\.safetensors"
+    r"|(modules|sentence_bert_config|[0-9]_(Pooling|Dense|LogitScore)/config)\.json|[0-9]_Dense/model\.safetensors"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 

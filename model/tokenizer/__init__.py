@@ -6,7 +6,7 @@ token", as in llama.cpp, is what transformers calls a special token.
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -16,6 +16,14 @@ from octavo.model.tokenizer.vocabulary import PieceTable, PieceType, Vocabulary
 
 _BOUNDARY_TOKENS = 256  # more than the tokens that cutting a text in two can add
 _MAX_SLICE_CHARS = 1 << 16  # tokenizing takes some hundreds of bytes of memory for each token
+
+
+class FramedText(NamedTuple):
+    """A text or a pair, with the tokens that a model wants around it."""
+
+    ids: list[int]
+    spans: list[range]  # where each text's own tokens are
+    second_start: int | None  # where the second token type starts, if there is one
 
 
 class Tokenizer:
@@ -65,15 +73,18 @@ class Tokenizer:
             ids.insert(0, self.bos)
         return ids
 
-    def encode_for_pooling(self, first: str, second: str | None = None) -> tuple[list[int], int | None]:
-        """Tokenizes a text or a pair to be embedded or classified, with tokens such as [CLS] and [SEP] added.
-
-        It also returns where the second text starts, if the token types tell.
-        """
+    def encode_for_pooling(self, first: str, second: str | None = None) -> FramedText:
+        """Tokenizes a text or a pair to be embedded or classified, with tokens such as [CLS] and [SEP]."""
         texts = self.escape(first) if second is None else (self.escape(first), self.escape(second))
         (encoding,) = self._encoder.encode_batch_fast([texts])
+        owners = encoding.sequence_ids  # 0 or 1 for a text's tokens, and None for the others
+        spans: list[range] = []
+        for text in (0,) if second is None else (0, 1):
+            length = owners.count(text)
+            start = owners.index(text) if length else spans[-1].stop if spans else 0
+            spans.append(range(start, start + length))
         second_start = encoding.type_ids.index(1) if 1 in encoding.type_ids else None
-        return encoding.ids, second_start
+        return FramedText(encoding.ids, spans, second_start)
 
     def encode_fragment(self, text: str) -> list[int]:
         """Tokenizes text from the middle of a reply: with no BOS, no added space, and no control token."""
@@ -101,6 +112,19 @@ class Tokenizer:
             if counted > tokens:
                 return True
         return False
+
+    def enough_for(self, text: str, tokens: int, most_chars: int, *, from_end: bool = False) -> str:
+        """Returns a start of a long text that has the same first `tokens` tokens, or an end with its last.
+
+        It tries longer and longer parts. If `most_chars` characters are not enough, it returns the whole.
+        """
+        chars = min(8 * (tokens + _BOUNDARY_TOKENS), most_chars)
+        while chars < len(text) and chars <= most_chars:
+            part = text[-chars:] if from_end else text[:chars]
+            if len(self._ids(self.escape(part))) > tokens + _BOUNDARY_TOKENS:
+                return part
+            chars *= 2
+        return text
 
     def decode(self, tokens: list[int]) -> str:
         """Turns tokens back into text, control tokens included."""

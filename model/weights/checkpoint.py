@@ -103,6 +103,7 @@ class Readout:
     )
     # One for each of the Dense modules that follow pooling. If it is empty, none of them has an activation.
     dense_activations: tuple[str, ...] = ()
+    max_seq_length: int | None = None  # the tokens to which sentence-transformers cuts an input
 
     @staticmethod
     def dense_name(number: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, Unpack
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +17,16 @@ from octavo.server.engine.pooling import check_dimensions, embedding
 from octavo.server.engine.request import Delta, Request, merge
 from octavo.server.engine.sync_engine import SyncEngine
 from octavo.server.errors import RequestError
-from octavo.server.library.arguments import refuse_unknown_keywords, settings_from
+from octavo.server.library.arguments import refuse_unknown_keywords, settings_from, validate_arguments
 from octavo.server.library.errors import in_python_terms
 from octavo.server.library.options import ChatOptions, Options, validate_options
 from octavo.server.library.requests import (
     BatchParams,
+    EmbeddingOptions,
     chat_request,
     chat_requests,
     completion_request,
     completion_requests,
-    embedding_request,
-    validate_dimensions,
     validate_prompts,
 )
 from octavo.server.library.results import Output, Result, to_output, to_results
@@ -130,15 +129,34 @@ class LLM:
             return self._stream(completion_request(builder, batch, sampling_params, validated))
 
     def embed(
-        self, texts: Prompt | Iterable[Prompt], *, dimensions: int | None = None
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Literal["left", "right"] | None = None,
     ) -> NDArray[np.float32]:
-        """Returns an array with a row for each text. `dimensions` keeps only so many of a row's elements."""
+        """Returns an array with a row for each text. `dimensions` keeps only so many of a row's elements.
+
+        A text that is too long is refused, unless it is to be cut: by `truncate` where sentence-transformers
+        would cut it, or by `truncate_prompt_tokens` to that many tokens.
+        """
         with in_python_terms():
             model = self._runtime.model
             batch = validate_prompts(texts)
-            dimensions = validate_dimensions(dimensions)
+            options = validate_arguments(
+                EmbeddingOptions,
+                dimensions=dimensions,
+                truncate=truncate,
+                truncate_prompt_tokens=truncate_prompt_tokens,
+                truncation_side=truncation_side,
+            )
+            dimensions = options.dimensions
             check_dimensions(model, dimensions)
-            requests = [embedding_request(self._runtime.request_builder, batch)] if batch else []
+            truncation = options.to_truncation()
+            builder = self._runtime.request_builder
+            requests = [builder.pooling("embed", batch, "texts", truncation=truncation)] if batch else []
             pooled = [delta for deltas in self._collect(requests, "Embedding") for delta in deltas]
         vectors = np.array([embedding(model, delta, dimensions) for delta in pooled], np.float32)
         return vectors.reshape(len(batch), dimensions or model.plan.embedding_width)

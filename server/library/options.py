@@ -24,6 +24,9 @@ class ChatOptions(Options, total=False):
     tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool
     reasoning_effort: ReasoningEffort | None
+    thinking_token_budget: int | None
+    continue_final_message: bool
+    add_generation_prompt: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 

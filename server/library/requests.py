@@ -16,6 +16,7 @@ from octavo.server.library.errors import error_prefix
 from octavo.server.library.options import ValidatedOptions
 from octavo.server.protocol.fields import Prompts
 from octavo.server.protocol.messages import ChatMessage, template_messages
+from octavo.server.protocol.pooling import TruncationFields
 from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.request_builder import RequestBuilder
 
@@ -30,7 +31,7 @@ class _MessagesArgument(RequestModel):
     messages: list[ChatMessage] = Field(min_length=1)
 
 
-class _DimensionsArgument(RequestModel):
+class EmbeddingOptions(TruncationFields):
     dimensions: Integer | None = None
 
 
@@ -41,10 +42,6 @@ def validate_prompts(prompts: object) -> list[str | list[int]]:
     if prompts == []:
         return []
     return validate_arguments(_PromptsArgument, prompts=prompts).prompts
-
-
-def validate_dimensions(dimensions: object) -> int | None:
-    return validate_arguments(_DimensionsArgument, dimensions=dimensions).dimensions
 
 
 def completion_requests(
@@ -101,18 +98,6 @@ def chat_request(
         chat, _params_or_default(params), content=options.to_rule(), logprobs=options.logprobs
     )
     return request.compiled()
-
-
-def embedding_request(builder: RequestBuilder, texts: list[str | list[int]]) -> Request:
-    try:
-        return builder.pooling("embed", texts, "texts")
-    except RequestError:
-        if len(texts) > 1:
-            # Building them one by one raises the same error, with the text's number.
-            for number, text in enumerate(texts):
-                with error_prefix(f"Text {number}: "):
-                    embedding_request(builder, [text])
-        raise
 
 
 def _params_or_default(params: object) -> SamplingParams:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
@@ -15,10 +15,48 @@ from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import ModelBody, Prompts
 from octavo.server.protocol.refusals import REFUSED_IN_POOLING, refuse_extras
 from octavo.server.protocol.replies import Json
+from octavo.server.protocol.validation import RequestModel, disagreement
 from octavo.server.runtime.request_builder import RequestBuilder
+from octavo.server.runtime.truncation import Truncation
+
+_SIDES: dict[object, Literal["left", "right"]] = {"START": "left", "END": "right"}
 
 
-class PoolingBody(ModelBody):
+def _upper_if_string(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+class TruncationFields(RequestModel):
+    """The fields that ask for long inputs to be cut, in vLLM's, Cohere's, TEI's and Ollama's ways."""
+
+    truncate: Annotated[
+        Literal[True, False, "NONE", "START", "END"] | None, BeforeValidator(_upper_if_string)
+    ] = Field(None, description="Whether to cut a long input, or which end to cut off.")
+    truncate_prompt_tokens: Integer | None = Field(
+        None, ge=-1, description="Cut each input to this many tokens. -1 is the model's own length."
+    )
+    truncation_side: Literal["left", "right"] | None = None
+
+    def to_truncation(self, max_tokens_per_doc: int | None = None) -> Truncation:
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
+        enabled = None if self.truncate is None else self.truncate not in (False, "NONE")
+        counts = {
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+            "max_tokens_per_doc": max_tokens_per_doc,
+        }
+        for name in (name for name, count in counts.items() if count):
+            if enabled is False:
+                raise disagreement("truncate", name)
+            enabled = True
+        side = _SIDES.get(self.truncate) or self.truncation_side
+        if self.truncation_side not in (None, side):
+            raise disagreement("truncation_side", "truncate")
+        max_tokens = None if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        return Truncation(enabled, max_tokens, max_tokens_per_doc, side or "right")
+
+
+class PoolingBody(ModelBody, TruncationFields):
     """A body that asks for a vector or a score for each input. Its reply is never streamed."""
 
     cache_salt: Salt = ""
@@ -46,7 +84,8 @@ def _document_text(document: Any) -> Any:
 
 class RerankBody(PoolingBody):
     query: str
-    documents: list[Annotated[str, BeforeValidator(_document_text)]] = Field(min_length=1)
+    documents: list[Annotated[str, BeforeValidator(_document_text)]]
+    max_tokens_per_doc: Integer = Field(0, ge=0, description="Cut each document to this many tokens.")
     top_n: Integer = Field(0, ge=0, description="0 returns all.")
     instruction: str | None = Field(None, description="What makes a document relevant, for Qwen3-Reranker.")
 
@@ -57,16 +96,21 @@ class RerankBody(PoolingBody):
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
         """Pairs the query with each document for a cross-encoder. Any other model embeds them all."""
-        if model.label_count:
-            pairs = [(self.query, document) for document in self.documents]
-            return request_builder.pooling("classify", pairs, "documents", self.cache_salt, self.instruction)
-        return request_builder.pooling("embed", [self.query, *self.documents], "documents", self.cache_salt)
+        return request_builder.pooling(
+            "classify" if model.label_count else "embed",
+            self.documents,
+            "documents",
+            self.cache_salt,
+            self.to_truncation(self.max_tokens_per_doc or None),
+            query=self.query,
+            instruction=self.instruction,
+        )
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         if model.label_count:
             scores = [_probabilities(model, delta)[0] for delta in deltas]
         else:
-            scores = _cosine_similarities(deltas)
+            scores = _cosine_similarities(deltas) if deltas else []
         ranking = sorted(range(len(scores)), key=lambda index: -scores[index])
         results = [
             {"index": index, "document": {"text": self.documents[index]}, "relevance_score": scores[index]}
@@ -84,7 +128,7 @@ class ClassifyBody(PoolingBody):
     input: Prompts
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
-        return request_builder.pooling("classify", self.input, "input", self.cache_salt)
+        return request_builder.pooling("classify", self.input, "input", self.cache_salt, self.to_truncation())
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         return {

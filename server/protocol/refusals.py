@@ -7,7 +7,7 @@ schema lacks, and that `aliases/` has found no place for. An unknown field that 
 from typing import Any, NamedTuple, TypeAlias
 
 from octavo.server.errors import RequestError
-from octavo.server.protocol.aliases.table import ALIASES
+from octavo.server.protocol.aliases.table import GENERATION_ALIASES
 from octavo.server.protocol.validation import RequestModel
 
 
@@ -46,7 +46,7 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
         (),
         "Use previous_response_id on /v1/responses, or send the whole history.",
     ),
-    ("truncate_prompt_tokens", (), "Octavo never cuts a prompt. Shorten it."),
+    ("truncate_prompt_tokens", (), "Octavo never cuts a prompt that it is to continue. Shorten it."),
     ("bad_words allowed_token_ids", ([],), "Use logit_bias."),
     ("modalities", (["text"],), "Octavo makes text only."),
     ("add_generation_prompt add_special_tokens skip_special_tokens", (True,), _LEAVE_OUT),
@@ -63,7 +63,11 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
 ]
 REFUSED_IN_GENERATION: Refusals = {
     # An alias is still in a body only if the route lacks what it stands for, and chat has all of that.
-    **{name: Refusal(alias.neutral_values, _USE_CHAT) for name, alias in ALIASES.items() if "." not in name},
+    **{
+        name: Refusal(alias.neutral_values, _USE_CHAT)
+        for name, alias in GENERATION_ALIASES.items()
+        if "." not in name
+    },
     **{
         name: Refusal(neutral_values, hint)
         for names, neutral_values, hint in _GENERATION_TABLE
@@ -74,10 +78,7 @@ REFUSED_IN_POOLING: Refusals = {
     **dict.fromkeys(
         ("add_special_tokens", "normalize", "use_activation", "activation"), Refusal((True,), _LEAVE_OUT)
     ),
-    **dict.fromkeys(
-        ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate"),
-        REFUSED_IN_GENERATION["truncate_prompt_tokens"],
-    ),
+    "max_tokens_per_doc": Refusal((0,), "On this route it is truncate_prompt_tokens."),
     "embed_dtype": Refusal(("float32",), _LEAVE_OUT),
 }
 REFUSED_IN_TOKENIZE: Refusals = {"chat_template": REFUSED_IN_GENERATION["chat_template"]}

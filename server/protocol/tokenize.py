@@ -38,8 +38,7 @@ class TokenizeBody(ModelBody, ChatFields):
         if self.prompt is not None and self.messages is None:
             tokenizer = runtime.model.tokenizer
             if self.add_special_tokens and not runtime.model.plan.causal:
-                tokens, _ = tokenizer.encode_for_pooling(self.prompt)  # with an encoder's tokens at both ends
-                return tokens
+                return tokenizer.encode_for_pooling(self.prompt).ids  # with an encoder's tokens at both ends
             return tokenizer.encode(self.prompt, bos=self.add_special_tokens)
         if self.messages is not None and self.prompt is None:
             chat = self.build_chat(template_messages(self.messages), self.reasoning_effort)

@@ -77,6 +77,11 @@ def required(value: T | None, param: str) -> T:
     return value
 
 
+def disagreement(first: str, second: str) -> RequestError:
+    """Makes the error for two fields that give one setting different values."""
+    return RequestError(f"{first} and {second} disagree.", second, "invalid_value", hint="Leave one out.")
+
+
 def _missing(param: str) -> RequestError:
     return RequestError(f"{param} is required.", param, "missing_required_parameter")
 

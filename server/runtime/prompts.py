@@ -5,7 +5,6 @@ from typing import Any
 
 from octavo.model.loader import Model
 from octavo.server.errors import RequestError
-from octavo.server.runtime.rerank_prompt import fill, template_of
 
 _MOST_COUNTED = 1 << 18  # tokens that /tokenize always takes, since it is how a client finds an excess
 # Tokenizing takes about a hundred times a text's size in memory, even if the text makes few tokens.
@@ -21,35 +20,12 @@ class PromptEncoder:
         self.context = context
         self.longest_text = max(_LONGEST_TEXT, _BYTES_PER_TOKEN * context)
         self._tokenizer = model.tokenizer
-        self._rerank_template = template_of(model)
         self._vocab_size = model.plan.vocab_size
         self._most_tokens = most_tokens
         self._most_counted = max(_MOST_COUNTED, 2 * context)
 
     def text(self, text: str, param: str) -> list[int]:
         return self._tokenizer.encode(self.reject_if_too_long(text, param))
-
-    def pooling_input(
-        self, item: str | tuple[str, str] | list[int], param: str, instruction: str | None = None
-    ) -> tuple[list[int], int | None]:
-        """Frames a text or a pair as the model expects. Returns its ids, and where a second text starts."""
-        if isinstance(item, list):
-            ids = item
-            second_text = None
-        elif isinstance(item, tuple) and self._rerank_template:
-            for text in (*item, instruction or ""):
-                self.reject_if_too_long(text, param)
-            prompt = fill(self._rerank_template, *item, instruction, self._tokenizer.escape)
-            ids = self._tokenizer.encode_escaped(prompt, bos=False)
-            second_text = None
-        else:
-            texts = [
-                self.reject_if_too_long(text, param) for text in ([item] if isinstance(item, str) else item)
-            ]
-            ids, second_text = self._tokenizer.encode_for_pooling(*texts)
-        if not ids:
-            raise RequestError(f"{param} has an empty item.", param)
-        return self.checked(ids, param, has_reply=False), second_text
 
     def checked(self, prompt: list[int], param: str, *, has_reply: bool) -> list[int]:
         """Returns a prompt that the engine can run. An empty one becomes the BOS token."""
@@ -67,12 +43,12 @@ class PromptEncoder:
         """Refuses a text that cannot possibly fit the context, without tokenizing all of it."""
         if self._tokenizer.surely_exceeds(text[: self.longest_text], self.context):
             raise self.far_too_long(param)
-        self._check_size(text, param, "context_length_exceeded")
+        self.check_size(text, param, "context_length_exceeded")
         return text
 
     def reject_if_uncountable(self, text: str, param: str) -> str:
         """Refuses a text that is too long even to be counted."""
-        self._check_size(text, param, None)
+        self.check_size(text, param, None)
         if self._tokenizer.surely_exceeds(text, self._most_counted):
             self.check_countable(self._most_counted + 1, param)
         return text
@@ -81,12 +57,11 @@ class PromptEncoder:
         if tokens > self._most_counted:
             raise RequestError(f"{param} has over {self._most_counted:,} tokens. Split it.", param)
 
-    def check_ids(self, tokens: list[int], param: str) -> None:
+    def check_ids(self, tokens: list[int], param: str, hint: str = "") -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
-                raise RequestError(
-                    f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}.", param
-                )
+                fault = f"{param}: token ids go from 0 to {self._vocab_size - 1}, not {token}."
+                raise RequestError(fault, param, hint=hint)
 
     def check_total_text(self, texts: Iterable[Any], param: str) -> None:
         """Refuses more text than a request's prompts could need. A query or a suffix counts at each use."""
@@ -107,7 +82,7 @@ class PromptEncoder:
         message = f"This model's maximum context length is {self.context} tokens{detail}. Shorten it."
         return RequestError(message, param, "context_length_exceeded")
 
-    def _check_size(self, text: str, param: str, code: str | None) -> None:
+    def check_size(self, text: str, param: str, code: str | None) -> None:
         if len(text) > self.longest_text or len(text.encode()) > self.longest_text:
             message = f"{param} may have at most {self.longest_text:,} bytes in one text. Shorten it."
             raise RequestError(message, param, code)

@@ -12,7 +12,9 @@ from octavo.server.engine.request import ReasoningBudget, Request
 from octavo.server.errors import RequestError
 from octavo.server.runtime.constraints import GrammarBuilder, allowed_tools, reply_form
 from octavo.server.runtime.params import ParamsResolver, check_count
+from octavo.server.runtime.pooling_inputs import PoolingEncoder
 from octavo.server.runtime.prompts import PromptEncoder, characters_in
+from octavo.server.runtime.truncation import Truncation
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import Chat
 from octavo.server.text.infill import infill_prompt
@@ -119,14 +121,18 @@ class RequestBuilder:
     def pooling(
         self,
         task: Literal["embed", "classify"],
-        inputs: Sequence[str | tuple[str, str] | list[int]],
+        inputs: Sequence[str | list[int]],
         param: str,
         salt: str = "",
+        truncation: Truncation | None = None,
+        *,
+        query: str | None = None,
         instruction: str | None = None,
     ) -> Request:
-        """Builds a request for a vector of each input, which is a text, a pair of texts, or token ids.
+        """Builds a request for a vector of each input, which is a text or token ids.
 
-        `instruction` goes with each pair, if the model has a prompt for pairs.
+        With a `query`, the inputs are documents. A classifier gets the query with each, and the `instruction`
+        too if it has a prompt for pairs. For embeddings, the query's vector comes before theirs.
         """
         model = self._model
         params = SamplingParams(max_tokens=0, cache_salt=salt)
@@ -136,20 +142,29 @@ class RequestBuilder:
             )
         check_count(len(inputs), self._limits.max_prompts, param, "items", "--max-prompts")
         texts = [each for each in inputs if not isinstance(each, list)]
-        self.prompts.check_total_text([*texts, *[instruction] * len(inputs)], param)
-        encoded = []
-        total = 0
-        for each in inputs:
-            encoded.append(self.prompts.pooling_input(each, param, instruction))
-            total += len(encoded[-1][0])
+        repeats = len(inputs) if task == "classify" else 1
+        self.prompts.check_total_text([*texts, *[query, instruction] * repeats], param)
+        truncation = truncation or Truncation()
+        if truncation.enabled is None:
+            truncation = replace(truncation, enabled=self._limits.truncate_inputs)
+        encoder = PoolingEncoder(model, self.prompts, truncation)
+        encoded = [encoder.single(query, "query")] if task == "embed" and query is not None else []
+        total = sum(len(each.ids) for each in encoded)
+        for number, each in enumerate(inputs):
+            name = f"{param}[{number}]"
+            if task == "classify" and query is not None and isinstance(each, str):
+                encoded.append(encoder.pair(query, each, instruction, name))
+            else:
+                encoded.append(encoder.single(each, name, is_document=query is not None))
+            total += len(encoded[-1].ids)
             self.prompts.check_total_tokens(total, param)
         default = "last" if model.plan.causal else "cls"
         pooling = default if task == "classify" else model.checkpoint.readout.pooling or default
         runner = self._head_runners.get(task)
         if runner and runner.head.pooling:
             pooling = runner.head.pooling
-        prompts = [ids for ids, _ in encoded]
-        second_texts = [at for _, at in encoded]
+        prompts = [each.ids for each in encoded]
+        second_texts = [each.second_start for each in encoded]
         return Request(prompts, params, task=task, pooling=pooling, head=runner, second_texts=second_texts)
 
     def chat_tokens(self, chat: Chat) -> list[int]:

@@ -17,6 +17,11 @@ def template_of(model: Model) -> str | None:
     return model.tokenizer.chat_templates.get("rerank") if model.label_count else None
 
 
+def ending(template: str) -> str:
+    """Returns the part of a template that follows the document."""
+    return template.rpartition("{document}")[2]
+
+
 def fill(
     template: str, query: str, document: str, instruction: str | None, escape: Callable[[str], str]
 ) -> str:

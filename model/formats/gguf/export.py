@@ -147,8 +147,8 @@ def _check_same_special_tokens(model: LoadedModel, written: Checkpoint) -> None:
     tokenizer = Tokenizer(written.vocabulary, model.plan.vocab_size)
     inputs = [["a"], ["a", "b"]] if "cls.output.weight" in written else [["a"]]
     for texts in inputs:
-        ids, _ = model.tokenizer.encode_for_pooling(*texts)
-        written_ids, _ = tokenizer.encode_for_pooling(*texts)
+        ids = model.tokenizer.encode_for_pooling(*texts).ids
+        written_ids = tokenizer.encode_for_pooling(*texts).ids
         if ids != written_ids:
             cause = "unsupported: GGUF cannot state the special tokens that its tokenizer puts around a text"
             raise ModelError(model.checkpoint.vocabulary.source, cause)

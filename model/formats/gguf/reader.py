@@ -71,4 +71,5 @@ def _readout(hparams: Config) -> Readout:
         normalized=hparams.flag("octavo.normalized", True),
         labels=tuple(hparams.items("classifier.output_labels", str, [])),
         score_activation=hparams.text("octavo.squash", "") or None,
+        max_seq_length=hparams.optional_size("octavo.max_seq_length"),
     )

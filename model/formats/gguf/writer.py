@@ -174,6 +174,7 @@ def _readout_hparams(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
         "octavo.generates": False if plan.causal and not plan.generates else None,
         "octavo.normalized": None if readout.normalized else False,
         "octavo.squash": readout.score_activation,
+        "octavo.max_seq_length": readout.max_seq_length if readout.pooling or not plan.generates else None,
     }
 
 

@@ -12,6 +12,7 @@ from octavo.model.formats.huggingface import safetensors
 from octavo.model.weights.checkpoint import YES_AND_NO, Config, Readout
 from octavo.model.weights.tensor import Tensor
 
+TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _ORDER = ("Transformer", "LogitScore", "Pooling", "Dense", "Normalize")  # in which Octavo applies them
 _NO_NAME = re.compile("(?!)")
@@ -34,6 +35,7 @@ def read_readout(folder: Path, config: Config) -> Readout:
         labels=YES_AND_NO if "LogitScore" in kinds else labels,
         score_activation=_score_activation(config),
         dense_activations=tuple(map(_dense_activation, _folders(modules, "Dense"))),
+        max_seq_length=_max_seq_length(folder),
     )
 
 
@@ -72,6 +74,14 @@ def _modules(folder: Path) -> list[_Module]:
 
 def _folders(modules: list[_Module], kind: str) -> list[Path]:
     return [module.folder for module in modules if module.kind == kind]
+
+
+def _max_seq_length(folder: Path) -> int | None:
+    """Finds the length that the Transformer module states, or else the tokenizer's."""
+    if stated := optional_json(folder / TRANSFORMER_SETTINGS).optional_size("max_seq_length"):
+        return stated
+    length = optional_json(folder / "tokenizer_config.json").values.get("model_max_length")
+    return length if type(length) is int and 0 < length < 2**31 else None  # 10**30 stands for none
 
 
 def _pooling(config: Config) -> str:

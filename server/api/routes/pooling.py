@@ -1,6 +1,7 @@
 """POST /v1/rerank and /classify"""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from octavo.server.api.body import openapi_body, read_body
 from octavo.server.api.replies import pooling_response
@@ -16,6 +17,10 @@ router = APIRouter()
 async def rerank(http_request: Request, service: ServiceDep) -> Response:
     """Sorts documents by relevance: by a cross-encoder's score, or else by the cosine of embeddings."""
     body = await read_body(http_request, RerankBody)
+    if not body.documents:  # a search that found nothing; the engine has nothing to do
+        model_name = service.accept(body)
+        body.check_model(service.runtime.model)
+        return JSONResponse(body.reply(service.runtime.model, model_name, []))
     return await pooling_response(http_request, service, body)
 
 

@@ -17,7 +17,7 @@ from octavo.server.protocol.aliases.table import (
     WRAPPERS,
     Fields,
 )
-from octavo.server.protocol.validation import RequestModel, validate
+from octavo.server.protocol.validation import RequestModel, disagreement, validate
 
 M = TypeVar("M", bound=RequestModel)
 
@@ -142,7 +142,7 @@ class _Rewriter:
                 continue
             if setting.is_neutral or _agree(value, setting.value):
                 return
-            raise _disagreement(self._spelling(path), setting.spelling)
+            raise disagreement(self._spelling(path), setting.spelling)
         name, _, key = setting.path.partition(".")
         parent = self.body.get(name)
         if not key:
@@ -156,7 +156,7 @@ class _Rewriter:
         if THINKING_SWITCH in self.spellings and _get(self.body, THINKING_SWITCH):
             for path in ("reasoning_effort", "reasoning.effort"):
                 if _get(self.body, path) == "none":
-                    raise _disagreement(self._spelling(path), self._spelling(THINKING_SWITCH))
+                    raise disagreement(self._spelling(path), self._spelling(THINKING_SWITCH))
 
     def _replace_values(self) -> None:
         for name, foreign, own in VALUE_ALIASES:
@@ -208,7 +208,3 @@ def _get(body: Any, path: str) -> Any:
 def _agree(one: Any, other: Any) -> bool:
     """Compares two values, of which one may be a single stop string and the other a list."""
     return one in (other, [other]) or [one] == other
-
-
-def _disagreement(first: str, second: str) -> RequestError:
-    return RequestError(f"{first} and {second} disagree.", second, "invalid_value", hint="Leave one out.")

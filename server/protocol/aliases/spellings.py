@@ -16,8 +16,8 @@ class Spellings(dict[str, str]):
         """Rewrites the error's `param`, and the fields that its message names."""
 
         def in_message(match: re.Match[str]) -> str:
-            # A name such as `stop` is also a word, and a message begins with the field that it is about.
-            is_field = not match[0].isalpha() or (match.start() == 0 and match[0] == error.param)
+            # A name such as `stop` is also a word, but only a field begins a message in lower case.
+            is_field = not match[0].isalpha() or match.start() == 0
             return self._spelt(match[0]) if is_field else match[0]
 
         if self:

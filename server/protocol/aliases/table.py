@@ -78,6 +78,10 @@ def _function_call(value: Any) -> Fields:
     return {"tool_choice": {"type": "function", **value} if isinstance(value, dict) else value}
 
 
+def _truncation_direction(value: Any) -> Fields:
+    return {"truncation_side": value.lower() if isinstance(value, str) else value}
+
+
 # Each row has the aliases, with a dot for a field within an object, and what they mean.
 _TABLE: list[tuple[str, Alias]] = [
     # Sampling
@@ -118,7 +122,13 @@ _TABLE: list[tuple[str, Alias]] = [
     ("functions", Alias(_functions, ([],))),
     ("function_call", Alias(_function_call, ("none", "auto"))),
 ]
-ALIASES = {name: alias for names, alias in _TABLE for name in names.split()}
+_POOLING_TABLE: list[tuple[str, Alias]] = [
+    ("truncation", Alias("truncate")),
+    ("truncation_direction", Alias(_truncation_direction)),
+    ("output_dimension", Alias("dimensions")),
+]
+GENERATION_ALIASES = {name: alias for names, alias in _TABLE for name in names.split()}
+ALIASES = GENERATION_ALIASES | {name: alias for names, alias in _POOLING_TABLE for name in names.split()}
 
 WRAPPERS = ("options", "sampling_params", "extra_body")  # objects whose fields belong at the top level
 CONTINUATION_FLAGS = ("prefix", "partial")  # on the last message: Mistral's and DeepSeek's, and Moonshot's

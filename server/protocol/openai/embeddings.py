@@ -24,7 +24,7 @@ class EmbeddingsBody(PoolingBody):
         check_dimensions(model, self.dimensions)
 
     def to_request(self, request_builder: RequestBuilder, model: Model) -> Request:
-        return request_builder.pooling("embed", self.input, "input", self.cache_salt)
+        return request_builder.pooling("embed", self.input, "input", self.cache_salt, self.to_truncation())
 
     def reply(self, model: Model, model_name: str, deltas: list[Delta]) -> Json:
         return {

@@ -121,7 +121,8 @@ def test_a_roberta_keeps_its_token_type_and_the_form_of_its_pairs(tmp_path):
     assert reader.fields[gguf.Keys.Tokenizer.TOKEN_TYPE_COUNT].contents() == 1
     a, b = map(tiny.tokenizer().token_to_id, "ab")
     written = load_model(str(tmp_path / "out.gguf"))
-    assert written.tokenizer.encode_for_pooling("a", "b") == ([0, a, 2, 2, b, 2], None)
+    framed = written.tokenizer.encode_for_pooling("a", "b")
+    assert framed == ([0, a, 2, 2, b, 2], [range(1, 2), range(4, 5)], None)
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, tiny_llama):
@@ -142,13 +143,16 @@ def test_a_file_of_the_source_is_never_replaced(tmp_path):
 def test_how_a_model_is_read_out_survives(tmp_path):
     config = tiny.write_model(tmp_path) / "config.json"
     tiny.edit_json(config, tie_word_embeddings=False, problem_type="regression")
-    tiny.edit_json(tmp_path / "tokenizer_config.json", add_eos_token=True)
+    tiny.edit_json(tmp_path / "tokenizer_config.json", add_eos_token=True, model_max_length=99)
+    tiny.write_json(tmp_path / "sentence_bert_config.json", {"max_seq_length": 77})
     tiny.write_json(tmp_path / "modules.json", [{"type": "Pooling", "path": "pool"}])
     (tmp_path / "pool").mkdir()
     tiny.write_json(tmp_path / "pool/config.json", {"pooling_mode_lasttoken": True})
     export(load_model(str(tmp_path)), tmp_path / "out.gguf", lambda *_: None)
     for model in (load_model(str(tmp_path)), load_model(str(tmp_path / "out.gguf"))):
-        assert model.checkpoint.readout == Readout("last", normalized=False, score_activation="none")
+        assert model.checkpoint.readout == Readout(
+            "last", normalized=False, score_activation="none", max_seq_length=77
+        )
         assert (model.plan.generates, model.tokenizer.encode_for_pooling("a")[0][1:]) == (False, [2])
 
 

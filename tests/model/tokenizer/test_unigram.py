@@ -119,7 +119,7 @@ def test_a_text_cannot_spell_a_control_token():
     model, keys = trained()
     tokenizer = from_keys(keys)
     text = "the <s>fox</s> ＜s＞ <unk>"
-    assert tokenizer.encode_for_pooling(text) == ([*model.encode(text), EOS], None)
+    assert tokenizer.encode_for_pooling(text).ids == [*model.encode(text), EOS]
     assert tokenizer.encode("<s>fox</s>") == [BOS, *model.encode("fox"), EOS]
 
 
@@ -134,7 +134,8 @@ def test_a_pair_is_joined_as_in_roberta():
     model, keys = trained()
     tokenizer = from_keys(keys | {"add_bos_token": True, "add_sep_token": True})
     expected = [BOS, *model.encode("fox"), EOS, EOS, *model.encode("dog"), EOS]
-    assert tokenizer.encode_for_pooling("fox", "dog") == (expected, None)
+    framed = tokenizer.encode_for_pooling("fox", "dog")
+    assert (framed.ids, framed.second_start) == (expected, None)
 
 
 def test_a_charsmap_may_be_stored_as_signed_bytes():

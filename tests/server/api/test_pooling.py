@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
+from octavo.server.runtime.truncation import Truncation
 from tests.golden.cases import encoders
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.modules import write_modules
-from tests.support.real import MINILM, QUERY, RERANKER, TEXTS
+from tests.support.real import MINILM, PASSAGE, QUERY, RERANKER, TEXTS
 from tests.support.servers import hosting, serving, strict
 
 REAL = np.load(tiny.GOLDEN / "encoders.npz")
@@ -52,11 +54,15 @@ def test_an_embedding_model_ranks_by_cosine(minilm):
     )
 
 
-def test_a_cross_encoder_gives_the_reference_scores():
+@pytest.fixture(scope="module")
+def cross_encoder():
     with serving(RERANKER) as server:
-        reply = server.http.post(
-            "/v1/rerank", json={"query": QUERY, "documents": TEXTS[3::-1], "top_n": 3}
-        ).json()
+        yield server
+
+
+def test_a_cross_encoder_gives_the_reference_scores(cross_encoder):
+    body = {"query": QUERY, "documents": TEXTS[3::-1], "top_n": 3}
+    reply = cross_encoder.http.post("/v1/rerank", json=body).json()
     best = np.argsort(-REAL["scores"])[:3]
     assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
         (3 - i, TEXTS[i]) for i in best
@@ -162,11 +168,27 @@ def test_a_decoder_that_was_saved_with_no_head_only_embeds(tmp_path):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("/v1/embeddings", {"input": "word " * 600}, "512"),
+        (
+            "/v1/embeddings",
+            {"input": ["a", "word " * 600]},
+            "512 tokens, but input[1] has 602. Ask for a cut",
+        ),
+        ("/v1/embeddings", {"input": "word " * 9999}, "input[0] has far more. Ask for a cut with truncate"),
+        ("/v1/rerank", {"query": "a", "documents": ["b", "word " * 600]}, "documents[1] has 602"),
+        ("/v1/rerank", {"query": "word " * 600, "documents": ["b"]}, "query has 602"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "cannot be cut to 2"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "at least 1"),
+        (
+            "/v1/embeddings",
+            {"input": "a", "truncate_prompt_tokens": 5, "truncation": False},
+            "truncation and",
+        ),
+        ("/v1/embeddings", {"input": [[3923, 374, 279]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": [[101, 99999]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": [[]]}, "empty"),
         ("/v1/embeddings", {"input": [10**6]}, "token ids"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "not supported"),
+        ("/v1/embeddings", {"input": "a", "normalize": False}, "not supported"),
         ("/classify", {"input": "a"}, "no classifier"),
         ("/v1/completions", {"prompt": "a"}, "/v1/embeddings"),
     ],
@@ -186,3 +208,83 @@ def test_a_vector_never_goes_out_under_another_models_name(tiny_runtime, caplog,
         names = [server.http.post(route, json={"model": "other", **body}).json()["model"] for _ in range(2)]
     assert names == [server.model] * 2
     assert caplog.text.count("'other'") == 1
+
+
+def cut_by_tokenizers(server, texts, length, direction="right"):
+    """Has the library that transformers and sentence-transformers use cut a text or a pair."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(server.runtime.model.checkpoint.source / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(length, direction=direction)
+    return tokenizer.encode(*texts)
+
+
+@pytest.mark.parametrize(
+    ("fields", "length", "direction"),
+    [
+        ({"truncate": True}, 256, "right"),  # the max_seq_length of its sentence_bert_config.json
+        ({"truncate_prompt_tokens": -1}, 256, "right"),
+        ({"truncate_prompt_tokens": 9}, 9, "right"),
+        ({"truncate_prompt_tokens": 8192}, 512, "right"),
+        ({"truncate_prompt_tokens": 9, "truncate": "START"}, 9, "left"),
+        ({"truncate_prompt_tokens": 9, "truncation_direction": "Left"}, 9, "left"),
+    ],
+)
+def test_a_long_text_is_cut_when_asked(minilm, fields, length, direction):
+    text = f"{PASSAGE} " * 30 + "The end."
+    expected = cut_by_tokenizers(minilm, [text], length, direction).ids
+    assert np.array_equal(embed(minilm, text, extra_body=fields), embed(minilm, expected))
+
+
+def test_token_ids_keep_their_ends_when_they_are_cut(minilm):
+    cut = embed(minilm, [101, 7, 8, 9, 102], extra_body={"truncate_prompt_tokens": 4})
+    assert np.array_equal(cut, embed(minilm, [101, 7, 8, 102]))
+
+
+def test_a_text_too_long_to_tokenize_can_be_cut(minilm):
+    cut = embed(minilm, " " * 9999 + "word " * 500_000, extra_body={"truncate_prompt_tokens": 5})
+    assert np.array_equal(cut, embed(minilm, "word word word"))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("query_words", "document_words"),
+    [(2, 30), (30, 2), (30, 30), (30, 20), (20, 30), (5, 7), (0, 30), (30, 0)],
+)
+def test_a_pair_is_cut_longest_first(cross_encoder, query_words, document_words, side):
+    query = " ".join(map(str, range(query_words)))
+    document = " ".join(map(str, range(50, 50 + document_words)))
+    builder = cross_encoder.runtime.request_builder
+    request = builder.pooling(
+        "classify", [document], "documents", "", Truncation(True, 14, side=side), query=query
+    )
+    expected = cut_by_tokenizers(cross_encoder, [query, document], 14, side)
+    assert (request.prompts, request.second_texts) == ([expected.ids], [expected.type_ids.index(1)])
+
+
+def test_max_tokens_per_doc_cuts_only_the_documents(cross_encoder, minilm):
+    for server in (cross_encoder, minilm):
+        cut = rerank(server, QUERY, [PASSAGE, "Paper"], max_tokens_per_doc=3)
+        assert cut == rerank(server, QUERY, ["A printer folds", "Paper"])
+
+
+def test_a_rerankers_prompt_loses_only_the_end_of_its_document(tmp_path):
+    """The small tokenizer has a token for each digit."""
+    with serving(tiny.write_model(tmp_path, "qwen3-reranker"), **EXACT) as server:
+        scores, length = rerank(server, "q", ["123"])
+        assert rerank(server, "q", ["123456789"], truncate_prompt_tokens=length) == (scores, length)
+        assert rerank(server, "q", ["123456789"], max_tokens_per_doc=3) == (scores, length)
+        body = {"query": "q456", "documents": ["123"], "truncate_prompt_tokens": length}
+        assert "the query" in server.refusal("/v1/rerank", **body).message
+
+
+def test_the_server_may_cut_for_clients_that_cannot_ask(tmp_path):
+    path = tiny.write_model(tmp_path, "bert-classifier")
+    tiny.edit_json(path / "tokenizer_config.json", model_max_length=20)
+    with serving(path, backend="numpy", truncate_inputs=True) as server:
+        assert server.http.post("/classify", json={"input": "1" * 999}).json()["usage"]["prompt_tokens"] == 20
+        server.refusal("/classify", input="1" * 999, truncate=False)
+
+
+def test_no_documents_give_no_results(cross_encoder, minilm):
+    for server in (cross_encoder, minilm):
+        assert rerank(server, QUERY, []) == ([], 0)

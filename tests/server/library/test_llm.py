@@ -17,6 +17,7 @@ import octavo
 from octavo import LLM, RequestError, SamplingParams, SettingsError
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
+from tests.support.scripted import TEMPLATES
 from tests.support.servers import eventually
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -71,6 +72,37 @@ def test_chat_stream_and_embed_equal_the_servers(llm, server):
     assert llm.embed([]).shape == (0, llm.embed("a").shape[1])
 
 
+def test_long_texts_are_cut_when_asked(llm):
+    assert np.array_equal(llm.embed("x" * 999, truncate=True), llm.embed("x" * llm.max_model_len))
+    assert np.array_equal(llm.embed("12345", truncate_prompt_tokens=2), llm.embed("12"))
+    assert np.array_equal(
+        llm.embed("12345", truncate_prompt_tokens=2, truncation_side="left"), llm.embed("45")
+    )
+
+
+def test_a_message_is_continued(llm):
+    begun = [*HELLO, {"role": "assistant", "content": "123"}]
+    (fresh,) = llm.chat(HELLO, GREEDY)
+    (continued,) = llm.chat(begun, GREEDY, continue_final_message=True, add_generation_prompt=False)
+    assert continued.prompt_token_ids == fresh.prompt_token_ids + tiny.tokenizer().encode("123").ids
+
+
+def test_a_budget_ends_the_reasoning(tiny_llama):
+    (one,) = tiny.tokenizer().encode("1").ids
+    params = SamplingParams(temperature=0, max_tokens=20, logit_bias={one: 100})
+    with LLM(tiny_llama, backend="numpy", chat_template=TEMPLATES["opens-the-tag"]) as thinker:
+        (output,) = thinker.chat(HELLO, params, thinking_token_budget=3)[0].outputs
+    assert (output.reasoning, set(output.text)) == ("111", {"1"})
+
+
+def test_the_reply_format_may_be_chosen(tiny_llama):
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]
+    with LLM(tiny_llama, backend="numpy", reply_format="qwen3-coder") as chosen:
+        (result,) = chosen.chat(history, GREEDY)
+    assert "<function=f>\n<parameter=a>" in tiny.tokenizer().decode(result.prompt_token_ids)
+
+
 def test_schemas_and_tools(llm, tmp_path):
     class Verdict(BaseModel):
         mood: Literal["glad", "sad"]
@@ -97,7 +129,11 @@ def test_schemas_and_tools(llm, tmp_path):
         (lambda llm: llm.stream("x" * 999), RequestError, "maximum context length"),
         (lambda llm: llm.generate(["a", "x" * 999]), RequestError, "^Prompt 1: .*maximum context"),
         (lambda llm: llm.generate(["x" * 999, "a"], [GREEDY] * 2), RequestError, "^Prompt 0: "),
-        (lambda llm: llm.embed(["a", "x" * 999]), RequestError, "^Text 1: .*maximum context"),
+        (
+            lambda llm: llm.embed(["a", "x" * 999]),
+            RequestError,
+            r"context .* texts\[1\] has .* pass truncate_inputs",
+        ),
         (lambda llm: llm.generate(HELLO), RequestError, "use chat"),
         (lambda llm: llm.chat("Hello"), RequestError, "must be a list"),
         (
@@ -107,6 +143,7 @@ def test_schemas_and_tools(llm, tmp_path):
         ),
         (lambda llm: llm.embed("a", dimensions=0), RequestError, "dimensions must be at least 1"),
         (lambda llm: llm.embed("a", dimensions=2.5), RequestError, "dimensions must be a valid integer"),
+        (lambda _: LLM(reply_format="xml"), SettingsError, "^reply_format must be .*'hermes'"),
         (lambda _: LLM(thread=2), TypeError, "Did you mean threads"),
         (lambda _: LLM(max_model_len=1), SettingsError, "^max_model_len must be from 2"),
         (lambda _: LLM(threads="many"), SettingsError, "^threads must be a valid integer"),
