@@ -186,6 +186,12 @@ class AppSettings:
     max_waiting_requests: int = _setting(
         1024, "The most requests that wait. Others get a 429.", within=(0, 10**6)
     )
+    response_store_bytes: int = _setting(
+        128 << 20,
+        "The most memory for the stored responses of /v1/responses. 0 stores none.",
+        within=(0, 10**12),
+    )
+    response_store_seconds: int = _setting(86400, "How long a stored response is kept.", within=(1, 10**9))
     stall_seconds: int = _setting(
         60, "How long one step may take before /health says 503.", within=(1, 86400)
     )

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -20,16 +21,19 @@ from octavo.server.api.routes.openai import chat, completions, embeddings, respo
 from octavo.server.api.service import Service
 from octavo.server.api.thread_pools import ThreadPools
 from octavo.server.engine.async_engine import AsyncEngine
+from octavo.server.protocol.openai.response_store import ResponseStore
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
 _ROUTES = (completions, chat, responses, render, embeddings, pooling, tokenize, status, stats, page)
 _PUBLIC_PATHS = page.PAGE_PATHS | {"/health"}  # these need no API key
+_EXPIRY_INTERVAL_SECONDS = 60
 
 
 def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
     """Assembles the middleware and the routes. The engine's thread runs for the application's lifespan."""
     metrics = Metrics()
+    response_store = ResponseStore(settings.response_store_bytes, settings.response_store_seconds)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -37,15 +41,19 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
         thread_pools = ThreadPools(async_engine)
         app.state.service = Service(runtime, async_engine, thread_pools, settings)
         metrics.watch(app.state.service)
+        interval = min(settings.response_store_seconds, _EXPIRY_INTERVAL_SECONDS)
+        expiring = asyncio.create_task(_keep_expiring(response_store, interval))
         try:
             yield
         finally:
+            expiring.cancel()
             thread_pools.close()
             await async_engine.close()
 
     # FastAPI's documentation pages would load their scripts from another host.
     app = FastAPI(title="Octavo", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.metrics = metrics
+    app.state.response_store = response_store
     # Middleware is added from the inside out, so a request meets the last of these first.
     install_error_handlers(app)
     app.add_middleware(AdmissionMiddleware)
@@ -55,7 +63,7 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
@@ -68,3 +76,10 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
     for module in _ROUTES:
         app.include_router(module.router, dependencies=[Depends(respell_errors)])
     return app
+
+
+async def _keep_expiring(response_store: ResponseStore, interval: float) -> None:
+    """Drops old conversations from memory even if no request comes."""
+    while True:
+        await asyncio.sleep(interval)
+        response_store.drop_expired()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -9,10 +10,11 @@ from starlette.requests import ClientDisconnect
 
 from octavo.server.api.cancellation import while_serving
 from octavo.server.api.service import Service
-from octavo.server.api.thread_pools import LARGE_BODY_BYTES
+from octavo.server.api.thread_pools import LARGE_BODY_BYTES, STORED_BYTES_KEY
 from octavo.server.errors import CLIENT_LEFT, RequestError
 from octavo.server.protocol.aliases.rewriting import validate_body
 from octavo.server.protocol.json_limits import parse_body
+from octavo.server.protocol.openai.responses import ResponsesBody
 from octavo.server.protocol.validation import RequestModel
 
 M = TypeVar("M", bound=RequestModel)
@@ -24,7 +26,10 @@ _SPELLINGS_KEY = "octavo.spellings"
 
 
 async def read_body(http_request: Request, schema: type[M]) -> M:
-    """Reads, parses and validates the body. A large one is parsed off the event loop."""
+    """Reads, parses and validates the body, and fetches any stored items that it refers to.
+
+    A large body is parsed off the event loop.
+    """
     service: Service = http_request.app.state.service
     try:
         raw = await while_serving(service.async_engine, http_request.body())
@@ -40,9 +45,21 @@ async def read_body(http_request: Request, schema: type[M]) -> M:
         http_request.scope[_SPELLINGS_KEY] = spellings
         return body
 
-    if len(raw) < LARGE_BODY_BYTES:
-        return parse()
-    return await service.thread_pools.run(http_request, parse)
+    is_small = len(raw) < LARGE_BODY_BYTES
+    body = parse() if is_small else await service.thread_pools.run(http_request, parse)
+    if isinstance(body, ResponsesBody):
+        look_up = partial(body.look_up, http_request.app.state.response_store, key_of(http_request))
+        history = look_up() if is_small else await service.thread_pools.run(http_request, look_up)
+        if history.stored_bytes:
+            http_request.scope[STORED_BYTES_KEY] = history.stored_bytes
+            await service.thread_pools.run(http_request, history.read, service.settings)
+    return body
+
+
+def key_of(http_request: Request) -> bytes:
+    """Returns the digest of the request's API key. On a server with no keys, all requests have the same."""
+    key: bytes = http_request.scope.get("octavo.key", b"")
+    return key
 
 
 async def respell_errors(http_request: Request) -> AsyncIterator[None]:

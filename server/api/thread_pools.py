@@ -17,6 +17,9 @@ from octavo.server.engine.async_engine import AsyncEngine
 T = TypeVar("T")
 
 LARGE_BODY_BYTES = 1 << 15
+STORED_BYTES_KEY = (
+    "octavo.stored_bytes"  # in a request's scope: the size of the stored items that it refers to
+)
 
 
 class ThreadPools:
@@ -34,7 +37,8 @@ class ThreadPools:
 
     async def run(self, http_request: Request, function: Callable[..., T], *arguments: Any) -> T:
         """Calls `function` on a thread. If the client leaves before the call begins, it is never made."""
-        is_small = len(await http_request.body()) < LARGE_BODY_BYTES
+        size = len(await http_request.body()) + http_request.scope.get(STORED_BYTES_KEY, 0)
+        is_small = size < LARGE_BODY_BYTES
         pool = self._small_requests if is_small else self._large_requests
         return await self._run_in(pool, http_request, partial(function, *arguments))
 

@@ -1,14 +1,18 @@
 """The reply of /v1/responses: its output items, and the typed events that build them in a stream."""
 
 import itertools
-import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.engine.request import Delta, Usage
 from octavo.server.errors import RequestError
+from octavo.server.protocol.json_limits import from_json
 from octavo.server.protocol.logprobs import chat_logprobs
+from octavo.server.protocol.openai.calls import CallPiece, CallTranslator
+from octavo.server.protocol.openai.response_history import Recorder
+from octavo.server.protocol.openai.response_items import pack_reasoning
 from octavo.server.protocol.replies import Json, error_object, sse_event
 
 
@@ -19,20 +23,31 @@ class ResponsesEncoder:
     was at that moment.
     """
 
-    def __init__(self, model_name: str, echoed_fields: Json, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        echoed_fields: Json,
+        tokenizer: Tokenizer,
+        calls: CallTranslator,
+        recorder: Recorder,
+        *,
+        packs_reasoning: bool,
+    ) -> None:
+        """`packs_reasoning` gives reasoning items an `encrypted_content`."""
         self._tokenizer = tokenizer
+        self._calls = calls
+        self._recorder = recorder
+        self._packs_reasoning = packs_reasoning
         self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": recorder.response_id,
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
             "output": self._items,
-            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "store": recorder.stores,
             "truncation": "disabled",
-            "model": model_name,
             **echoed_fields,
         }
 
@@ -50,13 +65,7 @@ class ResponsesEncoder:
         if delta.text or delta.logprobs:
             yield from self._add_text(delta.text, chat_logprobs(delta.logprobs or [], self._tokenizer))
         for call in delta.calls:
-            if call.id:
-                yield from self._open_item(
-                    "fc", type="function_call", call_id=call.id, name=call.name, arguments=""
-                )
-            if call.arguments:
-                self._items[-1]["arguments"] += call.arguments
-                yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+            yield from self._add_call(self._calls.translate(delta.index, call))
         if delta.usage:  # only the last delta has it
             if not self._items:
                 yield from self._add_text("", [])
@@ -64,6 +73,8 @@ class ResponsesEncoder:
             yield from self._close_item(status)
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
             self._response |= {"status": status, "incomplete_details": details, "usage": _usage(delta.usage)}
+            # It is stored before the last event is sent, since a client may use its id at once.
+            self._response["store"] = self._recorder.finish(self._response)
 
     def end_events(self) -> Iterator[bytes]:
         yield self._event(f"response.{self._response['status']}", response=self._response)
@@ -74,10 +85,11 @@ class ResponsesEncoder:
             "error", code=error.code, message=error.message, param=error.param, **error_object(error)
         )
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+        self._response["store"] = False
         yield from self.end_events()
 
     def _add_reasoning(self, text: str) -> Iterator[bytes]:
-        if not self._items:
+        if not self._items or self._items[-1]["type"] != "reasoning":
             yield from self._open_item("rs", type="reasoning", summary=[], content=[])
             yield self._open_part(type="reasoning_text", text="")
         self._items[-1]["content"][0]["text"] += text
@@ -92,10 +104,32 @@ class ResponsesEncoder:
         part["logprobs"] += logprobs
         yield self._item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
+    def _add_call(self, piece: CallPiece) -> Iterator[bytes]:
+        tool = piece.tool
+        if piece.id:
+            names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+            if tool.kind == "function":
+                yield from self._open_item(
+                    "fc", type="function_call", call_id=piece.id, **names, arguments=""
+                )
+            elif tool.kind == "custom":
+                yield from self._open_item(
+                    "ctc", type="custom_tool_call", call_id=piece.id, **names, input=""
+                )
+            else:
+                yield from self._open_item(
+                    "tsc", type="tool_search_call", call_id=piece.id, execution="client", arguments=""
+                )
+        key = "input" if tool.kind == "custom" else "arguments"
+        item = self._items[-1]
+        item[key] += piece.text
+        if piece.text and tool.kind != "tool_search":  # which has no events of its own
+            yield self._item_event(f"{item['type']}_{key}.delta", delta=piece.text)
+
     def _open_item(self, id_prefix: str, **fields: object) -> Iterator[bytes]:
         if self._items:
             yield from self._close_item("completed")
-        self._items.append({"id": _new_id(id_prefix), "status": "in_progress", **fields})
+        self._items.append({"id": self._recorder.new_id(id_prefix), "status": "in_progress", **fields})
         yield self._event(
             "response.output_item.added", output_index=len(self._items) - 1, item=self._items[-1]
         )
@@ -111,8 +145,15 @@ class ResponsesEncoder:
             yield self._item_event(
                 "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
             )
+        elif item["type"] == "custom_tool_call":
+            yield self._item_event("custom_tool_call_input.done", input=item["input"])
+        elif item["type"] == "tool_search_call":
+            with suppress(ValueError):  # a call that was cut off stays as its text
+                item["arguments"] = from_json(item["arguments"].encode())
         else:
             (part,) = item["content"]
+            if item["type"] == "reasoning" and self._packs_reasoning:
+                item["encrypted_content"] = pack_reasoning(part["text"])
             final = {key: part[key] for key in ("text", "logprobs") if key in part}
             yield self._item_event(f"{part['type']}.done", content_index=0, **final)
             yield self._item_event("content_part.done", content_index=0, part=part)
@@ -124,10 +165,6 @@ class ResponsesEncoder:
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return sse_event({"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind)
-
-
-def _new_id(id_prefix: str) -> str:
-    return f"{id_prefix}_{secrets.token_hex(16)}"
 
 
 def _usage(usage: Usage) -> Json:

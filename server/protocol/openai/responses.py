@@ -1,5 +1,6 @@
 """The body of /v1/responses, and the chat that it amounts to. `response_events.py` has the reply."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,41 +11,18 @@ from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.logprobs import MAX_TOP_LOGPROBS
-from octavo.server.protocol.messages import ChatMessage, Content, FunctionCall, ToolCall
+from octavo.server.protocol.openai.calls import CallTranslator
 from octavo.server.protocol.openai.response_events import ResponsesEncoder
+from octavo.server.protocol.openai.response_history import History, Recorder
+from octavo.server.protocol.openai.response_items import Item, template_turns
+from octavo.server.protocol.openai.response_store import ResponseStore, StoredItem
 from octavo.server.protocol.replies import Json, ReplyEncoder
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
-from octavo.server.protocol.tools import ChatFields, ReasoningEffort
+from octavo.server.protocol.toolbox import OfferedTool, Toolbox
+from octavo.server.protocol.tools import ChatFields, ReasoningEffort, ToolSpec
 from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat, Message
-
-
-class Item(RequestModel):
-    """One input item. Which fields it needs depends on its type."""
-
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-    output: Content | None = None
-
-    def for_template(self, param: str) -> Message:
-        if self.type == "message":
-            message = ChatMessage(role=required(self.role, f"{param}.role"), content=self.content)
-        elif self.type == "reasoning":
-            message = ChatMessage(role="assistant", reasoning_content=self.content)
-        elif self.type == "function_call":
-            function = FunctionCall(name=required(self.name, f"{param}.name"), arguments=self.arguments)
-            call = ToolCall(id=required(self.call_id, f"{param}.call_id"), function=function)
-            message = ChatMessage(role="assistant", tool_calls=[call])
-        else:
-            call_id = required(self.call_id, f"{param}.call_id")
-            output = required(self.output, f"{param}.output")
-            message = ChatMessage(role="tool", tool_call_id=call_id, content=output)
-        return message.for_template(param)
 
 
 def _as_items(value: Any) -> Any:
@@ -53,7 +31,7 @@ def _as_items(value: Any) -> Any:
 
 class TextOptions(RequestModel):
     format: ResponseFormat = ResponseFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = Field("medium", description="A hint, which is ignored.")
 
 
 class ReasoningOptions(RequestModel):
@@ -63,6 +41,8 @@ class ReasoningOptions(RequestModel):
 class ResponsesBody(GenerationBody, ChatFields):
     input: Annotated[list[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     n: Literal[1] = 1
     max_output_tokens: Integer | None = Field(None, ge=1)
     text: TextOptions = TextOptions()
@@ -72,13 +52,40 @@ class ResponsesBody(GenerationBody, ChatFields):
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[str, str] = {}
 
+    _history: History
+    _stored_inputs: list[StoredItem] | None = None
+
+    def look_up(self, store: ResponseStore, owner: bytes) -> History:
+        """Finds what the body refers to. The other methods need this history, and need it to be read."""
+        self._history = History(store, owner, self.previous_response_id, self.input)
+        return self._history
+
+    def tool_specs(self) -> Iterator[tuple[str, ToolSpec]]:
+        yield from super().tool_specs()
+        yield from self._specs_in_items()
+
+    def toolbox(self) -> Toolbox:
+        """Adds the tools that items have brought. Such a tool replaces an earlier one of its name."""
+        listed = [tool for param, spec in super().tool_specs() for tool in spec.offered(param)]
+        brought: dict[tuple[str | None, str], OfferedTool] = {
+            (tool.namespace, tool.name): tool
+            for param, spec in self._specs_in_items()
+            for tool in spec.offered(param)
+        }
+        listed = [brought.pop((tool.namespace, tool.name), tool) for tool in listed]
+        return Toolbox([*listed, *brought.values()])
+
     def to_chat(self) -> Chat:
-        return self.build_chat(self._messages(), self.reasoning.effort)
+        messages: list[Message] = (
+            [{"role": "system", "content": self.instructions}] if self.instructions else []
+        )
+        messages += template_turns(self._items())
+        return self.build_chat(required(messages or None, "input"), self.reasoning.effort)
 
     def to_request(self, request_builder: RequestBuilder) -> Request:
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         try:
-            return request_builder.chat(
+            request = request_builder.chat(
                 self.to_chat(),
                 self.to_sampling_params(max_tokens=self.max_output_tokens or self.max_tokens),
                 content=content_rule("text.format", self.text.format, self.structured_outputs),
@@ -88,45 +95,59 @@ class ResponsesBody(GenerationBody, ChatFields):
             if error.param == "messages":
                 error.param = "input"
             raise
+        if self.store and self._history.store.is_enabled:  # here, because this is off the event loop
+            self._stored_inputs = self._history.stored_inputs()
+        return request
 
     def reply_encoder(self, request: Request, model_name: str, tokenizer: Tokenizer) -> ReplyEncoder:
-        return ResponsesEncoder(model_name, self._echoed_fields(request), tokenizer)
+        toolbox = self.toolbox()
+        return ResponsesEncoder(
+            {"model": model_name, **self._echoed_fields(request, toolbox)},
+            tokenizer,
+            CallTranslator(toolbox),
+            Recorder(self._history, self._stored_inputs),
+            packs_reasoning="reasoning.encrypted_content" in self.include,
+        )
 
-    def _echoed_fields(self, request: Request) -> Json:
+    def _items(self) -> Iterator[tuple[str, Item]]:
+        """Yields the whole conversation, with each item after the path that an error would name."""
+        for item in self._history.earlier:
+            yield "previous_response_id", item
+        for number, item in enumerate(self._history.inputs):
+            yield f"input[{number}]", item
+
+    def _specs_in_items(self) -> Iterator[tuple[str, ToolSpec]]:
+        for param, item in self._items():
+            if item.type in ("additional_tools", "tool_search_output"):
+                for number, spec in enumerate(item.tools):
+                    yield f"{param}.tools[{number}]", spec
+
+    def _echoed_fields(self, request: Request, toolbox: Toolbox) -> Json:
         """Returns the fields of a response that repeat its request, with the model's defaults filled in."""
-        chat = self.build_chat([])
-        named = [{"type": "function", "name": name} for name in chat.allowed_tools or ()]
-        tool_choice: Json | str = chat.tool_choice
-        if self.tool_choice.type == "function":
+        mode, names = self.tool_choice.resolve(toolbox)
+        named = [_reference(toolbox[name]) for name in names or ()]
+        tool_choice: Json | str = mode
+        if self.tool_choice.type != "allowed_tools":
             tool_choice = named[0]
         elif named:
-            tool_choice = {"type": "allowed_tools", "mode": chat.tool_choice, "tools": named}
+            tool_choice = {"type": "allowed_tools", "mode": mode, "tools": named}
+        text_format = self.text.format.model_dump(by_alias=True, exclude_none=True)
         return {
             "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
             "max_output_tokens": request.params.max_tokens,
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
-            "tools": [{"type": "function", **vars(tool)} for tool in chat.tools],
+            "tools": [spec.in_responses_form() for spec in self.tools if not spec.is_hosted],
             "tool_choice": tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "text": {"format": self.text.format.model_dump(by_alias=True, exclude_none=True)},
+            "text": {"format": text_format},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "metadata": self.metadata,
         }
 
-    def _messages(self) -> list[Message]:
-        """Converts the items to messages. One turn's reasoning, text and calls merge into one message."""
-        messages: list[Message] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
-        for number, item in enumerate(self.input):
-            message = item.for_template(f"input[{number}]")
-            last = messages[-1] if messages else {}
-            same_role = message["role"] == last.get("role")
-            if same_role and item.type == "function_call":
-                last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
-            elif same_role and message["role"] == "assistant" and not last["content"]:
-                last |= message
-            else:
-                messages.append(message)
-        return required(messages or None, "input")
+
+def _reference(tool: OfferedTool) -> Json:
+    """Names a tool as a `tool_choice` does."""
+    namespace = {"namespace": tool.namespace} if tool.namespace else {}
+    return {"type": "custom" if tool.kind == "custom" else "function", "name": tool.name, **namespace}

@@ -113,11 +113,9 @@ def test_a_reply_that_is_cut_short_is_incomplete(model):
 @pytest.mark.parametrize(
     ("fields", "param", "hint"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "history"),
         ({"background": True}, "background", "not supported"),
-        ({"tools": [{"type": "file_search"}]}, "tools[0].type", "function tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "text.format"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "message"),
+        ({"tools": [{"type": "functoin"}]}, "tools[0].type", "function tools"),
+        ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0].type", "message"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content",

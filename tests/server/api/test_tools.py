@@ -162,7 +162,7 @@ def test_tools_reach_a_template_that_has_no_system_role(tmp_path):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "functoin"}]}, "tools[0].type"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools[a].parameters"),
         (
