@@ -17,6 +17,7 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False  # whether to refuse a schema that cannot be enforced in full
+    listed: bool = True  # if not, a message defines it, and the prompt's list of tools stays as it was
 
     def for_template(self) -> dict[str, Any]:
         """Returns the tool in OpenAI's form, which is what chat templates expect."""

@@ -21,21 +21,22 @@ class StopChecker:
         token_texts = control_tokens or {}
         self._placeholders = {token: _placeholder(token) for token in token_texts}
         longest_first = sorted(token_texts, key=lambda token: -len(token_texts[token]))
-        variants = set()
+        self._variants: dict[bytes, str] = {}  # each stop string, by the bytes that match it
         for stop in filter(None, stops):
             with_placeholders = stop.encode()
             for token in longest_first:
                 token_text = token_texts[token].encode()
                 with_placeholders = with_placeholders.replace(token_text, self._placeholders[token])
-            variants |= {stop.encode(), with_placeholders}
+            self._variants |= {stop.encode(): stop, with_placeholders: stop}
         # The stops are sorted. One that begins with another is left out, since the other would match first.
         self._stops: list[bytes] = []
-        for variant in sorted(variants):
+        for variant in sorted(self._variants):
             if not self._stops or not variant.startswith(self._stops[-1]):
                 self._stops.append(variant)
         self._max_length = max(map(len, self._stops), default=0)
         self._held_back = b""
         self.found = False
+        self.match: str | None = None  # the stop string that was found
 
     def push(self, piece: bytes, skipped_token: int | None = None, *, final: bool = False) -> bytes:
         """Returns the text that is now known to come before any stop. The stop that starts first wins.
@@ -57,6 +58,8 @@ class StopChecker:
             after = bisect_right(self._stops, rest)
             self.found = after > 0 and rest.startswith(self._stops[after - 1])
             is_partial_match = not final and after < len(self._stops) and self._stops[after].startswith(rest)
+            if self.found:
+                self.match = self._variants[self._stops[after - 1]]
             if self.found or is_partial_match:
                 break
             start += 1

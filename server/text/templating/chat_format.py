@@ -91,7 +91,7 @@ class ChatFormat:
 
         With `tool_choice="none"`, the model is not shown the tools.
         """
-        tools = [] if chat.tool_choice == "none" else [tool.for_template() for tool in chat.tools]
+        tools = [tool.for_template() for tool in chat.tools if tool.listed and chat.tool_choice != "none"]
         can = self._with_tools if tools or chat.has_calls else self._plain
         messages = self._escape_all(chat.messages)
         variables = self._fitted_variables(self._escape_all(chat.variables), can)
