@@ -16,7 +16,7 @@ from octavo.server.api.middleware.access import ApiKeyMiddleware, HostOriginMidd
 from octavo.server.api.middleware.admission import AdmissionMiddleware
 from octavo.server.api.middleware.prefix import OptionalPrefixMiddleware
 from octavo.server.api.middleware.tracing import TracingMiddleware
-from octavo.server.api.routes import page, pooling, render, stats, status, tokenize
+from octavo.server.api.routes import anthropic, page, pooling, render, stats, status, tokenize
 from octavo.server.api.routes.openai import chat, completions, embeddings, responses
 from octavo.server.api.service import Service
 from octavo.server.api.thread_pools import ThreadPools
@@ -25,7 +25,19 @@ from octavo.server.protocol.openai.response_store import ResponseStore
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
-_ROUTES = (completions, chat, responses, render, embeddings, pooling, tokenize, status, stats, page)
+_ROUTES = (
+    completions,
+    chat,
+    responses,
+    anthropic,
+    render,
+    embeddings,
+    pooling,
+    tokenize,
+    status,
+    stats,
+    page,
+)
 _PUBLIC_PATHS = page.PAGE_PATHS | {"/health"}  # these need no API key
 _EXPIRY_INTERVAL_SECONDS = 60
 
@@ -65,7 +77,7 @@ def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
             allow_origins=settings.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Retry-After", "X-Request-Id", "Request-Id"],
         )
     app.add_middleware(HostOriginMiddleware, settings)
     app.add_middleware(TracingMiddleware, metrics)

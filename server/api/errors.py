@@ -1,22 +1,40 @@
-"""Turns every failure, whatever raised it, into a response that holds OpenAI's error object."""
+"""Turns every failure, whatever raised it, into a response that holds the error object of its protocol."""
 
 import logging
+import re
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.server.errors import RequestError
+from octavo.server.protocol.anthropic import errors as anthropic_errors
 from octavo.server.protocol.replies import error_object
 
 log = logging.getLogger("octavo")
 
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# A base URL that wrongly ends in /v1 doubles it, and that client too must be able to read its 404.
+_ANTHROPIC_PATH = re.compile(r"(/v1)*/messages(/|$)")
+_SHARED_PATH = re.compile(r"(/v1)*/models(/|$)")
 
 
-def error_response(error: RequestError) -> JSONResponse:
-    return JSONResponse(error_object(error), error.status, _HEADERS_BY_STATUS.get(error.status))
+def speaks_anthropic(scope: Scope) -> bool:
+    """Says whether a request is in Anthropic's protocol. Only a header tells on the routes that both have."""
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    if _SHARED_PATH.match(path):
+        return "anthropic-version" in Headers(scope=scope)
+    return bool(_ANTHROPIC_PATH.match(path))
+
+
+def error_response(
+    error: RequestError, scope: Scope, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    body = anthropic_errors.error_object(error) if speaks_anthropic(scope) else error_object(error)
+    return JSONResponse(body, error.status, headers or _HEADERS_BY_STATUS.get(error.status))
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -52,12 +70,12 @@ class _ErrorMiddleware:
         except Exception as error:
             if not can_respond:
                 raise
-            await error_response(as_request_error(error))(scope, receive, send)
+            await error_response(as_request_error(error), scope)(scope, receive, send)
 
 
 async def _handle_routing_error(http_request: Request, error: Exception) -> JSONResponse:
     assert isinstance(error, HTTPException)
-    return JSONResponse(error_object(_routing_error(http_request, error)), error.status_code, error.headers)
+    return error_response(_routing_error(http_request, error), http_request.scope, error.headers)
 
 
 def _routing_error(http_request: Request, error: HTTPException) -> RequestError:

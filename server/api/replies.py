@@ -11,7 +11,7 @@ from typing import TypeAlias
 import pydantic_core
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
-from sse_starlette import EventSourceResponse
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.background import BackgroundTask
 
 from octavo.server.api.cancellation import while_connected
@@ -21,6 +21,7 @@ from octavo.server.api.trace import RequestTrace, trace_of
 from octavo.server.engine.request import Delta, merge
 from octavo.server.engine.request import Request as EngineRequest
 from octavo.server.errors import RequestError
+from octavo.server.protocol.anthropic.body import MessagesBody
 from octavo.server.protocol.logprobs import check_logprob_count
 from octavo.server.protocol.openai.chat import ChatBody
 from octavo.server.protocol.openai.responses import ResponsesBody
@@ -35,19 +36,34 @@ _LONG_TEXT_CHARACTERS = 1 << 20
 
 
 async def conversation_response(
-    http_request: Request, service: Service, body: ChatBody | ResponsesBody
+    http_request: Request,
+    service: Service,
+    body: ChatBody | ResponsesBody | MessagesBody,
+    *,
+    ping_data: str = "",
 ) -> Response:
     """Answers a conversation, in the protocol of its body."""
     model_name = service.accept(body)
     request = await service.thread_pools.run(http_request, body.to_request, service.runtime.request_builder)
     encoder = body.reply_encoder(request, model_name, service.runtime.model.tokenizer)
-    return await generation_response(http_request, service, request, encoder, stream=body.stream)
+    return await generation_response(
+        http_request, service, request, encoder, stream=body.stream, ping_data=ping_data
+    )
 
 
 async def generation_response(
-    http_request: Request, service: Service, request: EngineRequest, encoder: ReplyEncoder, *, stream: bool
+    http_request: Request,
+    service: Service,
+    request: EngineRequest,
+    encoder: ReplyEncoder,
+    *,
+    stream: bool,
+    ping_data: str = "",
 ) -> Response:
-    """Answers a request for text. Its grammar is compiled first, so that a bad one gets an error status."""
+    """Answers a request for text. Its grammar is compiled first, so that a bad one gets an error status.
+
+    A stream is kept alive with comments, or with `ping` events if there is `ping_data` for them.
+    """
     if request.grammar:
         await service.thread_pools.compile_grammar(http_request, request.grammar)
     if not stream:
@@ -57,8 +73,15 @@ async def generation_response(
     async def abort() -> None:  # for a client that left while the events were waiting to be sent
         await events.aclose()
 
-    ping = service.settings.keepalive_seconds
-    return EventSourceResponse(events, sep="\n", ping=ping, background=BackgroundTask(abort))
+    return EventSourceResponse(
+        events,
+        sep="\n",
+        ping=service.settings.keepalive_seconds,
+        ping_message_factory=partial(ServerSentEvent, ping_data, event="ping", sep="\n")
+        if ping_data
+        else None,
+        background=BackgroundTask(abort),
+    )
 
 
 async def pooling_response(http_request: Request, service: Service, body: PoolingBody) -> Response:

@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from octavo.server.api.thread_pools import ThreadPools
 from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import RequestError
+from octavo.server.protocol.anthropic.body import CountTokensBody
 from octavo.server.protocol.fields import ModelBody
 from octavo.server.protocol.pooling import PoolingBody
 from octavo.server.runtime.startup import Runtime
@@ -38,16 +39,18 @@ class Service:
     open_requests: int = 0  # POSTs, from their first header to their reply's end
     is_behind_router: bool = False  # a router has asked for a prompt's tokens
     is_stopping: bool = False  # /health says 503, but requests are still taken
-    _ignored_fields: set[str] = field(default_factory=set)
+    _logged: set[tuple[str, str]] = field(default_factory=set)
     _has_warned_of_name: bool = False
 
     def accept(self, body: ModelBody) -> str:
         """Checks the model that a body names, and returns the name for the reply.
 
-        It also logs each ignored field, the first time that it comes.
+        It also logs each ignored field and each kind of hosted tool, the first time that it comes.
         """
         for name in body.model_extra or ():
-            self._log_ignored_field(name[:_MAX_FIELD_CHARACTERS])
+            self._log_once("Ignoring the request field %r, now and from here on", name)
+        for kind in body.hosted_tools if isinstance(body, CountTokensBody) else ():
+            self._log_once("Leaving out the hosted tool %r, now and from here on", kind)
         if isinstance(body, PoolingBody):
             return self._pooling_model_name(body.model)
         return self.model_name(body.model)
@@ -79,10 +82,11 @@ class Service:
             )
         return names[0]
 
-    def _log_ignored_field(self, name: str) -> None:
-        if name not in self._ignored_fields and len(self._ignored_fields) < _MAX_LOGGED_FIELDS:
-            self._ignored_fields.add(name)
-            log.info("Ignoring the request field %r, now and from here on", name)
+    def _log_once(self, message: str, name: str) -> None:
+        entry = (message, name[:_MAX_FIELD_CHARACTERS])
+        if entry not in self._logged and len(self._logged) < _MAX_LOGGED_FIELDS:
+            self._logged.add(entry)
+            log.info(*entry)
 
 
 def _not_served(requested: str, names: list[str], alternatives: str) -> RequestError:

@@ -196,6 +196,7 @@ class Choice:
             delta.logprobs = self._aligner.take_all()
         if reason:
             delta.finish_reason = reason
+            delta.stop_string = self._stops.match
             delta.usage = Usage(completion_tokens=generated, reasoning_tokens=self._reasoning_tokens)
             if self._sample_index == 0:
                 delta.usage += Usage(len(self._prompt), self.sequence.cached_tokens or 0)

@@ -85,6 +85,7 @@ class Delta:
     finish_reason: FinishReason | None = None  # set in the choice's last delta, as is `usage`
     usage: Usage | None = None  # a prompt is counted with its first choice only
     vector: Floats | None = None  # pooled hidden states, or a classifier's logits
+    stop_string: str | None = None  # the one that ended the choice, if any did
 
     @property
     def characters(self) -> int:
@@ -109,6 +110,7 @@ def merge(deltas: list[Delta]) -> list[Delta]:
             parts[-1].finish_reason,
             parts[-1].usage,
             parts[-1].vector,
+            parts[-1].stop_string,
         )
         for index, parts in _by_index(deltas)
     ]

@@ -29,7 +29,7 @@ class HostOriginMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        respond = error_response(refusal) if refusal else self._app
+        respond = error_response(refusal, scope) if refusal else self._app
         await respond(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> RequestError | None:
@@ -73,7 +73,7 @@ class ApiKeyMiddleware:
         refusal = None
         if scope["type"] == "http" and not self._is_public(scope):
             refusal = self._admit(scope)
-        respond = error_response(refusal) if refusal else self._app
+        respond = error_response(refusal, scope) if refusal else self._app
         await respond(scope, receive, send)
 
     def _is_public(self, scope: Scope) -> bool:

@@ -23,7 +23,7 @@ class AdmissionMiddleware:
             return await self._app(scope, receive, send)
         service: Service = scope["app"].state.service
         if refusal := _refusal(service, Headers(scope=scope).get("content-length", "")):
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope)(scope, receive, send)
         max_bytes = service.settings.max_body_bytes
         max_total_bytes = _LARGEST_BODIES_AT_ONCE * max(max_bytes, 1 << 24)
         received = 0

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from octavo.server.api.body import openapi_body, read_body
 from octavo.server.api.replies import json_response
 from octavo.server.api.service import Service, ServiceDep
+from octavo.server.protocol.anthropic.body import CountTokensBody
 from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.openai.chat import ChatBody
 from octavo.server.protocol.openai.completions import CompletionBody
@@ -40,6 +41,12 @@ async def render_chat_completion(http_request: Request, service: ServiceDep) -> 
 async def render_response(http_request: Request, service: ServiceDep) -> Response:
     """Returns the tokens of a list of input items."""
     return await _respond(http_request, service, ResponsesBody, render_chat)
+
+
+@router.post("/v1/messages/render", openapi_extra=openapi_body(CountTokensBody))
+async def render_message(http_request: Request, service: ServiceDep) -> Response:
+    """Returns the tokens of a conversation in Anthropic's form."""
+    return await _respond(http_request, service, CountTokensBody, render_chat)
 
 
 async def _respond(

@@ -4,8 +4,10 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from octavo.model.plan.passes.quantize import weight_types
+from octavo.server.api.errors import speaks_anthropic
 from octavo.server.api.service import Service, ServiceDep, served_names
 from octavo.server.errors import RequestError
+from octavo.server.protocol.anthropic import models as anthropic_models
 from octavo.server.protocol.replies import Json
 
 router = APIRouter()
@@ -13,16 +15,17 @@ router = APIRouter()
 
 @router.get("/v1/models")
 @router.get("/v1/models/", include_in_schema=False)
-async def list_models(service: ServiceDep) -> Json:
+async def list_models(http_request: Request, service: ServiceDep) -> Json:
     """Lists the model, under each name that it is served as."""
     names = served_names(service.runtime, service.settings)
-    return {"object": "list", "data": [_model_card(service, name) for name in names]}
+    page: Json = {"object": "list", "data": [_model_card(http_request, service, name) for name in names]}
+    return page | anthropic_models.page_fields(names) if speaks_anthropic(http_request.scope) else page
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, service: ServiceDep) -> Json:
+async def retrieve_model(name: str, http_request: Request, service: ServiceDep) -> Json:
     """Returns the model, with its context length and weight type."""
-    return _model_card(service, service.model_name(name))
+    return _model_card(http_request, service, service.model_name(name))
 
 
 @router.get("/health")
@@ -43,12 +46,16 @@ async def metrics(http_request: Request) -> Response:
     return Response(encode(http_request.app.state.metrics.registry), media_type=media_type)
 
 
-def _model_card(service: Service, name: str) -> Json:
-    return {
+def _model_card(http_request: Request, service: Service, name: str) -> Json:
+    context = service.runtime.request_builder.context
+    card = {
         "id": name,
         "object": "model",
         "created": service.start_time,
         "owned_by": "octavo",
-        "max_model_len": service.runtime.request_builder.context,
+        "max_model_len": context,
         "weight_type": weight_types(service.runtime.model.plan)[0],
     }
+    if speaks_anthropic(http_request.scope):
+        return card | anthropic_models.model_fields(name, service.start_time, context)
+    return card

@@ -73,6 +73,17 @@ GENERATING = {
             **CALL,
         },
     ],
+    "/v1/messages": [
+        {"messages": QUESTION, "system": "Be brief.", "stop_sequences": ["never"], **SAMPLING},
+        {"messages": QUESTION, "thinking": {"type": "adaptive"}, **SAMPLING},
+        {
+            "messages": QUESTION,
+            "tools": [{"name": "f", "input_schema": SCHEMA}],
+            "tool_choice": {"type": "tool", "name": "f"},
+            **CALL,
+            "parallel_tool_calls": None,
+        },
+    ],
 }
 # These go on for far longer than a client that does not read will let them.
 ENDLESS = {
@@ -93,6 +104,8 @@ OTHERS = [
     ("/v1/completions/render", {"prompt": "Hi"}),
     ("/v1/chat/completions/render", {"messages": QUESTION}),
     ("/v1/responses/render", {"input": "Hi"}),
+    ("/v1/messages/render", {"messages": QUESTION}),
+    ("/v1/messages/count_tokens", {"messages": QUESTION}),
 ]
 REFUSED = [
     ("/v1/completions", {}),
@@ -102,6 +115,7 @@ REFUSED = [
     ("/v1/completions", {"prompt": "a" * 100_001}),
     ("/v1/chat/completions", {}),
     ("/v1/responses", {}),
+    ("/v1/messages", {}),
     ("/v1/embeddings", {}),
     ("/absent", {}),
 ]
