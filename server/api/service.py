@@ -13,6 +13,7 @@ from octavo.server.errors import RequestError
 from octavo.server.protocol.anthropic.body import CountTokensBody
 from octavo.server.protocol.fields import ModelBody
 from octavo.server.protocol.pooling import PoolingBody
+from octavo.server.protocol.tools import ChatFields
 from octavo.server.runtime.startup import Runtime
 from octavo.server.settings import HttpSettings
 
@@ -49,7 +50,7 @@ class Service:
         """
         for name in body.model_extra or ():
             self._log_once("Ignoring the request field %r, now and from here on", name)
-        for kind in body.hosted_tools if isinstance(body, CountTokensBody) else ():
+        for kind in body.hosted_tools if isinstance(body, ChatFields | CountTokensBody) else ():
             self._log_once("Leaving out the hosted tool %r, now and from here on", kind)
         if isinstance(body, PoolingBody):
             return self._pooling_model_name(body.model)

@@ -88,7 +88,7 @@ def test_the_template_gets_the_latest_effort(tmp_path):
     template = (
         "{{ reasoning_effort }} {{ enable_thinking }} {% for m in messages %}{{ m.content }}{% endfor %}"
     )
-    with scripted(tmp_path, template) as server:
+    with scripted(tmp_path, template, drain_seconds=0) as server:
         assert prompt_of(server, output_config={"effort": "low"}) == "low True Hello"
         turns = [turn("user", text("Hello")), {"role": "system", "output_config": {"effort": "high"}}]
         assert prompt_of(server, turns, output_config={"effort": "low"}) == "high True Hello"
@@ -133,7 +133,8 @@ def test_a_server_tool_is_left_out_and_logged_once(thinker, caplog):
     with caplog.at_level(logging.INFO, "octavo"):
         for _ in range(2):
             assert prompt_of(thinker, tools=[tool, READ]) == prompt_of(thinker, tools=[READ])
-    assert caplog.text.count(tool["type"]) == 1
+            thinker.chat(tools=[{"type": "file_search"}], max_tokens=1)
+    assert caplog.text.count(tool["type"]) == caplog.text.count("file_search") == 1
     assert "server tool" in refusal(thinker, tools=[SEARCH], tool_choice={"type": "any"})
     forced = {"type": "tool", "name": "web_search"}
     assert "server tool" in refusal(thinker, tools=[SEARCH, READ], tool_choice=forced)
