@@ -32,18 +32,22 @@ class PoolingEncoder:
             framed = self._framed_ids(item, name)
         else:
             framed = self._tokenizer.encode_for_pooling(self._bounded(item, name))
-        return self._fitted(framed, name, ends_with_document=is_document)
+        return self._fitted(framed, [len(framed.spans[0])], name, ends_with_document=is_document)
 
     def pair(self, query: str, document: str, instruction: str | None, name: str) -> FramedText:
         """Frames what a cross-encoder scores. `instruction` is for a model that has a prompt for pairs."""
-        query = self._bounded(query, "query")
-        document = self._bounded(document, name)
+        query_part = self._bounded(query, "query")
+        document_part = self._bounded(document, name)
+        scales = [len(document) / len(document_part) if document else 1]
         if template := template_of(self._model):
             self._prompts.reject_if_too_long(instruction or "", "instruction")
-            framed = self._rerank_prompt(template, query, document, instruction)
+            framed = self._rerank_prompt(template, query_part, document_part, instruction)
         else:
-            framed = self._tokenizer.encode_for_pooling(query, document)
-        return self._fitted(framed, name, ends_with_document=True)
+            framed = self._tokenizer.encode_for_pooling(query_part, document_part)
+            scales.insert(0, len(query) / len(query_part) if query else 1)
+        # Which text is longer decides which gets an odd token, so one that was read in part is estimated.
+        lengths = [round(len(span) * scale) for span, scale in zip(framed.spans, scales, strict=True)]
+        return self._fitted(framed, lengths, name, ends_with_document=True)
 
     def _bounded(self, text: str, name: str) -> str:
         """Cuts or refuses a text that is far too long, without tokenizing all of it."""
@@ -87,21 +91,23 @@ class PoolingEncoder:
         ids, (span,), _ = self._tokenizer.encode_for_pooling("a")
         return ids[: span.start], ids[span.stop :]
 
-    def _fitted(self, framed: FramedText, name: str, *, ends_with_document: bool) -> FramedText:
+    def _fitted(
+        self, framed: FramedText, lengths: list[int], name: str, *, ends_with_document: bool
+    ) -> FramedText:
+        """Cuts or refuses an input that is too long. `lengths` has the tokens in each of its whole texts."""
         if not framed.ids:
             raise RequestError(f"{name} is empty.", name)
         if self._truncation.enabled:
-            framed = self._cut(framed, name, ends_with_document)
+            framed = self._cut(framed, lengths, name, ends_with_document)
         elif len(framed.ids) > self._limit:
             raise self._too_long(name, str(len(framed.ids)))
         self._prompts.check_ids(framed.ids, name)
         return framed
 
-    def _cut(self, framed: FramedText, name: str, ends_with_document: bool) -> FramedText:
-        lengths = [len(span) for span in framed.spans]
-        fixed = len(framed.ids) - sum(lengths)
+    def _cut(self, framed: FramedText, lengths: list[int], name: str, ends_with_document: bool) -> FramedText:
+        fixed = len(framed.ids) - sum(map(len, framed.spans))
         if ends_with_document and self._truncation.max_document_tokens:
-            lengths[-1] = min(lengths[-1], self._truncation.max_document_tokens)
+            lengths = [*lengths[:-1], min(lengths[-1], self._truncation.max_document_tokens)]
         room = self._limit - fixed
         if room < sum(map(bool, lengths)):  # a score or a vector of no text would mean nothing
             others = "the query and the model's prompt" if template_of(self._model) else "its special tokens"

@@ -248,11 +248,11 @@ def test_a_text_too_long_to_tokenize_can_be_cut(minilm):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
     ("query_words", "document_words"),
-    [(2, 30), (30, 2), (30, 30), (30, 20), (20, 30), (5, 7), (0, 30), (30, 0)],
+    [(2, 30), (30, 2), (30, 30), (30, 20), (20, 30), (5, 7), (0, 30), (30, 0), (900, 600)],
 )
 def test_a_pair_is_cut_longest_first(cross_encoder, query_words, document_words, side):
-    query = " ".join(map(str, range(query_words)))
-    document = " ".join(map(str, range(50, 50 + document_words)))
+    query = " ".join(f"{number % 10}{' ' * 9}" for number in range(query_words))
+    document = " ".join(f"{50 + number % 10}{' ' * 8}" for number in range(document_words))
     builder = cross_encoder.runtime.request_builder
     request = builder.pooling(
         "classify", [document], "documents", "", Truncation(True, 14, side=side), query=query
