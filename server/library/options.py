@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.library.arguments import refuse_unknown_keywords, validate_arguments
 from octavo.server.protocol.logprobs import MAX_TOP_LOGPROBS
 from octavo.server.protocol.structured import JsonSchema, ResponseFormat, StructuredOutputs, content_rule
-from octavo.server.protocol.tools import ChatFields, ReasoningEffort
+from octavo.server.protocol.tools import ChatFields, ReasoningEffort, ToolSpec
 
 
 class Options(TypedDict, total=False):
@@ -35,6 +35,14 @@ class ValidatedOptions(ChatFields):
     json_schema: JsonSchema | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     reasoning_effort: ReasoningEffort | None = None
+
+    @field_validator("tools")
+    @classmethod
+    def _only_functions(cls, tools: list[ToolSpec]) -> list[ToolSpec]:
+        """A result's `ToolCall` has no place for a namespace or for free text."""
+        if any(spec.type != "function" for spec in tools):
+            raise ValueError("must all be function tools")
+        return tools
 
     def to_rule(self) -> Rule | None:
         """Returns the rule that the reply's content must follow, if any."""

@@ -11,6 +11,7 @@ from octavo.server.protocol.aliases.table import (
     ALIASES,
     CONTINUATION_FLAGS,
     NO_LIMIT,
+    POOLING_ALIASES,
     SAME_SETTING,
     THINKING_SWITCH,
     VALUE_ALIASES,
@@ -62,7 +63,9 @@ class _Rewriter:
         for wrapper in WRAPPERS:
             self._unwrap(wrapper)
         settings = self._take_continuation()
-        for name in [name for name in self.body if name in ALIASES or name in _OBJECTS]:
+        # In a request for embeddings, a name such as `format` means something else.
+        names = POOLING_ALIASES.keys() if _has(self._schema, "truncate") else ALIASES.keys() | _OBJECTS
+        for name in [name for name in self.body if name in names]:
             settings += self._take_alias(name)
         for setting in sorted(settings, key=lambda each: each.is_neutral):
             self._set(setting)

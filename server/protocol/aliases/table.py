@@ -128,7 +128,8 @@ _POOLING_TABLE: list[tuple[str, Alias]] = [
     ("output_dimension", Alias("dimensions")),
 ]
 GENERATION_ALIASES = {name: alias for names, alias in _TABLE for name in names.split()}
-ALIASES = GENERATION_ALIASES | {name: alias for names, alias in _POOLING_TABLE for name in names.split()}
+POOLING_ALIASES = dict(_POOLING_TABLE)
+ALIASES = GENERATION_ALIASES | POOLING_ALIASES
 
 WRAPPERS = ("options", "sampling_params", "extra_body")  # objects whose fields belong at the top level
 CONTINUATION_FLAGS = ("prefix", "partial")  # on the last message: Mistral's and DeepSeek's, and Moonshot's

@@ -14,6 +14,7 @@ from octavo.server.errors import RequestError
 from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.logprobs import MAX_TOP_LOGPROBS, chat_logprobs
 from octavo.server.protocol.messages import ChatMessage, Content, template_messages
+from octavo.server.protocol.openai.calls import CallTranslator
 from octavo.server.protocol.openai.choices import ChoiceFormat, ChoicesEncoder
 from octavo.server.protocol.replies import Json, ReplyEncoder
 from octavo.server.protocol.structured import ResponseFormat, StructuredOutputs, content_rule
@@ -21,7 +22,6 @@ from octavo.server.protocol.tools import ChatFields, ReasoningEffort
 from octavo.server.protocol.validation import RequestModel
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.text.chat import Chat
-from octavo.server.text.reply_formats.call_parser import ToolCallDelta
 
 
 class Prediction(RequestModel):
@@ -43,6 +43,8 @@ class ChatBody(GenerationBody, ChatFields):
 
     def as_spelt(self, spellings: Mapping[str, str]) -> Self:
         self._offers_functions = spellings.get("tools") == "functions"
+        if self._offers_functions and any(spec.type != "function" for spec in self.tools):
+            raise RequestError("functions takes only functions. Use tools for other kinds.", "functions")
         return self
 
     def to_chat(self) -> Chat:
@@ -61,12 +63,13 @@ class ChatBody(GenerationBody, ChatFields):
         )
 
     def reply_encoder(self, request: Request, model_name: str, tokenizer: Tokenizer) -> ReplyEncoder:
+        calls = CallTranslator(self.toolbox())
         choice_format = ChoiceFormat(
             id_prefix="chatcmpl-",
             full_object="chat.completion",
             chunk_object="chat.completion.chunk",
-            full_choice=partial(_full_choice, tokenizer),
-            chunk_choices=partial(_chunk_choices, tokenizer),
+            full_choice=partial(_full_choice, tokenizer, calls),
+            chunk_choices=partial(_chunk_choices, tokenizer, calls),
             first_choice=lambda index: _chunk_choice(index, {"role": "assistant", "content": ""}),
         )
         if self._offers_functions:
@@ -76,13 +79,13 @@ class ChatBody(GenerationBody, ChatFields):
         )
 
 
-def _full_choice(tokenizer: Tokenizer, delta: Delta) -> Json:
+def _full_choice(tokenizer: Tokenizer, calls: CallTranslator, delta: Delta) -> Json:
     message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
     if delta.reasoning:
         message["reasoning_content"] = delta.reasoning
     if delta.calls:
         message["content"] = delta.text or None
-        message["tool_calls"] = [_tool_call(call) for call in delta.calls]
+        message["tool_calls"] = [calls.translate(delta.index, call).for_chat() for call in delta.calls]
     return {
         "index": delta.index,
         "message": message,
@@ -91,7 +94,7 @@ def _full_choice(tokenizer: Tokenizer, delta: Delta) -> Json:
     }
 
 
-def _chunk_choices(tokenizer: Tokenizer, delta: Delta) -> list[Json]:
+def _chunk_choices(tokenizer: Tokenizer, calls: CallTranslator, delta: Delta) -> list[Json]:
     """Splits a delta into its reasoning, its content, each tool call and its finish reason.
 
     Each has a chunk to itself, as at OpenAI, because some clients read only one of them from a chunk.
@@ -103,7 +106,8 @@ def _chunk_choices(tokenizer: Tokenizer, delta: Delta) -> list[Json]:
     if delta.text or delta.logprobs:
         choices.append(_chunk_choice(index, {"content": delta.text}, logprobs=_logprobs(tokenizer, delta)))
     for call in delta.calls:
-        choices.append(_chunk_choice(index, {"tool_calls": [{"index": call.index, **_tool_call(call)}]}))
+        tool_call = {"index": call.index, **calls.translate(index, call).for_chat()}
+        choices.append(_chunk_choice(index, {"tool_calls": [tool_call]}))
     if delta.finish_reason:
         choices.append(_chunk_choice(index, {}, finish_reason=delta.finish_reason))
     return choices
@@ -113,12 +117,6 @@ def _chunk_choice(
     index: int, message_delta: Json, *, logprobs: Json | None = None, finish_reason: str | None = None
 ) -> Json:
     return {"index": index, "delta": message_delta, "logprobs": logprobs, "finish_reason": finish_reason}
-
-
-def _tool_call(call: ToolCallDelta) -> Json:
-    if call.id is None:  # it continues a call whose id and name have been sent
-        return {"function": {"arguments": call.arguments}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _with_function_calls(choice_format: ChoiceFormat) -> ChoiceFormat:

@@ -231,6 +231,24 @@ def test_functions_are_answered_in_their_own_shape(thinker):
     assert forced.choices[0].message.function_call.name == "weather"
 
 
+def test_embeddings_have_only_their_own_aliases(server):
+    reply = server.http.post("/v1/embeddings", json={"input": "a", "format": "float", "output_dimension": 3})
+    assert len(reply.json()["data"][0]["embedding"]) == 3
+
+
+def test_aliases_on_anthropics_route(server):
+    def text(**fields):
+        body = {"messages": HELLO, "max_tokens": 8, "temperature": 0, **fields}
+        return server.http.post("/messages", json=body).json()["content"][0]["text"]
+
+    assert (
+        text(repeat_penalty=0.1)
+        == server.chat(max_tokens=8, repetition_penalty=0.1).choices[0].message.content
+    )
+    refused = server.http.post("/messages", json={"messages": HELLO, "max_tokens": 8, "format": "json"})
+    assert refused.json()["error"]["message"].startswith("format is not supported")
+
+
 def test_every_route_answers_without_v1(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     for path in (path for path in paths if path.startswith("/v1/")):
