@@ -35,7 +35,6 @@ _GENERATION_TABLE: list[tuple[str, tuple[Any, ...], str]] = [
     ("logprobs", (False,), 'Use include: ["message.output_text.logprobs"].'),
     ("tools chat_template_kwargs", ([], {}), _USE_CHAT),
     ("tool_choice", ("none", "auto"), _USE_CHAT),
-    ("thinking_token_budget", (-1,), _USE_CHAT),
     ("echo suffix", (False, ""), "Use /v1/completions."),
     ("system system_prompt instructions", ("",), "Send a system message to /v1/chat/completions."),
     ("reasoning.exclude", (False,), "Leave it out, and pass over reasoning_content."),

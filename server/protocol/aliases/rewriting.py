@@ -183,13 +183,12 @@ def _own_fields(
         return {path: value}
     if path not in ALIASES or path in passed:
         return None
-    meaning = ALIASES[path].meaning
-    fields: Fields = {}
-    for target, each in ({meaning: value} if isinstance(meaning, str) else meaning(value)).items():
-        if (found := _own_fields(schema, target, each, (*passed, path))) is None:
-            return None
-        fields |= found
-    return fields
+    for meaning in filter(None, (ALIASES[path].meaning, ALIASES[path].otherwise)):
+        targets = {meaning: value} if isinstance(meaning, str) else meaning(value)
+        found = [_own_fields(schema, target, each, (*passed, path)) for target, each in targets.items()]
+        if None not in found:
+            return {name: each for fields in found for name, each in (fields or {}).items()}
+    return None
 
 
 def _has(schema: type[BaseModel], path: str) -> bool:

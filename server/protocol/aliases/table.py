@@ -14,12 +14,16 @@ THINKING_SWITCH = "chat_template_kwargs.enable_thinking"
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
+# The path of the field that takes the value as it is, or a function that gives the fields to set. The
+# function may raise a ValueError that completes a sentence about the alias.
+Meaning: TypeAlias = str | Callable[[Any], Fields]
+
+
 class Alias(NamedTuple):
-    # The path of the field that takes the value as it is, or a function that gives the fields to set. The
-    # function may raise a ValueError that completes a sentence about the alias.
-    meaning: str | Callable[[Any], Fields]
+    meaning: Meaning
     # Clients send these unasked, so they give way to another spelling and never disagree with it.
     neutral_values: tuple[Any, ...] = ()
+    otherwise: Meaning | None = None  # for a route that has no place for the first meaning
 
 
 def _do_sample(value: Any) -> Fields:
@@ -69,6 +73,14 @@ def _thinking_type(value: Any) -> Fields:
     return _switch(value != "disabled")
 
 
+def _anthropic_effort(value: Any) -> Fields:
+    return {"thinking.type": "disabled"} if value == "none" else {"output_config.effort": value}
+
+
+def _anthropic_budget(value: Any) -> Fields:
+    return {"thinking.type": "enabled", "thinking.budget_tokens": value} if value != -1 else {}
+
+
 def _functions(value: Any) -> Fields:
     """The reply to `functions` has room for only one call."""
     return {"tools": value, "parallel_tool_calls": False} if value != [] else {}
@@ -103,19 +115,20 @@ _TABLE: list[tuple[str, Alias]] = [
     ("guided_choice guided_decoding.choice", Alias("structured_outputs.choice")),
     ("guided_grammar guided_decoding.grammar", Alias(_lark_grammar, ("",))),
     ("format", Alias(_ollama_format)),
-    ("response_format", Alias("text.format", ({"type": "text"},))),
+    ("response_format", Alias("text.format", ({"type": "text"},), otherwise="output_config.format")),
     ("text.format", Alias("response_format", ({"type": "text"},))),
     # Reasoning
     ("enable_thinking reasoning.enabled", Alias(_switch)),
     ("think thinking reasoning", Alias(_switch_or_effort)),
     ("thinking.type", Alias(_thinking_type)),
-    ("reasoning_effort", Alias("reasoning.effort")),
+    ("reasoning_effort", Alias("reasoning.effort", otherwise=_anthropic_effort)),
     ("reasoning.effort", Alias("reasoning_effort")),
     (
         "reasoning_budget reasoning_budget_tokens thinking_budget thinking_budget_tokens"
         " thinking.budget_tokens reasoning.max_tokens",
         Alias("thinking_token_budget", (-1,)),
     ),
+    ("thinking_token_budget", Alias(_anthropic_budget)),
     # The conversation and its tools
     ("system system_prompt", Alias("instructions", ("",))),
     ("instructions", Alias("system", ("",))),

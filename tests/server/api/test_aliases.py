@@ -236,17 +236,22 @@ def test_embeddings_have_only_their_own_aliases(server):
     assert len(reply.json()["data"][0]["embedding"]) == 3
 
 
-def test_aliases_on_anthropics_route(server):
-    def text(**fields):
-        body = {"messages": HELLO, "max_tokens": 8, "temperature": 0, **fields}
-        return server.http.post("/messages", json=body).json()["content"][0]["text"]
+@pytest.mark.parametrize(
+    ("alias", "own"),
+    [
+        ({"think": False}, {"thinking": {"type": "disabled"}}),
+        ({"reasoning_budget": 3}, {"thinking": {"type": "enabled", "budget_tokens": 3}}),
+        ({"format": "json"}, {"output_config": {"format": {"type": "json_object"}}}),
+        ({"guided_choice": ["No"]}, {"structured_outputs": {"choice": ["No"]}}),
+    ],
+)
+def test_aliases_on_anthropics_route(thinker, alias, own):
+    def content(**fields):
+        body = {"messages": HELLO, "max_tokens": 30, "temperature": 0, **fields}
+        return thinker.http.post("/messages", json=body).json()["content"]
 
-    assert (
-        text(repeat_penalty=0.1)
-        == server.chat(max_tokens=8, repetition_penalty=0.1).choices[0].message.content
-    )
-    refused = server.http.post("/messages", json={"messages": HELLO, "max_tokens": 8, "format": "json"})
-    assert refused.json()["error"]["message"].startswith("format is not supported")
+    thinker.backend.say("<think>\n123456789\n</think>\n\nDone")
+    assert content(**alias) == content(**own) != content()
 
 
 def test_every_route_answers_without_v1(server):
