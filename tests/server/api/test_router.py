@@ -120,7 +120,7 @@ def test_the_router_does_not_change_the_answer(router, replicas):
     vectors = [each.http.post("/v1/embeddings", json={"input": "a"}) for each in (router, replicas[0])]
     assert vectors[0].json()["data"] == vectors[1].json()["data"]
     assert [model.id for model in router.client.models.list()] == [router.model]
-    assert router.refusal("/v1/completions", prompt="a", repeat_penalty=2).param == "repeat_penalty"
+    assert router.refusal("/v1/completions", prompt="a", mirostat=2).param == "mirostat"
 
 
 def test_a_replica_that_stops_loses_no_request(tiny_runtime, replicas):
