@@ -4,7 +4,7 @@ A tool in a namespace becomes the function `namespace__name`. A custom tool, whi
 function with one string parameter. `openai/calls.py` turns the model's calls back into the client's terms.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -56,12 +56,20 @@ class Toolbox:
                 for loose_name in (tool.name, f"{tool.namespace}.{tool.name}"):
                     self._by_loose_name.setdefault(loose_name, []).append(name)
 
+    def __iter__(self) -> Iterator[OfferedTool]:
+        return iter(self._tools.values())
+
     def __getitem__(self, name: str) -> OfferedTool:
         """Returns the tool that the model calls by this name."""
         return self._tools[name]
 
     def functions(self) -> list[Tool]:
         return [replace(tool.function, name=name) for name, tool in self._tools.items()]
+
+    def function_for(self, tool: OfferedTool) -> Tool:
+        """Returns a tool's function under the model's name for it, and says whether that is listed."""
+        name = self._names[tool.namespace, tool.name]
+        return replace(tool.function, name=name, listed=self._tools[name].function.listed)
 
     def chosen(self, namespace: str | None, name: str) -> list[str]:
         """Lists the model's names for the tools that a `tool_choice` could mean.

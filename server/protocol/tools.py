@@ -82,9 +82,10 @@ class SingleTool(Function, Custom):
         return Tool(name, function.description, function.parameters, function.strict)
 
     def in_responses_form(self) -> dict[str, Any]:
-        """Writes a tool that is known to be valid as a reply of /v1/responses repeats it."""
+        """Writes the tool as a reply of /v1/responses repeats it."""
         if self.type == "function":
-            return {"type": "function", **vars(self.to_tool(""))}
+            function = self.function or self
+            return {"type": "function", **function.model_dump(include=set(Function.model_fields))}
         custom = self.custom or self
         grammar = custom.format.grammar or custom.format
         text_format = {"type": custom.format.type}

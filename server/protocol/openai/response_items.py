@@ -1,6 +1,7 @@
 """The input items of /v1/responses, and the messages that they amount to."""
 
 import base64
+import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -16,7 +17,7 @@ from octavo.server.protocol.messages import (
     with_media_as_notes,
 )
 from octavo.server.protocol.replies import Json
-from octavo.server.protocol.toolbox import MAX_TOOLS
+from octavo.server.protocol.toolbox import MAX_TOOLS, OfferedTool, Toolbox
 from octavo.server.protocol.tools import ToolSpec
 from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.text.chat import Message
@@ -31,6 +32,7 @@ _HOSTED_ITEMS = (
     *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "program", "program_output"),
     *("current_time_reminder", "reasoning_deadline"),
 )
+_BRING_TOOLS = ("additional_tools", "tool_search_output")
 _PACKED_PREFIX = "octavo:"
 
 _PARTS_SCHEMA = str | list[dict[str, str]]
@@ -90,10 +92,21 @@ class Item(RequestModel):
         """Whether it only records the work of a hosted tool."""
         return self.type == "tool_search_call" and self.execution == "server"
 
-    def for_template(self, param: str) -> Message | None:
+    def tool_specs(self, param: str) -> Iterator[tuple[str, ToolSpec]]:
+        """Yields the tools that the item brings, each after its path in the body."""
+        if self.type in _BRING_TOOLS:
+            for number, spec in enumerate(self.tools):
+                yield f"{param}.tools[{number}]", spec
+
+    def offered_tools(self, param: str) -> Iterator[OfferedTool]:
+        return (tool for path, spec in self.tool_specs(param) for tool in spec.offered(path))
+
+    def for_template(self, param: str, toolbox: Toolbox) -> Message | None:
         """Converts the item to a message, unless it tells the model nothing. `param` is its path."""
-        if self.type == "additional_tools" or self.execution == "server":
+        if self.is_left_out:
             return None
+        if self.type in _BRING_TOOLS:
+            return self._about_tools(param, toolbox)
         if self.type == "message":
             content = None if self.content is None else "\n".join(self.content)
             message = ChatMessage(role=required(self.role, f"{param}.role"), content=content)
@@ -123,7 +136,7 @@ class Item(RequestModel):
             summary = [{"type": "summary_text", "text": text} for text in self.summary]
             content = [{"type": "reasoning_text", "text": reasoning}] if reasoning else []
             fields = {"summary": summary, "content": content}
-        elif self.type in ("additional_tools", "tool_search_output"):
+        elif self.type in _BRING_TOOLS:
             fields = {"tools": [spec.in_responses_form() for spec in self.tools]}
             is_search = self.type == "tool_search_output"
             fields |= (
@@ -151,20 +164,31 @@ class Item(RequestModel):
         return FunctionCall(name=name, namespace=self.namespace, arguments=self.arguments)
 
     def _result(self, param: str) -> str:
-        if self.type != "tool_search_output":
-            return "\n".join(required(self.output, f"{param}.output"))
-        specs = enumerate(self.tools)
-        names = [tool.name for n, spec in specs for tool in spec.offered(f"{param}.tools[{n}]")]
-        return f"These tools are now available: {', '.join(names)}." if names else "No tools were found."
+        return "\n".join(required(self.output, f"{param}.output"))
+
+    def _about_tools(self, param: str, toolbox: Toolbox) -> Message | None:
+        """Answers the model's search, or announces the tools that the start of the prompt does not list."""
+        is_result = self.type == "tool_search_output" and self.execution == "client"
+        functions = map(toolbox.function_for, self.offered_tools(param))
+        shown = (each.for_template()["function"] for each in functions if is_result or not each.listed)
+        listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in shown)
+        text = f"You can now call these functions:\n{listing}" if listing else "No tools were found."
+        if is_result:
+            return {
+                "role": "tool",
+                "content": text,
+                "tool_call_id": required(self.call_id, f"{param}.call_id"),
+            }
+        return {"role": "system", "content": text} if listing else None
 
 
-def template_turns(items: Iterable[tuple[str, Item]]) -> Iterator[Message]:
+def template_turns(items: Iterable[tuple[str, Item]], toolbox: Toolbox) -> Iterator[Message]:
     """Converts items, each after its path in the body, to messages.
 
     The reasoning, text and calls of one turn become one message. So the template writes the turn as the model
     did, and the prompt is found in the prefix cache.
     """
-    messages = filter(None, (item.for_template(param) for param, item in items))
+    messages = filter(None, (item.for_template(param, toolbox) for param, item in items))
     for role, group in groupby(messages, key=lambda message: message["role"]):
         if role == "assistant":
             yield from map(_merged, _turns(list(group)))

@@ -1,6 +1,7 @@
 """The body of /v1/responses, and the chat that it amounts to. `response_events.py` has the reply."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -62,24 +63,34 @@ class ResponsesBody(GenerationBody, ChatFields):
 
     def tool_specs(self) -> Iterator[tuple[str, ToolSpec]]:
         yield from super().tool_specs()
-        yield from self._specs_in_items()
+        for param, item in self._items():
+            yield from item.tool_specs(param)
 
     def toolbox(self) -> Toolbox:
-        """Adds the tools that items have brought. Such a tool replaces an earlier one of its name."""
-        listed = [tool for param, spec in super().tool_specs() for tool in spec.offered(param)]
-        brought: dict[tuple[str | None, str], OfferedTool] = {
-            (tool.namespace, tool.name): tool
-            for param, spec in self._specs_in_items()
-            for tool in spec.offered(param)
-        }
-        listed = [brought.pop((tool.namespace, tool.name), tool) for tool in listed]
-        return Toolbox([*listed, *brought.values()])
+        """Adds the tools that items bring, which replace any earlier ones of their names.
+
+        Those that come in mid-conversation are not listed with the others, since that would change the start
+        of the prompt. Their item describes them in its place.
+        """
+        own = Toolbox(tool for param, spec in super().tool_specs() for tool in spec.offered(param))
+        tools = {(tool.namespace, tool.name): tool for tool in own}
+        has_begun = False
+        for param, item in self._items():
+            has_begun |= item.role not in ("system", "developer")
+            is_listed = not (has_begun and tools)
+            for tool in item.offered_tools(param):
+                key = (tool.namespace, tool.name)
+                if (known := tools.get(key)) and known.function.parameters == tool.function.parameters:
+                    continue
+                listed = known.function.listed if known else is_listed
+                tools[key] = replace(tool, function=replace(tool.function, listed=listed))
+        return Toolbox(tools.values())
 
     def to_chat(self) -> Chat:
         messages: list[Message] = (
             [{"role": "system", "content": self.instructions}] if self.instructions else []
         )
-        messages += template_turns(self._items())
+        messages += template_turns(self._items(), self.toolbox())
         return self.build_chat(required(messages or None, "input"), self.reasoning.effort)
 
     def to_request(self, request_builder: RequestBuilder) -> Request:
@@ -115,12 +126,6 @@ class ResponsesBody(GenerationBody, ChatFields):
             yield "previous_response_id", item
         for number, item in enumerate(self._history.inputs):
             yield f"input[{number}]", item
-
-    def _specs_in_items(self) -> Iterator[tuple[str, ToolSpec]]:
-        for param, item in self._items():
-            if item.type in ("additional_tools", "tool_search_output"):
-                for number, spec in enumerate(item.tools):
-                    yield f"{param}.tools[{number}]", spec
 
     def _echoed_fields(self, request: Request, toolbox: Toolbox) -> Json:
         """Returns the fields of a response that repeat its request, with the model's defaults filled in."""
