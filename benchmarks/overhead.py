@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import timeit
-from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
 from statistics import median
@@ -44,15 +43,15 @@ def measure_step(model: str, threads: int) -> None:
     settings = HttpSettings()
     calls = []
     with closing(start_runtime(model, EngineSettings(threads=threads))) as runtime:
-        executable = runtime.engine.backend._executable
-        run = executable.run
+        compute = runtime.engine.backend._threads
+        run = compute.run
 
-        def timed_run(wake_threads: Callable[[], None]) -> None:
+        def timed_run(table: int, num_phases: int) -> None:
             started = time.perf_counter()
-            run(wake_threads)
+            run(table, num_phases)
             calls.append(NativeCall(started, time.perf_counter(), time.clock_gettime(loop_clock)))
 
-        executable.run = timed_run
+        compute.run = timed_run
         server = HttpServer(build_app(runtime, settings), settings)
         listener = listen("127.0.0.1", 0)
         loop = threading.Thread(target=server.run, args=([listener],))

@@ -1,6 +1,6 @@
-"""Compares decode speed with and without drafts, on a copy-and-edit task and on open text.
+"""Compares decode speed with and without drafts, on a copy-and-edit task and on chat replies.
 
-python benchmarks/speculation.py MODEL
+python benchmarks/speculation.py MODEL [DRAFT_MODEL]
 """
 
 import sys
@@ -26,7 +26,10 @@ CODE = '''def count_leaves(sheets, folds):
     return {"leaves": leaves, "pages": pages}'''
 TASKS = {
     "copy and edit": (f"Rename the function to measure_book. Reply with the whole code only.\n\n{CODE}", 0.0),
-    "open text": ("Tell a long story about a bookbinder.", 0.7),
+    "story, sampled": ("Tell a long story about a bookbinder.", 0.7),
+    "explanation": ("Explain how a printing press works.", 0.0),
+    "advice, sampled": ("How should I look after old books? Give me a list of tips.", 0.7),
+    "new code": ("Write a Python function that merges two sorted lists, with a docstring and tests.", 0.0),
 }
 
 
@@ -44,8 +47,8 @@ def decode(engine: Engine, request: Request, *, speculates: bool) -> tuple[float
     return (choice.usage.completion_tokens - 1) / (time.perf_counter() - started), choice.text
 
 
-def main(model: str) -> None:
-    with closing(start_runtime(model, EngineSettings())) as runtime:
+def main(model: str, draft_model: str | None = None) -> None:
+    with closing(start_runtime(model, EngineSettings(draft_model=draft_model))) as runtime:
         engine = runtime.engine
         for name, (prompt, temperature) in TASKS.items():
             rates = []

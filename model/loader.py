@@ -95,14 +95,28 @@ def _quantized_plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) 
 
 
 def start_backend(
-    name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str = "auto"
+    name: str,
+    plan: Plan,
+    capacity: Capacity,
+    threads: int,
+    instruction_set: str = "auto",
+    beside: Backend | None = None,
 ) -> Backend:
-    """Starts the named back end on a whole model, which reads the weights."""
-    return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None)
+    """Starts the named back end on a whole model, which reads the weights.
+
+    `beside` is another model's, of the same name, whose threads it shares.
+    """
+    return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None, beside)
 
 
 def start_shard(
-    name: str, plan: Plan, capacity: Capacity, threads: int, instruction_set: str, link: Link | None
+    name: str,
+    plan: Plan,
+    capacity: Capacity,
+    threads: int,
+    instruction_set: str,
+    link: Link | None,
+    beside: Backend | None = None,
 ) -> Backend:
     """Starts the named back end on the plan as it is, with no further pass. `link` reaches other ranks."""
     if name == "numpy":
@@ -120,4 +134,7 @@ def start_shard(
         from octavo.model.backends.cpu.selftest import choose_instruction_set
     except (ImportError, OSError) as error:
         raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
-    return CpuBackend(plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link)
+    assert beside is None or isinstance(beside, CpuBackend)
+    return CpuBackend(
+        plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link, beside=beside
+    )

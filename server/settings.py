@@ -78,6 +78,9 @@ class ModelSettings:
     no_speculation: bool = _setting(
         False, "Turn off speculative decoding. The answers are the same either way."
     )
+    draft_model: str | None = _setting(
+        None, "A small model with the same vocabulary, which guesses tokens. The answers are the same."
+    )
     revision: str | None = _setting(None, REVISION_HELP)
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
@@ -102,6 +105,8 @@ class ModelSettings:
         _validate(self)
         if self.backend != "cpu" and self.instruction_set != "auto":
             raise SettingsError("--instruction-set is only for --backend cpu")
+        if self.draft_model and self.no_speculation:
+            raise SettingsError("--draft-model is for speculative decoding, which --no-speculation turns off")
         if self.kv_cache_dir and self.no_prefix_cache:
             raise SettingsError("--kv-cache-dir keeps the prefix cache, which --no-prefix-cache turns off")
 

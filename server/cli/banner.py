@@ -24,6 +24,9 @@ def banner(runtime: Runtime, names: list[str], url: str, *, needs_api_key: bool)
         ("Context", f"{backend.capacity.context:,} tokens"),
         ("KV cache", _describe_caches(runtime)),
     ]
+    if draft := runtime.engine.draft_model:
+        draft_size = format_bytes(sum(tensor.nbytes for tensor in draft.model.plan.resident_tensors()))
+        rows.append(("Drafts", f"by {draft.model.name}, {draft_size}"))
     if plan.generates and (chat_format := runtime.request_builder.chat_format):
         rows.append(("Replies", chat_format.description))
     if backend.warning:

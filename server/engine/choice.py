@@ -6,11 +6,12 @@ Its state lives here and not in the sequence, so preemption cannot touch it.
 from collections import deque
 
 from octavo.model.backends import Backend
+from octavo.model.backends.sampling import Softmax
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.weights.types import Floats
-from octavo.server.decoding.drafts import NgramProposer
+from octavo.server.decoding.drafts.ngram import NgramProposer
 from octavo.server.decoding.sampling.logprobs import Logprobs, compute_logprobs
-from octavo.server.decoding.sampling.sampler import Sampler
+from octavo.server.decoding.sampling.sampler import Guesser, Sampler
 from octavo.server.engine.logprob_aligner import LogprobAligner
 from octavo.server.engine.request import Delta, FinishReason, Request, Usage, merge, merge_calls
 from octavo.server.scheduling.sequence import Sequence
@@ -100,12 +101,20 @@ class Choice:
                 self._sample_from(self._draft_logits.popleft()[1])
             else:
                 self.reject_drafts()
-                sequence.drafts = self._propose_drafts()[: self._max_length - len(sequence.tokens) - 1]
+                sequence.drafts = self._propose_drafts()[: self.room_for_drafts]
                 break
         sequence.blocked = self._matcher is not None and self._matcher.waiting
         if len(deltas) > 1:
             return merge(deltas)[0]
         return deltas[0] if deltas else Delta(self.index)
+
+    @property
+    def room_for_drafts(self) -> int:
+        """How many guesses the reply could still use. The token after them is never one."""
+        return self._max_length - len(self.sequence.tokens) - 1
+
+    def guesser(self, softmax: Softmax) -> Guesser:
+        return self._sampler.guesser(softmax)
 
     def reject_drafts(self) -> None:
         """Gives up the drafts that are left, whose logits the next step overwrites."""

@@ -15,12 +15,13 @@ from octavo.model.errors import BackendLost
 from octavo.model.loader import Model
 from octavo.server.engine.blocked import BlockedChoices, Outcome
 from octavo.server.engine.choice import Choice
+from octavo.server.engine.draft_model import DraftModel
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Delta, Event, Request
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.caches.pool import SlotStore
-from octavo.server.scheduling.scheduler import Scheduler
+from octavo.server.scheduling.scheduler import MOST_DRAFTING, Scheduler
 from octavo.server.scheduling.sequence import Sequence
 
 log = logging.getLogger("octavo")
@@ -53,9 +54,11 @@ class Engine:
         prefix_cache: bool = True,
         speculates: bool = True,
         store: SlotStore | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.backend = backend
         self._model = model
+        self.draft_model = draft_model
         self.speculates = speculates
         # Counts of tokens, since the start.
         self.generated = 0
@@ -103,7 +106,7 @@ class Engine:
             self._unstarted.pop(request, None)
             state = self._paused[request] = self._requests.pop(request)
             for sequence in state.live:
-                self.scheduler.remove(sequence)
+                self._unschedule(sequence)
             if request.grammar:
                 self._blocked.drop(request.grammar)
                 request.grammar.release()
@@ -119,6 +122,8 @@ class Engine:
     def step(self) -> list[Event]:
         """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
         events = self._start_choices() + self._unblock(self._blocked.answered())
+        if self.draft_model and self.speculates:
+            self.draft_model.propose(self._draftable())
         step = self.scheduler.schedule()
         self._left_waiting = bool(self.scheduler.waiting)
         if not step:
@@ -131,6 +136,8 @@ class Engine:
             return events + [self._fail(request, error) for request in requests]
         seconds = time.perf_counter() - started
         self.scheduler.complete(step, seconds)
+        if self.draft_model:
+            self.draft_model.record_step(step, seconds)
 
         self._drafting = {work.sequence for work in step if work.drafts}
         row = 0
@@ -148,6 +155,14 @@ class Engine:
             self._accept_drafts(sequence)
         self._drafting.clear()
         return events
+
+    def _draftable(self) -> list[Choice]:
+        """Lists the choices of the next step, if that is only a few decodes."""
+        running = self.scheduler.running
+        if len(running) > MOST_DRAFTING or self.scheduler.waiting:
+            return []
+        choices = [self._choices[each] for each in running if each.num_uncomputed == 1 and not each.blocked]
+        return [each for each in choices if isinstance(each, Choice)] if len(choices) == len(running) else []
 
     def _start_choices(self) -> list[Event]:
         """Makes choices for each request's share of the slots, and for any slots that are left over.
@@ -232,13 +247,18 @@ class Engine:
         log.error("A request failed in the engine", exc_info=error)
         return request, RequestError("The engine failed on this request. Its log has the cause.", status=500)
 
+    def _unschedule(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        if self.draft_model:
+            self.draft_model.forget(sequence)
+
     def _remove(self, sequence: Sequence) -> None:
         if sequence in self._drafting:  # so that the prefix cache gets the pages that its drafts filled
             self._accept_drafts(sequence)
         choice = self._choices.pop(sequence)
         if isinstance(choice, Choice):
             choice.close()
-        self.scheduler.remove(sequence)
+        self._unschedule(sequence)
         request = choice.request
         live = self._requests[request].live
         del live[sequence]

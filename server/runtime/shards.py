@@ -51,6 +51,8 @@ def _start(
         if ranks.size != layout.size:
             flags = "--tensor-parallel-size times --pipeline-parallel-size"
             raise SettingsError(f"the number of ranks is {ranks.size}, but {flags} is {layout.size}")
+        if settings.draft_model:
+            raise SettingsError("--draft-model cannot be used with shards")
         model = load_model(
             name,
             settings.quantization,

@@ -36,7 +36,7 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, shard: Plan
     window = _longest_window(plan, context) if frees_windows else None
     batch = _batch_capacity(plan, settings, context, window)
     sizes = CacheSizes(plan, batch)
-    weight_bytes = _weight_bytes(shard or plan, settings.backend)
+    weight_bytes = resident_weight_bytes(shard or plan, settings.backend)
     footprint = _footprint(shard or plan, batch, sizes, settings.backend)
     free_bytes = (memory - weight_bytes) // footprint
 
@@ -119,7 +119,7 @@ def _longest_window(plan: Plan, context: int) -> int | None:
     return max((window for window in windows if window < context), default=None)
 
 
-def _weight_bytes(plan: Plan, backend: str) -> int:
+def resident_weight_bytes(plan: Plan, backend: str) -> int:
     if backend == "numpy":  # which holds every weight as float32
         return sum(4 * tensor.rows * tensor.columns for tensor in plan.resident_tensors())
     return sum(tensor.nbytes for tensor in plan.resident_tensors())

@@ -16,9 +16,11 @@ from octavo.model.plan.batch import Capacity
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes
 from octavo.server.engine.core import Engine
+from octavo.server.engine.draft_model import DraftModel
 from octavo.server.errors import SettingsError
 from octavo.server.progress import ProgressCallback, progress_bar
 from octavo.server.runtime import machine
+from octavo.server.runtime.draft import DraftConfig, prepare_draft
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.scheduling.caches.disk import DiskCache
@@ -45,6 +47,8 @@ class Runtime:
         if self.disk is not None:
             self.disk.close()
         self.request_builder.close()
+        if self.engine.draft_model:
+            self.engine.draft_model.backend.close()
         self.engine.backend.close()
 
 
@@ -57,6 +61,7 @@ class EngineConfig:
     capacity: Capacity
     settings: EngineSettings
     page_folder: Path | None
+    draft: DraftConfig | None = None
 
     def start(self, *, progress: bool = False) -> Runtime:
         """Starts the back end, which reads the weights, and builds the runtime on it."""
@@ -66,9 +71,17 @@ class EngineConfig:
         with progress_bar("Loading", shown=progress) as report:
             plan = _with_progress(model.plan, report)
             backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
-        return self.build(backend)
+        if self.draft is None:
+            return self.build(backend)
+        with progress_bar("Loading the draft model", shown=progress) as report:
+            plan = _with_progress(self.draft.model.plan, report)
+            capacity = self.draft.capacity
+            drafter = start_backend(
+                settings.backend, plan, capacity, threads, settings.instruction_set, backend
+            )
+        return self.build(backend, DraftModel(drafter, self.draft.model, model.plan.vocab_size))
 
-    def build(self, backend: Backend) -> Runtime:
+    def build(self, backend: Backend, draft_model: DraftModel | None = None) -> Runtime:
         """Builds the runtime on a back end that has started."""
         model = self.model
         settings = self.settings
@@ -76,7 +89,9 @@ class EngineConfig:
             log.warning("%s", backend.warning)
         cap = settings.kv_cache_dir_mb * 10**6
         disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
-        engine = Engine(backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk)
+        engine = Engine(
+            backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk, draft_model
+        )
         return Runtime(model, self.request_builder, engine, disk)
 
 
@@ -85,8 +100,10 @@ def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
     model = load_model(
         name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
     )
-    capacity = plan_capacity(model.plan, settings, free_memory())
-    return engine_config_for(model.limited_to(capacity.context), capacity, settings)
+    memory = free_memory()
+    draft = prepare_draft(settings.draft_model, model, settings, memory) if settings.draft_model else None
+    capacity = plan_capacity(model.plan, settings, memory - (draft.memory if draft else 0))
+    return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
 
 
 def free_memory(processes: int = 1) -> int:

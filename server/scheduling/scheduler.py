@@ -15,8 +15,8 @@ from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.sequence import Sequence
 
 # A step of this many rows is bound by arithmetic and not by reading the weights, so drafts gain nothing.
-_MOST_ROWS_WITH_DRAFTS = 8
-_MOST_DRAFTING = 2  # sequences in a step
+MOST_ROWS_WITH_DRAFTS = 8
+MOST_DRAFTING = 2  # sequences in a step
 _MOST_LOOKUPS = 4  # of sequences that then do not fit, in one step. Each walks through the prefix cache.
 _ARRIVAL = attrgetter("arrival")
 
@@ -97,7 +97,7 @@ class Scheduler:
                 self.cached_tokens += start
             self._spare_bytes = self.caches.extend(sequence, end, self._spare_bytes)
             step.append(ScheduledChunk(sequence, _chunk(sequence, sequence.tokens[start:end], outputs)))
-        return self._with_drafts(step, spare_outputs) if len(step) <= _MOST_DRAFTING else step
+        return self._with_drafts(step, spare_outputs) if len(step) <= MOST_DRAFTING else step
 
     def complete(self, step: list[ScheduledChunk], seconds: float) -> None:
         """Records that a step has run. Its draft tokens do not count as computed yet."""
@@ -116,7 +116,7 @@ class Scheduler:
         """Adds draft tokens to a step of decodes. They take only rows and slots that nobody else needs."""
         if any(scheduled.sequence.num_uncomputed > 1 for scheduled in step):
             return step
-        spare = min(min(_MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
+        spare = min(min(MOST_ROWS_WITH_DRAFTS, self._capacity.tokens) - len(step), spare_outputs)
         for number, (sequence, chunk, _) in enumerate(step):
             if drafts := self._extend_for_drafts(sequence, spare // len(step)):
                 longer = _chunk(sequence, [*chunk.tokens, *drafts], 1 + len(drafts))
@@ -131,7 +131,7 @@ class Scheduler:
             if (cost := self.caches.draft_cost(position)) > self._spare_bytes:
                 return drafts[:count]
             self._spare_bytes -= cost
-            self.caches.extend(sequence, position + 1, 0)
+            self.caches.extend_for_draft(sequence, position)
         return drafts
 
     def _preempt_for_running(self) -> None:

@@ -33,6 +33,14 @@ class Sequence:
         self.cached_tokens: int | None = None  # how many it found in the prefix cache before it first ran
         self._hashes = [sha256(salt.encode()).digest()]
 
+    def copy(self) -> "Sequence":
+        """Starts another sequence with the same tokens and salt, of which none is computed."""
+        other = Sequence(self.tokens)
+        other.prompt_length = self.prompt_length
+        other.likely_prefix = self.likely_prefix
+        other._hashes = self._hashes.copy()
+        return other
+
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed

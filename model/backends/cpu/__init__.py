@@ -11,10 +11,10 @@ import numpy as np
 from octavo.model.backends.cpu.isa import InstructionSet, supported
 from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
+from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
 from octavo.model.backends.cpu.runtime.executable import Executable
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator, Arena
-from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.host_caches import HostCaches
@@ -41,7 +41,9 @@ class CpuBackend:
         isa: InstructionSet | None = None,
         memory: Allocator | None = None,
         link: Link | None = None,
+        beside: "CpuBackend | None" = None,
     ) -> None:
+        """`beside` is a back end with as many threads, which this one then shares."""
         assert capacity.context <= plan.context_length
         isa = isa or supported()[0]
         memory = memory or Arena()
@@ -61,14 +63,15 @@ class CpuBackend:
         self._weights = weights.arrays
 
         with weights.loading(threads):  # other threads pack the weights while this one compiles
-            self._executable = Executable(program, buffers, isa, threads, memory)
+            self._executable = Executable(program, buffers, isa, memory)
             self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
-        self._thread_pool = ThreadPool(threads - 1, self._executable.worker_loop)
+        self._threads: ComputeThreads = beside._threads.share() if beside else ComputeThreads(threads, isa)
+        assert self._threads.count == threads
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         self._inputs.fill(batch)
-        self._executable.run(self._thread_pool.wake)
+        self._threads.run(self._executable.table, self._executable.num_phases)
         return self._logits[: len(batch.output_rows)]
 
     def hidden(self) -> Floats:
@@ -87,4 +90,4 @@ class CpuBackend:
         return fingerprint(self._plan, self._weights, self._executable.arithmetic)
 
     def close(self) -> None:
-        self._thread_pool.close()
+        self._threads.close()

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Collection
+from copy import copy
 
 from octavo.model.backends.sampling import Softmax
 from octavo.model.weights.types import Floats
@@ -59,6 +60,10 @@ class Sampler:
         self._penalties.record(token)
         return token
 
+    def guesser(self, softmax: Softmax) -> "Guesser":
+        """Makes a guesser of the next tokens. That changes nothing about which this sampler picks."""
+        return Guesser(self._params, copy(self._random), softmax)
+
     def _pick_token(self, logits: Floats) -> int:
         greedy_token = int(logits.argmax())  # or the first NaN
         max_logit = logits.item(greedy_token)
@@ -67,3 +72,26 @@ class Sampler:
         if self._params.temperature < _MIN_TEMPERATURE:
             return greedy_token
         return sample_token(logits, max_logit, self._params, self._random.random, self._softmax)
+
+
+class Guesser:
+    """Samples from a draft model's logits with the random numbers that the real sampler will use.
+
+    Where the two models' distributions are alike, so are their tokens. It applies no penalty or grammar.
+    """
+
+    def __init__(self, params: SamplingParams, generator: random.Random, softmax: Softmax) -> None:
+        self._params = params
+        self._random = generator
+        self._softmax = softmax
+
+    def guess(self, logits: Floats) -> tuple[int, float]:
+        """Returns a token and its probability, which is 0 if the logits are faulty. It overwrites them."""
+        token = int(logits.argmax())
+        max_logit = logits.item(token)
+        if not math.isfinite(max_logit):
+            return token, 0.0
+        if self._params.temperature < _MIN_TEMPERATURE:
+            return token, 1 / float(self._softmax.exponentiate(logits, max_logit, 1).sum())
+        token = sample_token(logits, max_logit, self._params, self._random.random, self._softmax)
+        return token, logits.item(token) / float(logits.sum())  # which are probabilities by now

@@ -44,10 +44,14 @@ class KindManager(ABC):
 
     @abstractmethod
     def extend(self, sequence: Sequence, end: int, spare: int) -> int:
-        """Gives a sequence room to compute up to a position. A further call adds room for a draft token.
+        """Gives a sequence room to compute up to a position.
 
         It may use `spare` slots for the prefix cache's sake, and returns how many it did.
         """
+
+    def extend_for_draft(self, sequence: Sequence, position: int) -> None:
+        """Adds room for a draft token at the next position, which `trim` can take back."""
+        self.extend(sequence, position + 1, 0)
 
     @abstractmethod
     def advance(self, sequence: Sequence, end: int) -> None:

@@ -46,8 +46,8 @@ class CacheManager:
 
     def spare(self, running: Iterable[Sequence]) -> int:
         """Counts the bytes that are left once these have room for all their tokens. It may be negative."""
-        missing = sum(kind.missing(each) * kind.pool.slot_bytes for each in running for kind in self._kinds)
-        return self.budget.available - missing
+        missing = (kind.missing(each) * kind.pool.slot_bytes for each in running for kind in self._kinds)
+        return self.budget.available - sum(max(0, size) for size in missing)  # drafts may hold more
 
     def cost(self, sequence: Sequence, *, look_up: bool = True) -> int:
         """Counts the spare bytes that a waiting sequence takes. With no look-up, it shares nothing."""
@@ -115,6 +115,10 @@ class CacheManager:
         for kind in self._kinds:
             spare -= kind.extend(sequence, end, spare // kind.pool.slot_bytes) * kind.pool.slot_bytes
         return spare
+
+    def extend_for_draft(self, sequence: Sequence, position: int) -> None:
+        for kind in self._kinds:
+            kind.extend_for_draft(sequence, position)
 
     def draft_cost(self, position: int) -> int:
         return sum(kind.draft_cost(position) * kind.pool.slot_bytes for kind in self._kinds)

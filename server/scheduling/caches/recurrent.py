@@ -39,9 +39,6 @@ class RecurrentManager(KindManager):
         self._set_snapshot(sequence, boundary)
 
     def extend(self, sequence: Sequence, end: int, spare: int) -> int:
-        if sequence.saves:
-            sequence.saves.append((end, self.pool.allocate()))
-            return 0
         used = 0
         if self.missing(sequence):
             target = self.pool.allocate()
@@ -56,6 +53,9 @@ class RecurrentManager(KindManager):
         sequence.saves = [(boundary * PAGE_SIZE, self.pool.allocate()) for boundary in reversed(boundaries)]
         sequence.saves.append((end, target))
         return used + len(boundaries)
+
+    def extend_for_draft(self, sequence: Sequence, position: int) -> None:
+        sequence.saves.append((position + 1, self.pool.allocate()))
 
     def advance(self, sequence: Sequence, end: int) -> None:
         while sequence.saves and sequence.saves[0][0] <= end:

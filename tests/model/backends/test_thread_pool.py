@@ -4,10 +4,9 @@ import queue
 import threading
 from contextlib import closing
 
-from octavo.model.backends.cpu import CpuBackend
+from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
 from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
-from octavo.model.plan.builder import PlanBuilder
-from tests.support.ops import CAPACITY, rows
+from tests.support.backends import INSTRUCTION_SETS
 
 
 def test_a_wake_up_that_comes_as_a_worker_gives_up_waiting_is_not_lost():
@@ -26,17 +25,24 @@ def test_a_wake_up_that_comes_as_a_worker_gives_up_waiting_is_not_lost():
         assert calls.get(timeout=10) == 1
 
 
-def test_a_worker_waits_for_a_leader_that_is_held_up_after_waking_it():
-    builder = PlanBuilder()
-    builder.select_rows(rows(builder, "x", 32))
-    with closing(CpuBackend(builder.finish(CAPACITY.context), CAPACITY, 2)) as backend:
-        executable = backend._executable
-        worker = threading.Thread(target=executable.worker_loop, args=(1,))
+def test_a_worker_waits_for_a_leader_that_is_held_up_after_waking_it(monkeypatch):
+    with closing(ComputeThreads(2, INSTRUCTION_SETS[0])) as threads, monkeypatch.context() as patched:
+        worker = threading.Thread(target=threads._pool._worker_loop, args=(1,))
 
         def wake_and_stall():
             worker.start()
             worker.join(0.3)  # it gives up after some milliseconds unless it knows of a step
             assert worker.is_alive()
 
-        executable.run(wake_and_stall)
+        patched.setattr(threads._pool, "wake", wake_and_stall)
+        threads.run(table=0, num_phases=0)
         worker.join()
+
+
+def test_threads_stop_with_their_last_user():
+    threads = ComputeThreads(2, INSTRUCTION_SETS[0])
+    (worker,) = threads._pool._threads
+    threads.share().close()
+    assert worker.is_alive()
+    threads.close()
+    assert not worker.is_alive()

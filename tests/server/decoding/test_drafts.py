@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from octavo.server.decoding.drafts import NgramProposer
+from octavo.server.decoding.drafts.ngram import NgramProposer
 from tests.support.real import PASSAGE
 
 

@@ -17,7 +17,8 @@ CALLS, CALL_COUNT, COUNT, PER_SLICE, JOBS_PER_SLICE, PHASE_WORDS = range(6)
 WORD_SPACING = 16
 STEPPING = 0  # 1 while a step is under way or about to be
 UNFINISHED = WORD_SPACING  # jobs of the current phase
-QUEUES = 2 * WORD_SPACING  # one for each thread
+TABLE = 2 * WORD_SPACING  # the address of the step's table, since several programs may take turns
+QUEUES = 3 * WORD_SPACING  # one for each thread
 
 # A queue is a range of jobs in one word, phase << 48 | end << 24 | next, changed only by compare-and-swap.
 # The word says all about its jobs, so a claim is valid however long ago the thread last looked.
@@ -40,6 +41,7 @@ def _emit_lead(module: Module, run_jobs: Function, threads: int) -> None:
     f = Function(module, "lead", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
     num_phases = f.parameters[2]
+    (state + TABLE).store_release(f.parameters[1])
     with f.loop(0, num_phases) as number:
         phase = table + number * PHASE_WORDS
         slices = (Pointer(phase[COUNT], I64)[0] + phase[PER_SLICE] - 1) // phase[PER_SLICE]
@@ -51,7 +53,7 @@ def _emit_lead(module: Module, run_jobs: Function, threads: int) -> None:
             with f.loop(0, threads) as thread:
                 first, end = ((jobs * t + threads - 1) // threads for t in (thread, thread + 1))
                 _queue(state, thread).store_release((number << _JOB_BITS | end) << _JOB_BITS | first)
-            f.call(run_jobs, state.address, table.address, 0)
+            f.call(run_jobs, state.address, 0)
             turns = Variable(f.index(0))
             with f.while_(lambda: (state + UNFINISHED).load_acquire() > 0):
                 spin_wait(f, turns)
@@ -59,13 +61,13 @@ def _emit_lead(module: Module, run_jobs: Function, threads: int) -> None:
 
 
 def _emit_worker_loop(module: Module, run_jobs: Function) -> None:
-    """Defines `worker_loop(state, table, thread)`, which runs jobs as they appear in the thread's queue.
+    """Defines `worker_loop(state, thread)`, which runs jobs as they appear in the thread's queue.
 
     It returns when none has come for a while, but never while the word STEPPING is set.
     """
-    f = Function(module, "worker_loop", 3)
+    f = Function(module, "worker_loop", 2)
     state = Pointer(f.parameters[0], I64)
-    thread = f.parameters[2]
+    thread = f.parameters[1]
     turns = Variable(f.index(0))
     with f.while_(lambda: (turns.get() < SPINS + _YIELDS) | ((state + STEPPING).load_acquire() > 0)):
         spin_wait(f, turns)
@@ -76,10 +78,10 @@ def _emit_worker_loop(module: Module, run_jobs: Function) -> None:
 
 
 def _emit_run_jobs(module: Module, threads: int) -> Function:
-    """Defines `run_jobs(state, table, thread)`, which empties the thread's queue, and then the others."""
-    f = Function(module, "run_jobs", 3)
-    state, table = (Pointer(address, I64) for address in f.parameters[:2])
-    thread = f.parameters[2]
+    """Defines `run_jobs(state, thread)`, which empties the thread's queue, and then the others."""
+    f = Function(module, "run_jobs", 2)
+    state = Pointer(f.parameters[0], I64)
+    thread = f.parameters[1]
     with f.loop(0, threads) as distance:
         queue = _queue(state, (thread + distance) % threads)
         is_own = distance.equals(0)
@@ -90,6 +92,8 @@ def _emit_run_jobs(module: Module, threads: int) -> Function:
             claimed = (word + 1).where(is_own, word - (1 << _JOB_BITS))  # next + 1, or else end - 1
             with f.if_(queue.compare_and_swap(word, claimed)):
                 job = _next_job(word).where(is_own, _end_job(word) - 1)
+                # Read only now, since a step cannot end, nor another begin, while this job is claimed.
+                table = Pointer((state + TABLE).load_acquire(), I64)
                 _run_job(f, table + (word >> 2 * _JOB_BITS) * PHASE_WORDS, job)
                 done.set(done.get() + 1)
             last_seen.set(queue.load_acquire())

@@ -1,6 +1,6 @@
 """Compiles a program's kernels, and links them and their arguments into the table that `dispatch` walks."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -26,7 +26,6 @@ class Executable:
         program: Program,
         buffers: Mapping[Buffer, Floats],
         isa: InstructionSet,
-        threads: int,
         memory: Allocator,
     ) -> None:
         self._buffers = buffers
@@ -38,33 +37,12 @@ class Executable:
         for name, call in program.kernels().items():
             call.emit_into(module, name, isa)
             names[call.specialization] = name
-        # This names KV pages on disk. It is taken before the dispatch loop is added, which depends on the
-        # number of threads.
-        self.arithmetic = f"{isa.name} {sha256(str(module).encode()).hexdigest()}"
-        dispatch.emit_dispatch(module, threads)
+        self.arithmetic = f"{isa.name} {sha256(str(module).encode()).hexdigest()}"  # names KV pages on disk
         self._code = MachineCode(module, isa)
 
         assert len(program.phases) <= dispatch.MAX_PHASES
-        self._table = self._link(program, {key: self._code.address(name) for key, name in names.items()})
-        self._num_phases = len(program.phases)
-        self._shared = memory.zeros((dispatch.QUEUES + threads * dispatch.WORD_SPACING,), np.int64)
-        self._state = self._address(self._shared)
-        self._lead = self._code.function("lead", 3)
-        self._worker_loop = self._code.function("worker_loop", 3)
-
-    def run(self, wake_workers: Callable[[], None]) -> None:
-        """Runs one step, in one native call."""
-        # Announced first: this thread may lose the GIL before the call, for longer than a worker would wait.
-        self._shared[dispatch.STEPPING] = 1
-        try:
-            wake_workers()
-            self._lead(self._state, self._table, self._num_phases)
-        finally:
-            self._shared[dispatch.STEPPING] = 0  # or after a Ctrl-C here, the workers would wait for ever
-
-    def worker_loop(self, thread: int) -> None:
-        """Works on steps, and returns when none has come for a while."""
-        self._worker_loop(self._state, self._table, thread)
+        self.table = self._link(program, {key: self._code.address(name) for key, name in names.items()})
+        self.num_phases = len(program.phases)
 
     def _link(self, program: Program, kernels: Mapping[Hashable, int]) -> int:
         """Writes the table of phases, given each kernel's address, and returns the table's own."""

@@ -1,0 +1,52 @@
+"""The threads that run steps. Several models may share them, and then take turns, a step each."""
+
+import threading
+
+import numpy as np
+
+from octavo.model.backends.cpu.isa import InstructionSet
+from octavo.model.backends.cpu.llvm.ir import Module
+from octavo.model.backends.cpu.llvm.jit import MachineCode
+from octavo.model.backends.cpu.runtime import dispatch
+from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
+
+
+class ComputeThreads:
+    """The caller's thread and its workers.
+
+    If each model had a pool of its own, its idle workers would spin on the cores that another's step needs.
+    """
+
+    def __init__(self, count: int, isa: InstructionSet) -> None:
+        self.count = count
+        module = Module()
+        dispatch.emit_dispatch(module, count)
+        self._code = MachineCode(module, isa)
+        self._lead = self._code.function("lead", 3)
+        self._shared = np.zeros(dispatch.QUEUES + count * dispatch.WORD_SPACING, np.int64)
+        self._state = self._shared.ctypes.data
+        self._turn = threading.Lock()
+        self._users = 1
+        worker_loop = self._code.function("worker_loop", 2)
+        self._pool = ThreadPool(count - 1, lambda thread: worker_loop(self._state, thread))
+
+    def share(self) -> "ComputeThreads":
+        """Adds a user. The workers stop when every user has called `close`."""
+        self._users += 1
+        return self
+
+    def run(self, table: int, num_phases: int) -> None:
+        """Runs one step of a program, in one native call."""
+        with self._turn:
+            # Announced first: this thread may lose the GIL before the call, for longer than a worker waits.
+            self._shared[dispatch.STEPPING] = 1
+            try:
+                self._pool.wake()
+                self._lead(self._state, table, num_phases)
+            finally:
+                self._shared[dispatch.STEPPING] = 0  # or after a Ctrl-C here, the workers would wait for ever
+
+    def close(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._pool.close()

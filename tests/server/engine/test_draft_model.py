@@ -1,0 +1,96 @@
+"""A draft model changes how many steps a reply takes, and never a bit of it."""
+
+import itertools
+
+import pytest
+
+from octavo.server.decoding.drafts.payoff import Payoff
+from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.decoding.sampling.sampler import Guesser
+from octavo.server.engine.request import Request
+from octavo.server.errors import SettingsError
+from tests.support import tiny
+from tests.support.engines import generate, running
+
+PROMPTS = [tiny.tokens(length, str(length)) for length in (150, 30, 7)]
+
+
+@pytest.fixture
+def always_drafts(monkeypatch):
+    """Takes the clock out of the decision, and the n-gram drafts out of the count."""
+    monkeypatch.setattr(Payoff, "is_worth_guessing", lambda *_: True)
+    monkeypatch.setattr(Payoff, "is_worth_verifying", lambda *_: True)
+    monkeypatch.setattr("octavo.server.decoding.drafts.ngram.NgramProposer.propose", lambda _: [])
+
+
+def replies(engine, prompts, **fields):
+    params = SamplingParams(seed=1, max_tokens=50, ignore_eos=True, **fields)
+    results = generate(engine, *(Request([prompt], params, logprobs=2) for prompt in prompts))
+    return [choice.logprobs for (choice,) in results]
+
+
+@pytest.mark.parametrize("case", ["llama", "lfm3"])
+def test_a_model_that_drafts_for_itself(tmp_path, monkeypatch, always_drafts, case):
+    """Its guesses are all right only if its caches and random numbers are, also after a wrong guess."""
+    folder = tiny.write_model(tmp_path, case)
+    with running(folder, draft_model=str(folder), threads=2) as runtime:
+        engine = runtime.engine
+        engine.speculates = False
+        settings = [{"temperature": 0}, {}, {"top_p": 0.7}, {"top_k": 5}]
+        expected = [replies(engine, PROMPTS, **fields) for fields in settings]
+        engine.speculates = True
+        for fields, plain in zip(settings, expected, strict=True):
+            assert replies(engine, PROMPTS[:1], **fields) + replies(engine, PROMPTS[1:], **fields) == plain
+        assert engine.accepted == engine.drafted > 400
+
+        guess = Guesser.guess
+        turns = itertools.count(1)
+
+        def every_fifth_is_wrong(guesser, logits):
+            token, confidence = guess(guesser, logits)
+            return (token + (next(turns) % 5 == 0)) % tiny.VOCAB_SIZE, confidence
+
+        verdicts = []
+        monkeypatch.setattr(Guesser, "guess", every_fifth_is_wrong)
+        monkeypatch.setattr(Payoff, "record_guess", lambda _, __, is_right: verdicts.append(is_right))
+        assert replies(engine, PROMPTS[1:2]) == expected[1][1:2]
+        # A draft has seven guesses, and those after its first wrong one are never judged.
+        judged = []
+        for first in range(1, 200, 7):
+            judged += [*itertools.takewhile(lambda turn: turn % 5, range(first, first + 7)), 0]
+        assert verdicts[:35] == [bool(turn) for turn in judged[:35]]  # the reply's last drafts are shorter
+        assert engine.draft_model.caches.budget.held == 0
+
+
+def test_another_model_with_a_small_cache_in_a_crowd(tmp_path, always_drafts):
+    drafter = tiny.write_model(tmp_path / "draft", "qwen3_5")
+    tiny.edit_json(drafter / "config.json", max_position_embeddings=60)
+    with running(tiny.write_model(tmp_path / "model"), draft_model=str(drafter), backend="numpy") as runtime:
+        engine = runtime.engine
+        engine.draft_model.caches.budget.size //= 3
+        drafted = replies(engine, PROMPTS, n=1) + replies(engine, PROMPTS[1:])
+        assert engine.drafted > engine.accepted
+        engine.speculates = False
+        plain = replies(engine, PROMPTS) + replies(engine, PROMPTS[1:])
+    assert [[each.token for each in reply] for reply in drafted] == [
+        [each.token for each in reply] for reply in plain
+    ]
+
+
+def test_guesses_stop_where_they_do_not_pay():
+    payoff = Payoff(8)
+    payoff.record_step(1, 0.040)
+    payoff.record_draft_step(0.004)
+    assert payoff.is_worth_guessing(1, 1, 1)
+    assert not payoff.is_worth_guessing(0.3, 3, 1)
+    for _ in range(30):
+        payoff.record_guess(0.95, False)
+    assert not payoff.is_worth_guessing(1, 1, 1)
+    assert payoff.acceptance(0.95) < 0.3 < payoff.acceptance(0.8)
+
+
+def test_another_vocabulary_is_refused(tiny_llama, tmp_path):
+    path = tiny.write_model(tmp_path) / "tokenizer.json"
+    path.write_text(path.read_text().replace('"ll": 264', '"ll": 265').replace('"llo": 265', '"llo": 264'))
+    with pytest.raises(SettingsError, match="token 264 differs: 'llo' against 'll'"):
+        running(tiny_llama, draft_model=str(tmp_path))
