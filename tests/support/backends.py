@@ -5,6 +5,7 @@ import math
 import mmap
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,7 @@ from octavo.model.backends.cpu.isa.instruction_set import SIGNED
 from octavo.model.loader import load_model, start_backend
 from octavo.model.plan.batch import RELEASED, Capacity, Chunk, first_window_page, pages_for
 from octavo.model.plan.caches import KvCache
+from tests.golden.cases import CASES
 from tests.support import tiny
 
 # The largest error that a logit may have, as a share of the logits' spread.
@@ -100,8 +102,8 @@ def all_logits(plan, tokens, backend="numpy"):
         return (logits if plan.causal else started.hidden()).copy()
 
 
-def chunked_logits(plan, tokens, backend="numpy", ends=(19, 20, 37)):
-    """Returns a decoder's logits from several chunks, as a scheduler would run them.
+def chunked_logits(plan, tokens, backend="numpy", ends=(19, 20, 37), *, hidden=False):
+    """Returns a decoder's logits, or its `hidden` states, from several chunks, as a scheduler would run them.
 
     The pages are out of order, each that a window has left is released, and the state changes its slot.
     """
@@ -122,7 +124,8 @@ def chunked_logits(plan, tokens, backend="numpy", ends=(19, 20, 37)):
                 state=number % 2,
                 saves=[(end, 1 - number % 2)],
             )
-            logits.append(started.forward([chunk]).copy())
+            output = started.forward([chunk])
+            logits.append((started.hidden() if hidden else output).copy())
     return np.concatenate(logits)
 
 
@@ -130,7 +133,8 @@ def logit_error(path, case, backend="numpy", kv_type="f32", tokenizer=None):
     """Returns a small random model's largest difference from transformers, as a share of the spread."""
     expected = tiny.expected(case)
     plan = load_model(str(path), "none", tokenizer=tokenizer, kv_type=kv_type).plan
-    run = chunked_logits if plan.causal else all_logits
+    # A reranker has an LM head, but its record is of hidden states.
+    run = partial(chunked_logits, hidden=not CASES[case].generates) if plan.causal else all_logits
     return np.abs(run(plan, tiny.tokens(50), backend)[:, ::10] - expected).max() / expected.std()
 
 
