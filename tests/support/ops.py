@@ -49,6 +49,16 @@ def rows(b, name, width, scale=1.0):
     return b.embed(tensor(normal(name, VOCABULARY, width) * scale))
 
 
+def rows_exact_in_int8(b, width):
+    """Rows that the integer kernels' rounding leaves as they are."""
+    inputs = seeded("x").randint(-63, 64, (VOCABULARY, width))
+    inputs[:3] = [[63], [-63], [0]]
+    for column, value in ((0, 127), (1, 126), (4, 0), (5, 0)):  # the largest input, and the largest four
+        inputs[:, column::32] = value
+    inputs[:, :8] *= seeded("signs").choice([-1, 1], (VOCABULARY, 1))
+    return b.embed(tensor(inputs * 2.0 ** seeded("scales").randint(-2, 2, (VOCABULARY, 1))))
+
+
 def run(backend):
     outputs = []
     with closing(backend):

@@ -9,8 +9,9 @@ from octavo.model.backends.cpu import CpuBackend
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops.experts import ClampedSwiGlu, Router
+from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support.backends import INSTRUCTION_SETS, one_sequence
-from tests.support.ops import VOCABULARY, compare, normal, rows, tensor
+from tests.support.ops import VOCABULARY, compare, normal, rows, rows_exact_in_int8, stored, tensor
 
 WIDTH = 19
 SIZE = 21
@@ -44,6 +45,32 @@ def _variants():
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
 def test_variants(isa):
     compare(_variants(), isa)
+
+
+def _mxfp4(name, count):
+    return tuple(stored(f"{name}{n}", WEIGHT_TYPES["MXFP4"], 64, 64) for n in range(count))
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("in_mxfp4", ["gate and up", "down"])
+def test_mxfp4_experts_agree_as_closely_as_floats_where_no_input_is_rounded(isa, in_mxfp4):
+    b = PlanBuilder()
+    count = 5
+    identities = (tensor(np.eye(64)),) * count
+    if in_mxfp4 == "down":  # every gate is 1, so the inputs reach it as they are
+        weights = [(tensor(np.zeros((64, 64))),) * count, identities, _mxfp4("down", count)]
+        function = "relu"
+        biases = {
+            "gate_bias": tensor(np.ones((count, 64))),
+            "down_bias": tensor(normal("b", count, 64) * 1e3),
+        }
+    else:
+        weights = [_mxfp4("gate", count), _mxfp4("up", count), identities]
+        function = ClampedSwiGlu(1.702, 2e4)
+        biases = {name: tensor(normal(name, count, 64) * 1e3) for name in ("gate_bias", "up_bias")}
+    x = rows_exact_in_int8(b, 64)
+    b.select_rows(b.experts(x, rows(b, "scores", count), weights, function, Router(2), **biases))
+    compare(b, isa)
 
 
 def test_a_row_has_the_same_bits_alone_and_in_a_batch():

@@ -16,7 +16,17 @@ from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import arm, gpus, ops
 from tests.support.backends import INSTRUCTION_SETS, one_sequence
-from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, run, stored, tensor
+from tests.support.ops import (
+    CAPACITY,
+    VOCABULARY,
+    compare,
+    normal,
+    rows,
+    rows_exact_in_int8,
+    run,
+    stored,
+    tensor,
+)
 from tests.support.tiny import seeded
 
 CPUS = INSTRUCTION_SETS if NEON in INSTRUCTION_SETS else [*INSTRUCTION_SETS, NEON]
@@ -58,12 +68,7 @@ def test_linear(target, kind):
     """The inputs are exact in int8, so the integer kernels must agree as closely as the float ones."""
     b = PlanBuilder()
     width = 67 if kind.is_float else 2 * kind.block_size
-    inputs = seeded("x").randint(-63, 64, (VOCABULARY, width))
-    inputs[:3] = [[63], [-63], [0]]
-    for column, value in ((0, 127), (1, 126), (4, 0), (5, 0)):  # the largest input, and the largest four
-        inputs[:, column::32] = value
-    inputs[:, :8] *= seeded("signs").choice([-1, 1], (VOCABULARY, 1))
-    x = b.embed(tensor(inputs * 2.0 ** seeded("scales").randint(-2, 2, (VOCABULARY, 1))))
+    x = rows_exact_in_int8(b, width)
     first = b.linear(x, stored("first", kind, 75, width), tensor(normal("bias", 75) * 1000))
     b.select_rows(b.add(first, b.linear(x, stored("second", kind, 75, width))))
     compare(b, target)

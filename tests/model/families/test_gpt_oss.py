@@ -37,7 +37,10 @@ def test_quantization_leaves_mxfp4_as_it_is(tmp_path, quantization, others):
 
 
 def test_mxfp4_stays_close_on_the_cpu_back_end(tmp_path):
-    """Four matmuls round their inputs to int8, by about 0.6% each. The bound is five times their RMS sum."""
+    """Four matmuls round their inputs to int8, by about 0.6% each. The bound is five times their RMS sum.
+
+    tests/model/backends/test_experts.py holds the same kernels to 1e-5, on inputs that need no rounding.
+    """
     assert FLOAT_ERROR < logit_error(write_gguf(tmp_path / "model.gguf", MXFP4), MXFP4, "cpu") < 0.06
 
 
