@@ -41,7 +41,7 @@ def fix_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
     tensors = dict(checkpoint.tensors)
     config = checkpoint.config
     if _CLASSIFIER not in tensors:
-        tensors[_CLASSIFIER] = _rows_of_yes_and_no(checkpoint, _lm_head(checkpoint))
+        tensors[_CLASSIFIER] = _rows_of_yes_and_no(checkpoint)
     elif "gguf_architecture" in config:
         config = config.updated({"tie_word_embeddings": config.flag(_HAS_LM_HEAD, False)})
     templates = {"rerank": _PROMPT, **checkpoint.vocabulary.chat_templates}
@@ -73,7 +73,10 @@ def with_score(plan: Plan, checkpoint: Checkpoint) -> Plan:
 
 
 def _is_reranker(checkpoint: Checkpoint) -> bool:
-    """Tells a reranker by the converter's labels, its chat template or its name, since no setting says so."""
+    """Tells a reranker by the converter's labels, its chat template or its name, since no setting says so.
+
+    Anyone may choose that name, so it counts only for a model that can answer yes or no.
+    """
     if "gguf_architecture" in checkpoint.config and _CLASSIFIER in checkpoint:
         return checkpoint.readout.labels == YES_AND_NO
     path = checkpoint.source.absolute()
@@ -81,23 +84,31 @@ def _is_reranker(checkpoint: Checkpoint) -> bool:
         path = path.parent.parent
     names = (path.name, checkpoint.config.text("_name_or_path", ""))
     template = checkpoint.vocabulary.chat_templates.get("default", "")
-    return _TASK in template or any(_NAME in name.lower() for name in names)
+    if _TASK in template:
+        return True
+    is_named = any(_NAME in name.lower() for name in names)
+    return is_named and _lm_head_name(checkpoint) in checkpoint and None not in _yes_and_no(checkpoint)
 
 
-def _lm_head(checkpoint: Checkpoint) -> Tensor:
+def _lm_head_name(checkpoint: Checkpoint) -> str:
     is_tied = "output.weight" not in checkpoint and checkpoint.config.flag("tie_word_embeddings", True)
-    name = "token_embd.weight" if is_tied else "output.weight"
-    checkpoint.require(name)
-    return checkpoint.tensors[name]
+    return "token_embd.weight" if is_tied else "output.weight"
 
 
-def _rows_of_yes_and_no(checkpoint: Checkpoint, head: Tensor) -> Tensor:
+def _yes_and_no(checkpoint: Checkpoint) -> list[int | None]:
+    """Finds the two words' tokens."""
     definition = checkpoint.vocabulary.definition
     if isinstance(definition, PieceTable):
         ids = {piece: token for token, piece in enumerate(definition.pieces)}
     else:
         ids = dict(Config(checkpoint.vocabulary.source, definition).section("model").section("vocab").values)
-    tokens = [ids.get(word) for word in YES_AND_NO]
+    return [ids.get(word) for word in YES_AND_NO]
+
+
+def _rows_of_yes_and_no(checkpoint: Checkpoint) -> Tensor:
+    checkpoint.require(_lm_head_name(checkpoint))
+    head = checkpoint.tensors[_lm_head_name(checkpoint)]
+    tokens = _yes_and_no(checkpoint)
     if not all(type(token) is int and 0 <= token < head.rows for token in tokens):
         raise ModelError(checkpoint.vocabulary.source, "damaged: a reranker needs the tokens yes and no")
     return Tensor.from_array(_CLASSIFIER, head.select(np.array(tokens)).values())

@@ -96,6 +96,18 @@ def test_a_reranker_is_told_by_its_name(tmp_path, folder, label_count):
     assert (model.label_count, model.plan.generates) == (label_count, True)
 
 
+def test_the_name_alone_does_not_refuse_a_model_that_cannot_say_yes_or_no(tmp_path):
+    model = load_model(str(tiny.write_model(tmp_path / "qwen3-reranker-teacher", "qwen3")))
+    assert (model.label_count, model.plan.generates) == (0, True)
+
+
+def test_the_name_alone_does_not_refuse_a_model_with_no_lm_head(tmp_path):
+    folder = tiny.write_model(tmp_path / "qwen3-reranker-backbone", "qwen3-reranker")
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=False, architectures=["Qwen3Model"])
+    model = load_model(str(folder))
+    assert (model.label_count, model.plan.generates) == (0, False)
+
+
 def test_a_reranker_with_an_lm_head_of_its_own_scores_by_that(tmp_path):
     case = "qwen3-reranker"
     tiny.edit_json(tiny.write_model(tmp_path, case) / "config.json", tie_word_embeddings=False)
