@@ -39,6 +39,9 @@ def build(checkpoint: Checkpoint) -> Plan:
     for n in range(layers.count):
         for name in _REQUIRED:
             checkpoint.require(f"blk.{n}.{name}")
+        if config.flag("attention_bias", False):  # a GGUF has no such key
+            for part in ("q", "k", "v", "output"):
+                checkpoint.require(f"blk.{n}.attn_{part}.bias")
         normed = layers.norm(x, f"blk.{n}.attn_norm")
         window = layers.window(n, (n + 1) % period != 0)
         x = layers.ops.add(x, layers.attention(normed, n, rope=rope, window=window))
@@ -133,6 +136,7 @@ FAMILIES = [
             defaults={
                 "sliding_window": 128,
                 "head_dim": 64,
+                "attention_bias": True,
                 "rope_theta": 150000.0,
                 "rope_parameters": {"unstated": True},  # YaRN's defaults apply together, or not at all
             },

@@ -59,6 +59,7 @@ FAMILIES = [
                 "sliding_window": 512,
                 "hidden_size_per_layer_input": 512,
                 "embedding_dim": 768,
+                "attention_k_eq_v": False,
             },
             fix_config=_fix_config,
             tensor_names={

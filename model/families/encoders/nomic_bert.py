@@ -5,7 +5,7 @@ from typing import Any
 from octavo.model.errors import ModelError
 from octavo.model.families.encoders import bert
 from octavo.model.families.family import Family, GgufSpec, HuggingFaceSpec
-from octavo.model.families.layers import head_size_of
+from octavo.model.families.layers import attention_sizes
 from octavo.model.families.rope import read_rope
 from octavo.model.plan import Plan
 from octavo.model.weights.checkpoint import Checkpoint, Config
@@ -25,7 +25,8 @@ _OTHER_DESIGNS = (
 
 
 def build(checkpoint: Checkpoint) -> Plan:
-    return bert.build(checkpoint, rope=read_rope(checkpoint, head_size_of(checkpoint.config)), gated=True)
+    rope = read_rope(checkpoint, attention_sizes(checkpoint.config).head_size)
+    return bert.build(checkpoint, rope=rope, gated=True)
 
 
 def _fix_config(config: Config) -> dict[str, Any]:

@@ -89,6 +89,7 @@ FAMILIES = [
                 "mamba_n_groups": 1,
                 "mamba_d_state": 256,
                 "mamba_d_conv": 4,
+                "mamba_conv_bias": True,
                 "mamba_expand": 2,
             },
             fix_config=_fix_config,

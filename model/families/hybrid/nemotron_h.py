@@ -120,6 +120,7 @@ FAMILIES = [
                 "ssm_state_size": "mamba_d_state",
                 "n_groups": "mamba_n_groups",
                 "conv_kernel": "mamba_d_conv",
+                "use_conv_bias": "mamba_conv_bias",
                 "mamba_dt_limit": "time_step_limit",
             },
             defaults={
@@ -132,6 +133,7 @@ FAMILIES = [
                 "mamba_d_state": 128,
                 "mamba_n_groups": 8,
                 "mamba_d_conv": 4,
+                "mamba_conv_bias": True,
                 "num_experts": 8,
                 "num_experts_per_tok": 2,
                 "norm_topk_prob": True,

@@ -52,6 +52,8 @@ def build(checkpoint: Checkpoint) -> Plan:
         else:
             x = layers.ops.add(x, _gated_attention(layers, normed, n, rope))
         normed = layers.norm(x, f"blk.{n}.post_attention_norm")
+        if f"blk.{n}.ffn_gate_inp.weight" in checkpoint:
+            checkpoint.require(f"blk.{n}.ffn_gate_inp_shexp.weight")
         x = layers.ops.add(x, layers.feed_forward(normed, n, gated=True))
     return layers.logits(x)
 
@@ -89,15 +91,16 @@ def _gated_attention(layers: LayerBuilder, x: Buffer, layer: int, rope: Rope) ->
     name = f"blk.{layer}.attn"
     heads, kv_heads, head_size = layers.attention_sizes(layer)
     kv_width = kv_heads * head_size
-    rows = np.arange(heads * 2 * head_size).reshape(heads, 2, head_size)
+    q_rows = heads * 2 * head_size
     is_fused = f"{name}_qkv.weight" in checkpoint
     matrix = f"{name}_qkv" if is_fused else f"{name}_q"
-    total_rows = rows.size + 2 * kv_width if is_fused else rows.size
+    total_rows = q_rows + 2 * kv_width if is_fused else q_rows
     weight = checkpoint.tensor(f"{matrix}.weight", total_rows, x.width)
     bias = checkpoint.optional(f"{matrix}.bias", total_rows)
+    rows = np.arange(q_rows).reshape(heads, 2, head_size)
     parts = [rows[:, 0].ravel(), rows[:, 1].ravel()]
     if is_fused:
-        parts += np.split(np.arange(rows.size, total_rows), 2)
+        parts += np.split(np.arange(q_rows, total_rows), 2)
     q, gate, *kv = (layers.ops.linear(x, weight.select(part), bias and bias.select(part)) for part in parts)
     k, v = kv or (layers.linear(x, f"{name}_{part}", kv_width) for part in "kv")
     checkpoint.require(f"{name}_q_norm.weight")

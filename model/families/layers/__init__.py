@@ -56,7 +56,7 @@ class LayerBuilder:
         self.count = config.size("num_hidden_layers")
         self.width = config.size("hidden_size")
         self.context_length = config.size("max_position_embeddings")
-        self.head_size = _attention_sizes(config).head_size
+        self.head_size = attention_sizes(config).head_size
         self.checkpoint = checkpoint
         self.eps = eps
         self._centered = centered
@@ -103,7 +103,7 @@ class LayerBuilder:
         return config.optional_size("sliding_window") if is_sliding else None
 
     def attention_sizes(self, layer: int) -> AttentionSizes:
-        return _attention_sizes(self.checkpoint.config.for_layer(layer))
+        return attention_sizes(self.checkpoint.config.for_layer(layer))
 
     def qkv(self, x: Buffer, layer: int) -> tuple[Buffer, Buffer, Buffer]:
         """Projects `x` to a layer's queries, keys and values."""
@@ -195,7 +195,7 @@ class LayerBuilder:
         return self.ops.finish(self.context_length, hidden)
 
 
-def _attention_sizes(config: Config) -> AttentionSizes:
+def attention_sizes(config: Config) -> AttentionSizes:
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     head_size = head_size_of(config)

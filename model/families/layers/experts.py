@@ -15,7 +15,7 @@ _MAX_EXPERTS = 4096  # the router keeps its scores on a thread's stack
 
 
 def read_router(config: Config, scoring: Scoring = "softmax", epsilon: float = 0.0) -> Router:
-    """Reads a router's settings. No config states the two arguments, which are the family's."""
+    """Reads a router that may have groups and a factor. The two arguments are the family's own."""
     groups = config.optional_size("n_group") or 1
     return Router(
         used=config.size("num_experts_per_tok"),
@@ -42,11 +42,12 @@ def mixture_of_experts(
     """Applies the experts that a layer's router chooses, and adds its shared expert if it has one.
 
     The router reads `router_input`, or else `x`. If the layer has a latent, the routed experts work in that.
+    The default router is a plain softmax. Like transformers, it ignores the settings of other routers.
     """
     name = f"blk.{layer}.ffn"
     config = checkpoint.config.for_layer(layer)
     count = config.size("num_experts")
-    router = router or read_router(config)
+    router = router or Router(config.size("num_experts_per_tok"), config.flag("norm_topk_prob", True))
     if count > _MAX_EXPERTS or not router.fits(count):
         groups = f", from {router.groups_used} of {router.groups} groups" if router.groups > 1 else ""
         cause = f"unsupported: {router.used} of {count} experts for each token{groups}"

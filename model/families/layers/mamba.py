@@ -42,6 +42,8 @@ def mixer(layers: LayerBuilder, x: Buffer, layer: int) -> Buffer:
     sizes = sizes_of(config)
     widths = [sizes.inner_width, sizes.xbc_width, sizes.heads]
     gate, xbc, dt = layers.fused_linears(x, f"{name}_in", widths)
+    if config.flag("mamba_conv_bias", False):  # a GGUF has no such key
+        checkpoint.require(f"{name}_conv1d.bias")
     xbc = causal_conv(ops, checkpoint, xbc, f"{name}_conv1d", config.size("mamba_d_conv"), silu=True)
     min_step, max_step = _step_limits(config)
     scan = MambaScan(

@@ -5,10 +5,11 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.backends.reference.head import HeadRunner
+from octavo.model.errors import ModelError
 from octavo.model.families import FAMILIES, build_plan, family_of
 from octavo.model.formats import read_checkpoint
 from octavo.model.loader import load_model
@@ -115,6 +116,40 @@ def test_a_setting_that_is_left_out_has_the_default_of_transformers(tmp_path, ca
 def test_layers_follow_the_familys_rule_where_no_list_names_them(tmp_path, case):
     tiny.edit_json(tiny.write_model(tmp_path, case) / "config.json", layer_types=None, no_rope_layers=None)
     assert logit_error(tmp_path, case) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "granitemoe"])
+def test_the_settings_of_another_familys_router_are_ignored(tmp_path, case):
+    strays = {"routed_scaling_factor": 2.5, "n_group": 2, "topk_group": 1}
+    tiny.edit_json(tiny.write_model(tmp_path, case) / "config.json", **strays)
+    assert logit_error(tmp_path, case) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize(
+    ("case", "ending", "missing"),
+    [
+        ("qwen3_5_moe", "shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"),
+        ("granite4-h", "conv1d.bias", "ssm_conv1d.bias"),
+        ("nemotron-h", "conv1d.bias", "ssm_conv1d.bias"),
+        ("gpt-oss", "o_proj.bias", "attn_output.bias"),
+        ("embeddinggemma2", "layers.1.self_attn.v_proj.weight", "attn_v.weight"),
+    ],
+)
+def test_a_tensor_that_other_families_go_without_is_still_required(tmp_path, case, ending, missing):
+    path = tiny.write_model(tmp_path, case) / "model.safetensors"
+    save_file({name: values for name, values in load_file(path).items() if not name.endswith(ending)}, path)
+    with pytest.raises(ModelError, match=f"missing tensor blk.*{missing}"):
+        load_model(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("case", "setting", "cause"),
+    [("qwen3_5", "num_attention_heads", "q_proj.weight has shape"), ("nomic-bert", "head_dim", "head size")],
+)
+def test_a_huge_size_is_refused_before_anything_of_that_size_is_made(tmp_path, case, setting, cause):
+    tiny.edit_json(tiny.write_model(tmp_path, case) / "config.json", **{setting: 10**9})
+    with pytest.raises(ModelError, match=cause):
+        load_model(str(tmp_path))
 
 
 def test_the_first_gemmas_say_gelu_and_mean_its_approximation(tmp_path):

@@ -103,6 +103,7 @@ def test_biases_that_llama_cpp_cannot_run_are_not_written(tmp_path, module, shap
     shapes = tiny.families()["granite4-h"]["shapes"] | {f"model.layers.0.mamba.{module}.bias": shape}
     present = {name: shape for name, shape in shapes.items() if shape}
     tiny.write_weights(tiny.write_model(tmp_path, "granite4-h"), present, "granite4-h")
+    tiny.edit_json(tmp_path / "config.json", mamba_conv_bias=module != "conv1d")
     with pytest.raises(ModelError, match=f"GGUF cannot state {cause}"):
         exported_settings(tmp_path)
 
