@@ -151,7 +151,8 @@ class ToolSpec(SingleTool):
         names = []
         for member in self.tools or [self]:
             named = member.function or member.custom or member
-            name = required(named.name, f"{param}.{'custom' if member.type == 'custom' else 'function'}.name")
+            is_flat_custom = member.type == "custom" and not member.custom
+            name = required(named.name, f"{param}.name" if is_flat_custom else f"{param}.{member.type}.name")
             given = namespace or (named.model_extra or {}).get("namespace")
             found = toolbox.chosen(given if isinstance(given, str) else None, name)
             if not found:

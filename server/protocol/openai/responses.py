@@ -54,6 +54,7 @@ class ResponsesBody(GenerationBody, ChatFields):
     metadata: dict[str, str] = {}
 
     _history: History
+    _toolbox: Toolbox | None = None
     _stored_inputs: list[StoredItem] | None = None
 
     def look_up(self, store: ResponseStore, owner: bytes) -> History:
@@ -67,6 +68,12 @@ class ResponsesBody(GenerationBody, ChatFields):
             yield from item.tool_specs(param)
 
     def toolbox(self) -> Toolbox:
+        """Gathers the tools only once, since that reads every item and is asked for on the event loop too."""
+        if self._toolbox is None:
+            self._toolbox = self._gathered_tools()
+        return self._toolbox
+
+    def _gathered_tools(self) -> Toolbox:
         """Adds the tools that items bring, which replace any earlier ones of their names.
 
         Those that come in mid-conversation are not listed with the others, since that would change the start
