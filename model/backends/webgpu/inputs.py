@@ -26,7 +26,7 @@ def max_attention_jobs(tokens: int, group_size: int, capacity: Capacity) -> int:
 
 
 class Inputs:
-    """The batch on the device, rewritten for each step. `shaders/prelude.wgsl` declares the structures."""
+    """The batch on the device, rewritten for each step. `prelude.wgsl` declares the structures."""
 
     def __init__(self, gpu: Gpu, capacity: Capacity) -> None:
         self._gpu = gpu

@@ -57,7 +57,8 @@ class Kernels:
         self._compiled: dict[Hashable, _Kernel] = {}
         self.digest = sha256()  # of all the code so far
         self._templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).with_name("shaders")),
+            # A shader is known by its file's name, whichever folder it is in.
+            loader=jinja2.FileSystemLoader(sorted(Path(__file__).with_name("shaders").iterdir())),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             keep_trailing_newline=True,

@@ -286,7 +286,7 @@ class Lowering:
         tiles = max(_max_tiles(min(tokens, tile.rows[-1]), count, router.used, tile) for tile in _TILES)
         routing = Routing(op.x.rows.name.lower(), count, router.used, tiles)
         if routing not in self._route_buffers:
-            self._route_buffers[routing] = {  # `shaders/routes.wgsl` declares the structures
+            self._route_buffers[routing] = {  # `routes.wgsl` declares the structures
                 "choices": self._gpu.zeros(8 * tokens * router.used, "routes"),
                 "sorted": self._gpu.zeros(4 + 12 * tiles + 4 * count * tokens, "routes"),
             }

@@ -1,4 +1,4 @@
-"""Chooses the shader for each op that keeps a recurrent state. They extend `shaders/recurrent.wgsl`."""
+"""Chooses the shader for each op that keeps a recurrent state. They are in `shaders/recurrent/`."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
