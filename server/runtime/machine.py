@@ -43,6 +43,11 @@ def available_memory(root: Path = ROOT) -> int:
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups(root), *_room_in_process(root)]))
 
 
+def available_address_space(root: Path = ROOT) -> int | None:
+    """Returns the bytes that this process may still map, used or not, if a ulimit bounds them."""
+    return min(_room_in_process(root), default=None)
+
+
 def _linux_speeds(root: Path) -> list[int]:
     """Lists the speed of each physical core in this process's affinity."""
     intel_performance = _cpu_list(_read(root / "sys/devices/cpu_core/cpus"))  # only a hybrid has this file

@@ -19,11 +19,35 @@ _GPU_POOL_BYTES = 1 << 30  # WebGPU does not tell how much memory there is, and 
 _STATES_FOR_A_SEQUENCE = 5
 
 
-def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, shard: Plan | None = None) -> Capacity:
+def plan_capacity(
+    plan: Plan,
+    settings: EngineSettings,
+    memory: int,
+    shard: Plan | None = None,
+    *,
+    address_space: int | None = None,
+) -> Capacity:
     """Sizes the caches and the batch for `memory` bytes. One sequence of the whole context always fits.
 
     With a `shard`, the memory holds only that part of the plan. The budget is still the whole model's.
+
+    Each kind of cache reserves addresses for the whole budget. Where `address_space` has too few, the kinds
+    are sized as on a GPU, whose buffers take all that they reserve.
     """
+    capacity = _capacity(plan, settings, memory, shard, shares_memory=settings.backend != "webgpu")
+    if address_space is None:
+        return capacity
+    held = shard or plan
+    reserved = sum(cache.slot_bytes * capacity.slots(capacity.kind_of(cache)) for cache in held.caches)
+    if resident_weight_bytes(held, settings.backend) + reserved <= address_space:
+        return capacity
+    return _capacity(plan, settings, memory, shard, shares_memory=False)
+
+
+def _capacity(
+    plan: Plan, settings: EngineSettings, memory: int, shard: Plan | None, *, shares_memory: bool
+) -> Capacity:
+    """`shares_memory` says whether a slot that one kind of cache gives back makes room for another's."""
     context = settings.max_model_len or plan.context_length
     if context > plan.context_length:
         raise SettingsError(
@@ -31,13 +55,12 @@ def plan_capacity(plan: Plan, settings: EngineSettings, memory: int, shard: Plan
         )
     if not plan.causal and not settings.max_model_len:
         context = min(context, _longest_input(plan, memory))
-    # A GPU's buffers cannot give a slot back, so a pool of window pages would cost as much again.
-    frees_windows = plan.causal and settings.backend != "webgpu"
+    frees_windows = plan.causal and shares_memory  # or a pool of window pages would cost as much again
     window = _longest_window(plan, context) if frees_windows else None
     batch = _batch_capacity(plan, settings, context, window)
     sizes = CacheSizes(plan, batch)
     weight_bytes = resident_weight_bytes(shard or plan, settings.backend)
-    footprint = _footprint(shard or plan, batch, sizes, settings.backend)
+    footprint = _footprint(shard or plan, batch, sizes, shares_memory)
     free_bytes = (memory - weight_bytes) // footprint
 
     if settings.kv_cache_tokens:
@@ -125,16 +148,16 @@ def resident_weight_bytes(plan: Plan, backend: str) -> int:
     return sum(tensor.nbytes for tensor in plan.resident_tensors())
 
 
-def _footprint(held: Plan, capacity: Capacity, sizes: CacheSizes, backend: str) -> Fraction:
+def _footprint(held: Plan, capacity: Capacity, sizes: CacheSizes, shares_memory: bool) -> Fraction:
     """Bounds the bytes that this process needs for each byte of the budget, given its part of the plan.
 
-    Any one kind may come to fill the budget, and a GPU keeps that much for each kind all the time.
+    Any one kind may come to fill the budget, and unless they share memory, each keeps that much all the time.
     """
     shares = [
         Fraction(sum(cache.slot_bytes for cache in held.caches if capacity.kind_of(cache) == kind), whole)
         for kind, whole in sizes.slot_bytes.items()
     ]
-    return sum(shares, Fraction()) if backend == "webgpu" else max(shares)
+    return max(shares) if shares_memory else sum(shares, Fraction())
 
 
 def _default_budget(
@@ -155,7 +178,9 @@ def _default_budget(
 
 
 def format_bytes(size: int) -> str:
-    """Formats a number of bytes as MB or GB."""
+    """Formats a number of bytes as kB, MB or GB."""
+    if size < 50_000:  # which would be 0.0 MB
+        return f"{size / 1e3:.1f} kB"
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"
     return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"

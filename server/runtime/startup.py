@@ -102,13 +102,19 @@ def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
     )
     memory = free_memory()
     draft = prepare_draft(settings.draft_model, model, settings, memory) if settings.draft_model else None
-    capacity = plan_capacity(model.plan, settings, memory - (draft.memory if draft else 0))
+    taken = draft.memory if draft else 0
+    capacity = plan_capacity(model.plan, settings, memory - taken, address_space=_free_address_space(taken))
     return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
 
 
 def free_memory(processes: int = 1) -> int:
     """Returns the bytes for weights and KV pages that each of this many new processes may take."""
     return max(0, machine.available_memory() // processes - _WORKING_BYTES)
+
+
+def _free_address_space(taken: int) -> int | None:
+    room = machine.available_address_space()
+    return None if room is None else room - _WORKING_BYTES - taken
 
 
 def engine_config_for(model: Model, capacity: Capacity, settings: EngineSettings) -> EngineConfig:

@@ -50,7 +50,7 @@ def test_windows_shared_layers_and_a_mapped_table(tmp_path):
         "1 × attention: 4 heads of 64, 2 for KV",
         "1 × attention in a window of 13: 4 heads of 32, with an earlier layer's KV",
         "1 × attention: 4 heads of 64, with an earlier layer's KV",
-        "KV cache 0.5 MB for 1,000 tokens in f16, 0.0 MB for a sequence's windows",
+        "KV cache 0.5 MB for 1,000 tokens in f16, 6.7 kB for a sequence's windows",
     } <= set(rows_of(info))
     assert info["mapped_bytes"] == 4 * saved_parameters("gemma4", "embed_tokens_per_layer")
     assert (info["window_bytes"], info["kv_bytes_per_token"]) == (2 * 13 * KV_BYTES, 4 * KV_BYTES)

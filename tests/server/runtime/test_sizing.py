@@ -49,6 +49,31 @@ def test_what_cannot_fit_is_refused(size, settings, cause):
         size(400, **settings)
 
 
+@pytest.mark.parametrize(("case", "window"), [("gemma3", 13), ("qwen3_5", None), ("lfm3", 13)])
+def test_the_kinds_of_cache_together_reserve_no_more_than_a_ulimit_allows(tmp_path, case, window):
+    folder = tiny.write_model(tmp_path, case)
+    tiny.edit_json(folder / "config.json", max_position_embeddings=10**7)
+    plan = load_model(str(folder)).plan
+    room = 10**8
+
+    def sized(address_space):
+        capacity = plan_capacity(plan, EngineSettings(max_num_seqs=1), room, address_space=address_space)
+        return capacity, sum(
+            cache.slot_bytes * capacity.slots(capacity.kind_of(cache)) for cache in plan.caches
+        )
+
+    assert sized(10 * room) == sized(None)
+    assert sized(None)[0].window == window
+    assert sized(room)[1] < room
+
+
+def test_a_ulimit_holds_as_many_tokens_as_it_would_with_no_window(tmp_path):
+    plan = load_model(str(tiny.write_model(tmp_path, "gemma3"))).plan
+    room = sum(tensor.nbytes for tensor in plan.tensors()) + 1000 * 3 * PAGE_BYTES
+    capacity = plan_capacity(plan, EngineSettings(kv_cache_tokens=16_000), room, address_space=room)
+    assert (capacity.pages, capacity.window_pages) == (1000, 0)
+
+
 def test_a_window_lets_a_longer_sequence_fit(tmp_path):
     """Five of this model's six layers have a window of 13, which a step of 512 tokens passes through."""
     folder = tiny.write_model(tmp_path, "gemma3")
