@@ -27,7 +27,6 @@ _REFUSED = {
     **dict.fromkeys(("thread", "resumption"), Refusal((), "Send the whole history as messages.")),
     "compaction": Refusal((), "Shorten the history in the client."),
     "parallel_tool_calls": Refusal((True,), "Use tool_choice.disable_parallel_tool_use."),
-    "thinking_token_budget": Refusal((-1,), "Use thinking.budget_tokens."),
 }
 
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from octavo.server.errors import RequestError
 from octavo.server.protocol.anthropic.signatures import reasoning_in
 from octavo.server.protocol.anthropic.tools import Toolbox, ToolDefinition
+from octavo.server.protocol.messages import left_out_note
 from octavo.server.protocol.refusals import unsupported
 from octavo.server.protocol.validation import RequestModel, required
 from octavo.server.text.chat import Message
@@ -212,7 +213,7 @@ def _text(block: Block, param: str, *, in_result: bool = False) -> str:
     if block.type == "text":
         return required(block.text, f"{param}.text")
     if block.type == "image":
-        return _not_text("an image", param, in_result)
+        return _not_text("image", param, in_result)
     if block.type not in ("document", "search_result"):
         raise _misplaced(block, param)
     if isinstance(block.citations, Citations) and block.citations.enabled:
@@ -225,7 +226,7 @@ def _text(block: Block, param: str, *, in_result: bool = False) -> str:
     elif source.type == "text":
         texts = [required(source.data, f"{param}.source.data")]
     else:
-        texts = [_not_text("a PDF or another file", param, in_result)]
+        texts = [_not_text("file", param, in_result)]
     return "\n".join(filter(None, [block.title, block.context, *texts]))
 
 
@@ -233,14 +234,14 @@ def _texts(blocks: list[Block], param: str, in_result: bool) -> list[str]:
     return [_text(block, path, in_result=in_result) for path, block in _located(blocks, param)]
 
 
-def _not_text(thing: str, param: str, in_result: bool) -> str:
+def _not_text(kind: str, param: str, in_result: bool) -> str:
     """Refuses what the model cannot read, or returns a note in its place if a tool gave it.
 
     An agent sends a result again with every later turn, so refusing one would end its session.
     """
     if in_result:
-        return f"[The tool returned {thing}, which was left out because this model reads only text.]"
-    fault = f"{param} is {thing}, and this model reads only text."
+        return left_out_note(kind)
+    fault = f"{param}: this model reads only text, and cannot be shown this {kind}."
     raise RequestError(fault, param, hint="Leave it out, or send its text.")
 
 

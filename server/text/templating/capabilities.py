@@ -86,6 +86,11 @@ class Capabilities:
         self.user_after_result = self._shows([user, caller, _result(0), later], "?tool", "?later")
         # Mistral's put the system message before the last message, but only if that is the user's.
         self.system_before_any_turn = "?system" in self.render([system, user, assistant])
+        # A user turn after a run of calls changes how the run is rendered, if the system's text then moves or
+        # if the calls lose their reasoning.
+        loop = [user, caller | {"reasoning_content": "?thought"}, _result(0)]
+        drops_reasoning = self._shows(loop, "?thought") and not self._shows([*loop, later], "?thought")
+        self.user_ends_loop = drops_reasoning or (self.system and not self.system_before_any_turn)
         talker = caller | {"content": "?assistant", "reasoning_content": "?thought"}
         self.text_beside_reasoning = bool(self.render([user, talker, _result(0)]))
 

@@ -21,6 +21,10 @@ def with_turns_fitted(messages: list[Message], can: Capabilities) -> list[Messag
     fitted = _fitted(turns, can)
     if can.system and (can.system_before_any_turn or (fitted and fitted[-1]["role"] == "user")):
         return systems + fitted
+    # A template that gives the system's text to the last user turn put it there in the last prompt too.
+    users = [number for number, message in enumerate(fitted) if message["role"] == "user"]
+    if can.system and users:
+        return fitted[: users[-1]] + _fitted(systems + fitted[users[-1] :], can)
     return _fitted(systems + turns, can)
 
 
@@ -34,7 +38,9 @@ def _fitted(turns: list[Message], can: Capabilities) -> list[Message]:
             message = {"role": "user", "content": message["content"]}
         if not fitted and message["role"] == "assistant" and not can.assistant_first:
             fitted.append({"role": "user", "content": ""})
-        if fitted and _must_join(fitted[-1], message, can, follows_system):
+        # As a turn of its own, it would make the template rewrite every call since the user last spoke.
+        is_in_loop = is_system and can.user_ends_loop and bool(fitted) and fitted[-1]["role"] == "tool"
+        if is_in_loop or (fitted and _must_join(fitted[-1], message, can, follows_system)):
             message = _joined(fitted.pop(), message)
         fitted.append(message)
         follows_system = is_system

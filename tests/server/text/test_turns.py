@@ -19,6 +19,9 @@ TEMPLATES = {
     "drops a late system": tiny.CHATML.replace(
         "in messages", "in messages if m.role != 'system' or m is sameas messages[0]"
     ),
+    "system in the last turn": checking("m.role == 'system' and not loop.first").replace(
+        "in messages", "in messages if m.role != 'system' or messages[-1].role == 'user'"
+    ),
     "alternates": checking(
         "m.role != (['system'] * (messages[0].role == 'system') + ['user', 'assistant'] * 9)[loop.index0]"
     ),
@@ -41,6 +44,7 @@ def turns(replies, roles):
         ("system first", "ssuasu", "s0+1 u2 a3 u4+5"),
         ("system first", "uuas", "u0 u1 a2 u3"),
         ("drops a late system", "suasu", "s0 u1 a2 u3+4"),
+        ("system in the last turn", "suaua", "u1 a2 u0+3 a4"),
         ("alternates", "suuaasu", "s0 u1+2 a3+4 u5+6"),
         ("alternates", "au", "u a0 u1"),
     ],
