@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.grammar.messages import Rule
@@ -68,15 +68,19 @@ class CountTokensBody(GenerationBody):
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: dict[str, Any] = {}
 
+    @model_validator(mode="after")
+    def _refuse_what_has_no_meaning_here(self) -> Self:
+        refuse_extras(self, _REFUSED)
+        if not all(edit.changes_nothing for edit in self.context_management.edits):
+            raise unsupported("context_management", "Shorten the history in the client.")
+        return self
+
     @property
     def hosted_tools(self) -> list[str]:
         """The types of the tools that are left out."""
         return [tool.type for tool in self.tools if tool.is_hosted]
 
     def to_chat(self) -> Chat:
-        refuse_extras(self, _REFUSED)
-        if not all(edit.changes_nothing for edit in self.context_management.edits):
-            raise unsupported("context_management", "Shorten the history in the client.")
         toolbox = Toolbox(self.tools, self.tool_choice)
         messages = template_messages(self.system, self.messages, toolbox)
         if messages[-1:] == [{"role": "assistant", "content": ""}]:  # it has nothing to continue
