@@ -66,6 +66,9 @@ class Choice:
         self._aligner = LogprobAligner()
         self._proposer = NgramProposer(self._prompt, request.prediction) if drafts else None
         self._content_bytes = 0
+        # The content so far, if it must be validated, and the last delta, which waits for the verdict.
+        self._content = bytearray() if request.grammar and request.grammar.validates else None
+        self._last_delta: Delta | None = None
         self._reasoning_tokens = 0
         self._closing_tokens: deque[int] = deque()  # what is left to write of the reasoning's end marker
 
@@ -93,10 +96,15 @@ class Choice:
         sequence = self.sequence
         deltas: list[Delta] = []
         while not (self._matcher and self._matcher.waiting):
+            if self._last_delta is not None:
+                deltas.append(self._last_delta)
+                break
             if self._pending_piece is not None:
-                deltas.append(self._emit(self._pending_piece))
-                if deltas[-1].finish_reason:
-                    break
+                delta = self._emit(self._pending_piece)
+                if delta.finish_reason:
+                    self._finish(delta)
+                else:
+                    deltas.append(delta)
             elif self._draft_logits and self._draft_logits[0][0] == sequence.tokens[-1]:
                 self._sample_from(self._draft_logits.popleft()[1])
             else:
@@ -155,6 +163,12 @@ class Choice:
             return self._delta(piece, "stop")
         return self._delta(piece, "length" if len(tokens) == self._max_length else None)
 
+    def _finish(self, delta: Delta) -> None:
+        self._last_delta = delta
+        is_whole = delta.finish_reason == "stop" and not self._stops.found
+        if is_whole and self._matcher and self._content is not None:
+            self._matcher.validate(self._content.decode(errors="replace"))
+
     def _propose_drafts(self) -> list[int]:
         if self._proposer is None:
             return []
@@ -198,6 +212,8 @@ class Choice:
         self._echo = ""
         delta = Delta(self.index, text, parts.reasoning, parts.calls and merge_calls(parts.calls))
         self._content_bytes += len(content)
+        if self._content is not None:
+            self._content += content
         if self.request.logprobs is not None and self.request.chat:
             start = self._parser.content_start
             delta.logprobs = self._aligner.take_within(start, start + self._content_bytes, final=last_content)

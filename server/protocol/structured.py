@@ -24,6 +24,7 @@ JsonSchema = Annotated[dict[str, Any], BeforeValidator(_parse_if_string)]
 class NamedSchema(RequestModel):
     name: str | None = None
     definition: JsonSchema | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(NamedSchema):
@@ -42,7 +43,8 @@ class ResponseFormat(NamedSchema):
             return None
         if self.type == "json_object" and schema is None:
             return rules.json_rule(param, _ANY_OBJECT)
-        return rules.json_rule(schema_param, required(schema, schema_param))
+        strict = self.strict or (self.json_schema or self).strict
+        return rules.json_rule(schema_param, required(schema, schema_param), strict=strict)
 
 
 class StructuredOutputs(RequestModel):

@@ -1,5 +1,6 @@
 """Gives a request the grammar that holds its replies to their tools and structured output."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,17 +8,21 @@ from octavo.model.loader import Model
 from octavo.server.decoding.grammar.limits import Limits
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.messages import Definition, Rule
-from octavo.server.decoding.grammar.rules import arguments_rule
+from octavo.server.decoding.grammar.rules import json_rule
 from octavo.server.decoding.grammar.workers import GrammarWorkers
 from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
+from octavo.server.json_schema.reading import read_arguments
+from octavo.server.runtime.schema_rules import arguments_rule, content_rule
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import Chat, Tool
-from octavo.server.text.reply_formats.argument_grammar import argument_grammar
 from octavo.server.text.reply_formats.grammar import reply_grammars
-from octavo.server.text.reply_formats.parameters import Parameters
+from octavo.server.text.reply_formats.parameters import ArgumentTypes, argument_types
 from octavo.server.text.reply_formats.reply_form import ReplyForm, Start
 from octavo.server.text.reply_formats.reply_format import ReplyFormat, ToolSyntax
+
+_MOST_REMEMBERED_TOOLS = 512
+_LONGEST_REMEMBERED = 30_000  # characters of a tool's schema and grammars
 
 
 class GrammarBuilder:
@@ -30,6 +35,8 @@ class GrammarBuilder:
         self._limits = limits
         worker_limits = Limits(limits.max_grammar_seconds, limits.max_grammar_mb)
         self._grammar_workers = GrammarWorkers(model.tokenizer, markers, worker_limits)
+        self._lock = threading.Lock()
+        self._tool_rules: dict[tuple[object, ...], Rule] = {}  # oldest first
 
     def constrain(self, request: Request, content: Rule | None, tools: list[Tool]) -> Request:
         """Returns the request with a grammar, not yet compiled, if its form needs one."""
@@ -46,7 +53,8 @@ class GrammarBuilder:
         rules = {
             f"tool_{n}": self._tool_rule(tool, request.form.format.tools) for n, tool in enumerate(tools)
         }
-        rules |= {"content": self._checked(content)} if content else {}
+        if content:
+            rules["content"] = content_rule(self._checked(content))
         definition = Definition(reply_grammars(request.form, self._markers), rules)
         grammar = Grammar(definition, self._grammar_workers)
         return replace(request, grammar=grammar, visible_tokens=frozenset(self._markers.values()))
@@ -55,13 +63,19 @@ class GrammarBuilder:
         self._grammar_workers.close()
 
     def _tool_rule(self, tool: Tool, syntax: ToolSyntax) -> Rule:
-        rule = self._checked(arguments_rule(_param(tool), tool.parameters, lenient=not tool.strict))
-        if tool.strict and syntax.members is None:
+        """Writes a tool's rule, or recalls it, since an agent sends the same tools at every turn."""
+        schema = repr(tool.parameters)
+        key = (tool.name, schema, tool.strict, syntax.members)
+        if rule := self._tool_rules.get(key):
             return rule
-        lark = argument_grammar(
-            rule.param, rule.definition["json_schema"], syntax.members, strict=tool.strict
-        )
-        return replace(rule, definition={"lark_grammar": lark}, is_json=syntax.members is None)
+        unwritten = json_rule(_param(tool), tool.parameters or {}, strict=tool.strict)
+        rule = arguments_rule(self._checked(unwritten), syntax.members)
+        if len(schema) + len(rule.lark) + len(rule.fallback) <= _LONGEST_REMEMBERED:
+            with self._lock:
+                self._tool_rules[key] = rule
+                if len(self._tool_rules) > _MOST_REMEMBERED_TOOLS:
+                    del self._tool_rules[next(iter(self._tool_rules))]
+        return rule
 
     def _checked(self, rule: Rule) -> Rule:
         if rule.characters > self._limits.max_schema_chars:
@@ -77,11 +91,9 @@ def reply_form(
     if chat.continues and structured:
         fault = "A message cannot be continued as structured output, whose grammar starts from nothing."
         raise RequestError(fault, "messages", hint="Leave out the last message or the schema.")
-    needs_types = reply_format.tools.members is not None
-    types = {
-        tool.name: Parameters(_param(tool), tool.parameters or {}).argument_types() if needs_types else {}
-        for tool in tools
-    }
+    types: dict[str, ArgumentTypes] = {tool.name: {} for tool in tools}
+    for tool in tools if reply_format.tools.members else ():  # JSON shows its types
+        types[tool.name] = argument_types(read_arguments(tool.parameters, strict=tool.strict).value)
     return ReplyForm(reply_format, start, structured, types, chat.tool_choice, chat.parallel)
 
 

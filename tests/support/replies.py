@@ -76,7 +76,7 @@ class Replies:
         tokens = self.tokenizer.encode_marked(reply, self.chat_format.markers)
         for at, token in enumerate(tokens):
             grammar.allowed()
-            if not any(each.matcher.validate_tokens([token]) for each in grammar._alive.values()):
+            if not any(each.validate_tokens([token]) for each in grammar._alive.values()):
                 return self.tokenizer.decode(tokens[at:])
             grammar.take(token)
         return None if self.tokenizer.end_tokens & set(allowed_tokens(grammar)) else "<end>"

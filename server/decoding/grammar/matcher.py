@@ -22,6 +22,7 @@ from octavo.server.decoding.grammar.messages import (
     Forget,
     Refusal,
     Started,
+    Validate,
 )
 from octavo.server.decoding.grammar.workers import GrammarWorkers, busy_with_grammars
 from octavo.server.errors import RequestError
@@ -31,6 +32,7 @@ log = logging.getLogger("octavo")
 _MOST_SHARED_CHARACTERS = 100_000  # of all a request's rules. More would take the shared worker too long.
 # Workers that a request may lose in a row to others' grammars: shared ones, and then as many private ones.
 _MOST_LOSSES = 4
+_MOST_SINGLE_FALLBACKS = 3  # each costs a compile, so after these all the rules take theirs at once
 _QUICK_SECONDS = 0.003  # a grammar whose last token took longer is not waited for
 # For each byte of a mask, what to add to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -42,6 +44,7 @@ class Matcher:
 
     def __init__(self, grammar: "Grammar", choice: int, allowed: Allowed) -> None:
         self.events: list[int | str] = []
+        self.finished_content: str | None = None  # once it is being validated
         self.allowed = allowed
         self.waiting = False
         self._grammar = grammar
@@ -63,6 +66,13 @@ class Matcher:
     def rule_out(self, alternative: str) -> None:
         if alternative in self._grammar.definition.alternatives:
             self._tell(alternative)
+
+    def validate(self, content: str) -> None:
+        """Has a finished reply validated, if its grammar `validates`. One that fails ends the request."""
+        assert not self.waiting
+        self.finished_content = content
+        self.waiting = True
+        self._grammar.send(self._choice)
 
     def close(self) -> None:
         self._grammar.forget(self._choice)
@@ -91,6 +101,7 @@ class Grammar:
         self._local: LocalParsers | None = None  # made at the first token, so that waiting takes no memory
         self._matchers: dict[int, Matcher] = {}
         self._losses = 0  # of workers, since the last answer to a token
+        self._fallbacks = 0  # times that the definition has been loosened
         # These four are about the present worker.
         self._channel: Channel | None = None
         self._told: set[int] = set()  # the choices that it knows of
@@ -100,6 +111,12 @@ class Grammar:
     @property
     def compile_seconds(self) -> float:
         return self._workers.limits.compile_seconds
+
+    @property
+    def validates(self) -> bool:
+        """Whether content that follows the grammar may still fail to match its schema."""
+        content = self.definition.rules.get("content")
+        return content is not None and content.schema is not None
 
     def compile(self) -> None:
         """Compiles the grammar, which can take seconds. Raises RequestError if it cannot be enforced."""
@@ -127,7 +144,11 @@ class Grammar:
         if self._channel is None:
             self.channel()  # which sends every waiting matcher
             return
-        events = self._matchers[choice].events
+        matcher = self._matchers[choice]
+        if matcher.finished_content is not None:
+            self._channel.send(Validate(choice, matcher.finished_content))
+            return
+        events = matcher.events
         if choice in self._told:
             events = events[-1:]
         else:
@@ -156,7 +177,7 @@ class Grammar:
 
     def receive(self) -> list[int]:
         """Takes the answers that have come, and lists their choices. Raises RequestError."""
-        answered = []
+        answered: list[int] = []
         channel = self.channel()
         channel.exchange()
         while channel.inbox:
@@ -166,7 +187,9 @@ class Grammar:
                 case Started():
                     self._process = message.process
                 case Refusal():
-                    raise RequestError(message.fault, message.param)
+                    if message.code or not self._loosen(message.param):
+                        raise RequestError(message.fault, message.param, message.code, hint=message.hint)
+                    return answered
                 case Allowed() if message.choice == START:
                     self._first = message
                 case Allowed() if matcher := self._matchers.get(message.choice):
@@ -191,6 +214,18 @@ class Grammar:
         self._told.clear()
         self._process = None
         self._is_being_served = False
+
+    def _loosen(self, param: str | None) -> bool:
+        """Goes on with the fallback of a rule that llguidance has failed on. Says whether it has one."""
+        if self.definition.loosened(param) is None:
+            return False
+        self._fallbacks += 1
+        looser = self.definition.loosened(param if self._fallbacks <= _MOST_SINGLE_FALLBACKS else None)
+        assert looser is not None
+        self.release()
+        self.definition = looser
+        self._key = looser.digest()
+        return True
 
     def _advance_locally(self, choice: int) -> None:
         if self._local is None:
@@ -238,6 +273,8 @@ class Grammar:
         if fatal_signal == signal.SIGKILL:  # for the memory of all the workers, or of the machine
             raise busy_with_grammars()
         if fatal_signal and is_cause:
+            if self._loosen(None):
+                return
             raise self._past_a_limit(fatal_signal)
         if self._losses >= 2 * _MOST_LOSSES:
             log.error("A grammar's worker could not start, or ended unexpectedly")
@@ -251,7 +288,9 @@ class Grammar:
             fault = f"The grammar took over {limits.compile_seconds} s to compile."
             return RequestError(fault, param, hint="Simplify it, or raise --max-grammar-seconds.")
         if fatal_signal == signal.SIGPROF:
-            fault = f"The grammar took over {TOKEN_SECONDS} s for one token."
+            is_validating = any(each.finished_content is not None for each in self._matchers.values())
+            work = "to validate the reply" if is_validating else "for one token"
+            fault = f"The grammar took over {TOKEN_SECONDS} s {work}."
             return RequestError(fault, param, hint="Simplify it.")
         fault = f"The grammar needs more than {limits.megabytes:,} MB of memory, or nests too deeply."
         return RequestError(fault, param, hint="Simplify it, or raise --max-grammar-mb.")

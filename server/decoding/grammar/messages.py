@@ -1,11 +1,11 @@
 """What the server and a grammar worker tell each other. Each request has a channel to itself.
 
 The server sends a `Definition`, and the worker answers with the `Allowed` of an empty reply. After that, it
-answers each `Advance` with an `Allowed`, in order. A `Started` comes before each answer, and a `Refusal` is
-the last message.
+answers each `Advance` and `Validate` with an `Allowed`, in order. A `Started` comes before each answer, and a
+`Refusal` is the last message.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -23,10 +23,17 @@ class Rule:
     """A grammar that came from one field of a request."""
 
     param: str
-    definition: dict[str, Any]  # as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}
+    lark: str
     characters: int  # of the field as it was sent, without the white space between JSON's tokens
     has_cheap_tokens: bool = False  # and so it may run in the server's process
-    is_json: bool = False  # it matches JSON, even if it is written in Lark
+    # A JSON schema. Until `lark` is written it is the user's, and then it is what replies must still be
+    # validated against, if anything.
+    schema: dict[str, Any] | None = None
+    is_strict: bool = False
+    is_linkable: bool = (
+        False  # its Lark is as `value_grammar` writes it, and can be joined to other such Lark
+    )
+    fallback: str = ""  # Lark that allows all that `lark` does, to use if llguidance finds that too costly
 
 
 class Definition(NamedTuple):
@@ -46,10 +53,26 @@ class Definition(NamedTuple):
     def digest(self) -> bytes:
         return sha256(repr(self).encode()).digest()
 
+    def loosened(self, param: str | None) -> "Definition | None":
+        """Gives that field's rule its fallback, or with None every rule. Returns None if none has one."""
+        looser = {
+            name: replace(rule, lark=rule.fallback, fallback="")
+            for name, rule in self.rules.items()
+            if rule.fallback and param in (None, rule.param)
+        }
+        return self._replace(rules=self.rules | looser) if looser else None
+
 
 class Advance(NamedTuple):
     choice: int
     events: list[int | str]  # a token that was emitted, or the name of an alternative that is ruled out
+
+
+class Validate(NamedTuple):
+    """Asks for a `Refusal` unless a finished reply matches the schema of the rule named "content"."""
+
+    choice: int
+    content: str
 
 
 class Forget(NamedTuple):
@@ -75,3 +98,5 @@ class Allowed(NamedTuple):
 class Refusal(NamedTuple):
     fault: str
     param: str | None = None
+    code: str | None = None
+    hint: str = ""

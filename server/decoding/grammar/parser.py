@@ -3,38 +3,28 @@
 import json
 import re
 import time
-from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits
 
-from octavo.server.decoding.grammar.messages import Definition
+from octavo.server.decoding.grammar.messages import Definition, Rule
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
 from octavo.server.errors import RequestError
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# After a comma, a row has an item or two for each key that may come next.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 _MOST_FORCED = 8  # no step takes more drafts
-
-
-class _Alternative(NamedTuple):
-    matcher: LLMatcher
-    is_json: bool  # all of the request's rules in it are schemas, so a backslash there starts an escape
 
 
 class Parser:
     """One reply's place in its grammar. Its methods raise RequestError."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, alternatives: dict[str, _Alternative], compile_seconds: float
-    ) -> None:
+    def __init__(self, alternatives: dict[str, LLMatcher], compile_seconds: float) -> None:
         self.compile_seconds = compile_seconds
-        self._vocabulary = vocabulary
         self._alive = alternatives
-        self._in_escape = False  # the reply ends in an odd number of backslashes
 
     def copy(self) -> "Parser":
         """Copies a parser that has taken no token. Copies share their lexer, and so what it has learnt."""
-        copies = {name: each._replace(matcher=each.matcher.deep_copy()) for name, each in self._alive.items()}
-        return Parser(self._vocabulary, copies, self.compile_seconds)
+        return Parser({name: each.deep_copy() for name, each in self._alive.items()}, self.compile_seconds)
 
     def take(self, event: int | str) -> None:
         """Consumes a token, or rules out the alternative that a string names."""
@@ -44,42 +34,25 @@ class Parser:
             self._consume(event)
 
     def _consume(self, token: int) -> None:
-        alias = self._vocabulary.aliases[self._in_escape].get(token)
-        matching = {}
-        for name, (matcher, is_json) in self._alive.items():
-            needs_alias = is_json and alias is not None and not matcher.validate_tokens([token])
-            if matcher.consume_token(alias if alias is not None and needs_alias else token):
-                matching[name] = self._alive[name]
+        matching = {name: matcher for name, matcher in self._alive.items() if matcher.consume_token(token)}
         self._alive = matching or self._alive
         self._check()
-        piece = self._vocabulary.pieces[token]
-        before = piece.rstrip(b"\\")
-        is_odd = (len(piece) - len(before)) % 2 == 1
-        self._in_escape = is_odd if before else self._in_escape != is_odd
 
     def allowed(self) -> tuple[bool, bytes, list[int]]:
         """Returns `complete`, `mask` and `forced`, as `Allowed` has them."""
-        complete = all(each.matcher.is_stopped() for each in self._alive.values())
+        complete = all(each.is_stopped() for each in self._alive.values())
         first, *others = self._alive.values()
         # These come first, since the mask reuses them.
-        forced = [] if others or complete else first.matcher.compute_ff_tokens()[:_MOST_FORCED]
-        mask = self._mask(first)
+        forced = [] if others or complete else first.compute_ff_tokens()[:_MOST_FORCED]
+        mask = first.compute_bitmask()
         for other in others:
-            either = int.from_bytes(mask, "little") | int.from_bytes(self._mask(other), "little")
+            either = int.from_bytes(mask, "little") | int.from_bytes(other.compute_bitmask(), "little")
             mask = either.to_bytes(len(mask), "little")
         self._check()
         return complete, mask, forced
 
-    def _mask(self, alternative: _Alternative) -> bytes:
-        mask = bytearray(alternative.matcher.compute_bitmask())
-        if alternative.is_json:
-            for token, alias in self._vocabulary.aliases[self._in_escape].items():
-                if mask[alias >> 3] >> (alias & 7) & 1:
-                    mask[token >> 3] |= 1 << (token & 7)
-        return bytes(mask)
-
     def _check(self) -> None:
-        for matcher, _ in self._alive.values():
+        for matcher in self._alive.values():
             if matcher.is_error():
                 raise RequestError(f"The grammar could not go on: {_reason(matcher)}.")
 
@@ -88,22 +61,39 @@ def compile_grammar(definition: Definition, vocabulary: Vocabulary) -> Parser:
     """Returns the parser of an empty reply. A RequestError names the rule that is at fault."""
     began = time.thread_time()
     rules = definition.rules
-    named = [{"name": name, **rule.definition} for name, rule in rules.items()]
+    apart = [
+        {"name": name, "lark_grammar": each.lark} for name, each in rules.items() if not each.is_linkable
+    ]
     alternatives = {}
     for name, lark in definition.alternatives.items():
-        matcher = _matcher(vocabulary, {"lark_grammar": lark}, *named)
+        matcher = _matcher(vocabulary, {"lark_grammar": _linked(lark, rules)}, *apart)
         if matcher.is_error():
             for rule in rules.values():
-                if (alone := _matcher(vocabulary, rule.definition)).is_error():
+                if (alone := _matcher(vocabulary, {"lark_grammar": rule.lark})).is_error():
                     raise RequestError(f"{rule.param} cannot be enforced: {_reason(alone)}.", rule.param)
             raise RequestError(f"The request's grammars cannot be enforced together: {_reason(matcher)}.")
-        used = [rules[each] for each in re.findall(r"@(\w+)", lark) if each in rules]
-        is_json = bool(used) and all(rule.is_json for rule in used)
-        alternatives[name] = _Alternative(matcher, is_json)
-    return Parser(vocabulary, alternatives, time.thread_time() - began)
+        alternatives[name] = matcher
+    return Parser(alternatives, time.thread_time() - began)
 
 
-def _matcher(vocabulary: Vocabulary, *grammars: dict[str, Any]) -> LLMatcher:
+def _linked(lark: str, rules: dict[str, Rule]) -> str:
+    """Writes the rules that a grammar refers to into it, where that can be done.
+
+    Each separate grammar costs llguidance about as much as a typical tool, and tools have much in common.
+    """
+    lines: dict[str, None] = {}
+
+    def link(reference: re.Match[str]) -> str:
+        name = reference[1]
+        if name not in rules or not rules[name].is_linkable:
+            return reference[0]
+        lines.update(dict.fromkeys((name + rules[name].lark.removeprefix("start")).split("\n")))
+        return f" {name}"
+
+    return "\n".join([re.sub(r" @(\w+)", link, lark), *lines])
+
+
+def _matcher(vocabulary: Vocabulary, *grammars: dict[str, str]) -> LLMatcher:
     text = json.dumps({"grammars": grammars})
     matcher = LLMatcher(vocabulary.llguidance, text, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # some faults show only in a mask

@@ -1,6 +1,5 @@
 """A model's tokens as llguidance sees them."""
 
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -12,32 +11,14 @@ _LONGEST_REMEMBERED = 64  # bytes of forced text, such as a key, which comes aga
 
 
 class Vocabulary:
-    r"""The model's tokens, followed by aliases for those that spell JSON's escape `\/`.
-
-    llguidance has no way to allow that escape, but it allows `\u002f`, which means the same. So a token that
-    holds or completes `\/` has an alias that is spelt with the other, and may come wherever its alias may.
-    """
+    """Holds the tokenizer that llguidance computes its masks with."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Mapping[str, int]) -> None:
         """`markers` are control tokens that a grammar takes for the text that they spell."""
-        self.pieces = tokenizer.token_bytes
+        pieces = list(tokenizer.token_bytes)
         special = (tokenizer.control_tokens - set(markers.values())) | tokenizer.end_tokens
-        pieces = list(self.pieces)
-        # Token -> alias, by whether the text before the token ends in a backslash that starts an escape.
-        self.aliases: dict[bool, dict[int, int]] = {False: {}, True: {}}
-        for token, piece in enumerate(self.pieces):
-            for in_escape in (False, True) if b"/" in piece and token not in special else ():
-                if (respelt := _with_slashes_respelt(piece, in_escape)) != piece:
-                    self.aliases[in_escape][token] = len(pieces)
-                    pieces.append(respelt)
-        wrapped = _WrappedTokenizer(tokenizer, markers, pieces, [t for t in special if t < len(self.pieces)])
+        wrapped = _WrappedTokenizer(tokenizer, markers, pieces, [t for t in special if t < len(pieces)])
         self.llguidance = LLTokenizer(TokenizerWrapper(wrapped), eos_token=sorted(tokenizer.end_tokens))
-
-
-def _with_slashes_respelt(piece: bytes, in_escape: bool) -> bytes:
-    text = b"\\" + piece if in_escape else piece
-    respelt = re.sub(rb"\\.", lambda escape: rb"\u002f" if escape[0] == rb"\/" else escape[0], text)
-    return respelt[1:] if in_escape else respelt
 
 
 class _WrappedTokenizer:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -26,7 +27,9 @@ from octavo.server.decoding.grammar.messages import (
     Definition,
     Forget,
     Refusal,
+    Rule,
     Started,
+    Validate,
 )
 from octavo.server.decoding.grammar.parser import Parser, compile_grammar
 from octavo.server.decoding.grammar.vocabulary import Vocabulary
@@ -61,6 +64,7 @@ class _Session:
         self._compile = compile_
         self._token_limit = token_limit
         self._parsers: dict[int, Parser] = {}
+        self._content: Rule | None = None
         self._has_refused = False
 
     @property
@@ -85,6 +89,11 @@ class _Session:
         assert isinstance(definition, Definition)
         return definition.characters
 
+    def prepare(self) -> None:
+        """Does the work for the next message that no limit should count, as it is done only once."""
+        if isinstance(self.channel.inbox[0], Validate):
+            import_module("octavo.server.json_schema.validation")
+
     def answer_one(self) -> None:
         message = self.channel.inbox.popleft()
         if isinstance(message, Forget):
@@ -97,11 +106,14 @@ class _Session:
                     self._start(message)
                 case Advance():
                     self._advance(message)
+                case Validate():
+                    self._validate(message)
         except RequestError as error:
-            self.channel.send(Refusal(error.fault, error.param))
+            self.channel.send(Refusal(error.fault, error.param, error.code, error.hint))
             self._has_refused = True
 
     def _start(self, definition: Definition) -> None:
+        self._content = definition.rules.get("content")
         self._parsers[START] = self._compile(definition)
         with self._token_limit():
             allowed = self._parsers[START].allowed()
@@ -120,12 +132,31 @@ class _Session:
         self.debt.add(seconds)
         self.channel.send(Allowed(message.choice, *allowed, seconds))
 
+    def _validate(self, message: Validate) -> None:
+        from octavo.server.json_schema.validation import find_mismatch  # few requests need jsonschema
+
+        rule = self._content
+        assert rule is not None and rule.schema is not None
+        began = time.thread_time()
+        with self._token_limit():
+            mismatch = find_mismatch(rule.schema, message.content)
+        if mismatch:
+            fault = f"The model's reply does not match {rule.param}: {mismatch}."
+            hint = (
+                "A grammar cannot enforce that. Try again, ask for it in the prompt, or simplify the schema."
+            )
+            raise RequestError(fault, rule.param, "json_validate_failed", hint=hint)
+        seconds = time.thread_time() - began
+        self.debt.add(seconds)
+        self.channel.send(Allowed(message.choice, True, b"", [], seconds))
+
 
 def serve_shared(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
     """Answers requests with any grammar, and sends away those that take more than their share."""
     _confine(limits)
     compile_ = _compiler(vocabulary, nullcontext)
     for session in _turns(arrivals, lambda connection: _Session(connection, compile_, nullcontext)):
+        session.prepare()
         with _cpu_limit(signal.ITIMER_PROF, SHARED_SECONDS):
             session.answer_one()
         if session.debt.is_too_high:
@@ -141,6 +172,7 @@ def serve_private(arrivals: socket.socket, vocabulary: Vocabulary, limits: Limit
     token_limit = partial(_cpu_limit, signal.ITIMER_PROF, TOKEN_SECONDS)
     open_session = partial(_Session, compile_=compile_, token_limit=token_limit)
     for session in _turns(arrivals, open_session, ends_when_idle=True):
+        session.prepare()
         session.answer_one()
 
 

@@ -9,8 +9,9 @@ import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from octavo.server.json_schema.shapes import JSON_TYPES, type_of
 from octavo.server.text.reply_formats.literals import LiteralReader, escaped, length_before
-from octavo.server.text.reply_formats.parameters import JSON_TYPES, ArgumentTypes, type_of
+from octavo.server.text.reply_formats.parameters import OTHER_KEYS, ArgumentTypes
 from octavo.server.text.reply_formats.patterns import FREE_KEY, fill, quoted, to_regex
 from octavo.server.text.reply_formats.reply_form import ReplyForm
 from octavo.server.text.reply_formats.reply_format import Member, MemberSyntax
@@ -142,7 +143,7 @@ class _MemberArguments:
     def _start_value(self, key: str, member: Member) -> None:
         """Decides how to read a value: by the schema, and by the markers if strings have their own."""
         syntax = self._syntax
-        types = self._types.get(key, _ANY_TYPE)
+        types = self._types.get(key) or self._types.get(OTHER_KEYS, _ANY_TYPE)
         self._after = fill(member.after, key)
         if member == syntax.bare_string and "string" in types:
             self._other_types = types - {"string"} if member == syntax.member else frozenset()

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import jsonschema
 import openai
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from tests.support import tiny
 from tests.support.scripted import said, scripted
@@ -61,8 +61,8 @@ MERGED = {
 }
 
 
-def as_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "thing", "schema": schema}}
+def as_format(schema, **fields):
+    return {"type": "json_schema", "json_schema": {"name": "thing", "schema": schema, **fields}}
 
 
 def finished(server, **fields):
@@ -114,10 +114,10 @@ def test_json_object_allows_eight_spaces_in_a_row_and_no_more(tmp_path):
     [
         {"response_format": as_format({"type": "thing"})},
         {"response_format": as_format({"type": "integer", "minimum": 3, "maximum": 1})},
-        {"response_format": as_format({"type": "array", "uniqueItems": True})},
+        {"response_format": as_format({"type": "array", "uniqueItems": True}, strict=True)},
         {"response_format": as_format({"$ref": "#/$defs/absent"})},
         {"response_format": as_format({"$ref": "#"})},
-        {"response_format": as_format({"enum": [{"id": 1234567890123456789}]})},
+        {"response_format": as_format({"pattern": "(a"})},
         {"structured_outputs": {"regex": r"[^\s\S]"}},
         {"structured_outputs": {"regex": "a" * 200_001}},
         {"stop_token_ids": [5], "structured_outputs": {"regex": "a"}},
@@ -180,8 +180,8 @@ def model(tmp_path_factory):
         yield server
 
 
-def as_tool(schema):
-    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+def as_tool(schema, **fields):
+    return [{"type": "function", "function": {"name": "f", "parameters": schema, **fields}}]
 
 
 def called(server, arguments, schema):
@@ -220,3 +220,92 @@ def test_a_schema_is_measured_as_it_was_sent(server):
     schema = {"$defs": {"unused": schema}, "const": 1}
     assert 130_000 < len(json.dumps(schema, separators=(",", ":"))) < 200_000
     assert server.complete(response_format=as_format(schema)).choices[0].text == "1"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"pattern": "^Montr.al/.$"}, {"enum": ["Montréal/🦙", "Montreal"]}, {"const": "Montréal/🦙"}],
+)
+def test_a_string_with_a_constraint_may_have_escapes(model, constraint):
+    text = r'{"caf\u00e9": "Montr\u00E9al\/\ud83e\udd99", "b": "http:\/\/a.b\/?c\u003d1"}'
+    schema = {"properties": {"café": constraint, "b": {"format": "uri"}}}
+    assert said(model, text, response_format=as_format(schema))[1] == text
+    assert called(model, text, schema) == text
+
+
+def test_the_keys_of_a_dict_of_literals_are_enforced_in_any_order(model):
+    schema = TypeAdapter(dict[Literal["a", "b"], int]).json_schema()
+    text = '{"b": 1, "a": 2}'
+    assert said(model, text, response_format=as_format(schema, strict=True))[1] == text
+    other = said(model, '{"c": 1}', response_format=as_format(schema, strict=True))[1]
+    assert json.loads(other).keys() <= {"a", "b"}
+
+
+# Each has a keyword that no grammar enforces, a value that matches it, and one that only it rules out.
+UNENFORCED = [
+    ("uniqueItems", {"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+    ("not", {"type": "integer", "not": {"const": 1}}, 2, 1),
+    ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, 1),
+    ("pattern", {"type": "string", "pattern": "^(?!no)[a-z]+$"}, "yes", "not"),
+]
+
+
+@pytest.mark.parametrize(("keyword", "part", "good", "bad"), UNENFORCED)
+def test_what_a_grammar_leaves_out_is_validated_or_with_strict_refused(model, keyword, part, good, bad):
+    schema = {"type": "object", "properties": {"a": part}}
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}
+    text = json.dumps({"a": good})
+    assert said(model, text, response_format=as_format(schema))[1::2] == (text, "stop")
+
+    text = json.dumps({"a": bad})
+    assert called(model, text, schema) == text
+    model.backend.say(text)
+    error = model.refusal("/v1/chat/completions", response_format=as_format(schema), **body)
+    assert error.code == "json_validate_failed"
+    assert f"'$.a' fails {keyword}" in error.message
+    with pytest.raises(openai.APIError, match=f"fails {keyword}"):
+        for chunk in model.chat("Hello", response_format=as_format(schema), stream=True):
+            assert chunk.choices[0].finish_reason is None
+
+    for fields in (
+        {"response_format": as_format(schema, strict=True)},
+        {"tools": as_tool(schema, strict=True)},
+    ):
+        assert (
+            f"{keyword} at '#/properties/a'"
+            in model.refusal("/v1/chat/completions", **body, **fields).message
+        )
+
+
+def test_every_route_validates_and_reads_strict(model):
+    schema = {"type": "array", "uniqueItems": True}
+    model.backend.say("[1, 1]")
+    text_format = {"type": "json_schema", "name": "thing", "schema": schema}
+    for route, body in [
+        ("/v1/completions", {"prompt": "a", "echo": True, "n": 2, "structured_outputs": {"json": schema}}),
+        ("/v1/responses", {"input": "a", "text": {"format": text_format}}),
+    ]:
+        assert model.refusal(route, **body).code == "json_validate_failed"
+    error = model.refusal("/v1/responses", input="a", text={"format": text_format | {"strict": True}})
+    assert (error.param, error.code) == ("text.format.schema", None)
+    cut = model.complete("a", max_tokens=2, response_format=as_format(schema)).choices[0]
+    assert (cut.text, cut.finish_reason) == ("[1", "length")
+
+
+def test_a_regex_that_backtracks_without_end_fails_only_its_request(model):
+    schema = {"type": "string", "pattern": r"^(?=(a|a|aa)+\1b)"}
+    model.backend.say(json.dumps("a" * 60))
+    error = model.refusal("/v1/completions", prompt="a", max_tokens=99, response_format=as_format(schema))
+    assert "to validate the reply" in error.message
+    assert said(model, '"aab"', response_format=as_format(schema))[1] == '"aab"'
+
+
+def test_a_tool_that_is_too_costly_for_llguidance_keeps_its_outline(model):
+    costly = {"type": "string", "allOf": [{"pattern": "a.{40}$"}, {"pattern": "b.{40}$"}]}
+    schema = {"properties": {"a": costly, "n": {"enum": [7]}}, "required": ["a", "n"]}
+    arguments = json.loads(called(model, '{"a": "tea", "n": 8}', schema))
+    assert (type(arguments["a"]), arguments["n"]) == (str, 7)
+    body = {"messages": [{"role": "user", "content": "Hello"}], "tool_choice": "required"}
+    assert (
+        "grammar" in model.refusal("/v1/chat/completions", tools=as_tool(schema, strict=True), **body).message
+    )

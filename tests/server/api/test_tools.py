@@ -164,7 +164,10 @@ def test_tools_reach_a_template_that_has_no_system_role(tmp_path):
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"type": "functoin"}]}, "tools[0].type"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-        ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools[a].parameters"),
+        (
+            {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}, "strict": True}}]},
+            "tools[a].parameters",
+        ),
         (
             {"tools": [{"function": {"name": "a", "parameters": {"not": CITY}, "strict": True}}]},
             "tools[a].parameters",

@@ -18,6 +18,7 @@ from octavo.server.decoding.grammar.workers import GrammarWorkers
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import merge
 from octavo.server.errors import RequestError
+from octavo.server.runtime.schema_rules import content_rule
 from tests.support.engines import generate, running
 from tests.support.servers import eventually, hosting
 
@@ -244,15 +245,16 @@ def test_a_paused_reply_to_a_simple_schema_goes_on_unchanged(runtime, monkeypatc
         {"patternProperties": {"a": {}}},
         {"prefixItems": [{"const": 1}, {"const": " " * 300}]},
         {"enum": [1, [0] * 300]},
+        {"multipleOf": 7},
+        {"not": {"const": 1}},
         {"properties": {"a" * 300: {}}},
         {"required": ["a" * 300]},
         {"$ref": "#/hidden", "hidden": {"pattern": "a"}},
-        {"$ref": "#/$defs/a/hidden", "$defs": {"a/hidden": {}, "a": {"hidden": {"pattern": "a"}}}},
-        {"$defs": {str(number): {} for number in range(200)}},
+        {"propertyNames": {"pattern": "a"}},
+        {"properties": {str(number): {"const": number} for number in range(200)}},
     ],
 )
 def test_a_schema_that_could_be_costly_never_runs_in_the_server(schema):
-    assert not json_rule("schema", schema).has_cheap_tokens
-    assert json_rule(
-        "schema", {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"pattern": {}}}}}
-    ).has_cheap_tokens
+    assert not content_rule(json_rule("schema", schema)).has_cheap_tokens
+    cheap = {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"pattern": {"format": "date"}}}}}
+    assert content_rule(json_rule("schema", cheap)).has_cheap_tokens

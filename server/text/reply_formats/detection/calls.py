@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from octavo.server.json_schema.reading import read_arguments
 from octavo.server.text.reply_formats.call_parser import CallParser
 from octavo.server.text.reply_formats.detection.probes import (
     ARGUMENTS,
@@ -18,7 +19,7 @@ from octavo.server.text.reply_formats.detection.probes import (
     without_reasoning,
 )
 from octavo.server.text.reply_formats.literals import PYTHON, Notation
-from octavo.server.text.reply_formats.parameters import Parameters
+from octavo.server.text.reply_formats.parameters import argument_types
 from octavo.server.text.reply_formats.patterns import (
     KEY,
     SPACE,
@@ -157,7 +158,7 @@ def _reads_back(probes: Probes, syntax: ToolSyntax) -> bool:
     ):
         return False
     sent = [_OF_EVERY_TYPE, ARGUMENTS] if syntax.separators else [_OF_EVERY_TYPE]
-    types = Parameters("", SCHEMA).argument_types()
+    types = argument_types(read_arguments(SCHEMA, strict=False).value)
     parser = CallParser(ReplyForm(ReplyFormat(syntax), tools=dict.fromkeys(NAMES, types)))
     deltas = parser.push(probes.render(calling(*sent)))
     texts = ["".join(delta.arguments for delta in deltas if delta.index == n) for n in range(parser.calls)]

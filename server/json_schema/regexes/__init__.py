@@ -1,0 +1,1 @@
+"""The regexes of a schema's `pattern` and `format`, as trees."""
