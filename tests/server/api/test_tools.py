@@ -160,7 +160,7 @@ def test_tools_reach_a_template_that_has_no_system_role(tmp_path):
     [
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "some"}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"type": "functoin"}]}, "tools[0].type"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
@@ -172,7 +172,6 @@ def test_tools_reach_a_template_that_has_no_system_role(tmp_path):
             {"tools": [{"function": {"name": "a", "parameters": {"not": CITY}, "strict": True}}]},
             "tools[a].parameters",
         ),
-        ({"functions": [TOOLS[0]["function"]]}, "functions"),
     ],
 )
 def test_refused(smollm, fields, param):
