@@ -28,7 +28,12 @@ def started(*arguments, ulimit=None, **variables):
     shell = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh"] if ulimit else []
     with subprocess.Popen([*shell, *OCTAVO, "serve", *arguments], env=environment, **pipes) as process:
         try:
-            yield process, [process.stdout.readline() for _ in range(8)]
+            banner = []
+            for line in process.stdout:
+                banner.append(line)
+                if line.startswith("  curl "):
+                    break
+            yield process, banner
         finally:
             process.kill()
 
