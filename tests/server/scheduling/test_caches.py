@@ -117,6 +117,33 @@ def test_a_resume_point_keeps_its_pages_though_they_were_computed_twice(kinds):
 
 
 @each_kind
+def test_the_point_where_a_sequence_resumed_outlasts_what_followed_it(kinds):
+    rng = random.Random(0)
+    simulation = roomy(kinds, pages=200, tokens=32)
+    system = words(rng, 160)
+    simulation.run([*system, 1])
+    second = simulation.run(system + words(rng, 480))
+    assert second.cached_tokens == 160
+    while second.page_hash(30) in simulation.caches.pools["full"]:
+        simulation.run(words(rng, 20), 1)
+    assert simulation.run(system + words(rng, 50)).cached_tokens == 160
+
+
+def test_sequences_that_share_a_snapshot_each_need_a_state_of_their_own():
+    simulation = roomy(KINDS["recurrent"])
+    system = words(random.Random(0), 160)
+    simulation.run([*system, 1])
+    caches = simulation.caches
+    pair = [simulation.add([*system, token]) for token in (2, 3)]
+    for sequence in pair:
+        caches.admit(sequence)
+    pools = caches.pools
+    assert caches.budget.available - caches.spare(pair) == 2 * (
+        pools["recurrent"].slot_bytes + pools["full"].slot_bytes
+    )
+
+
+@each_kind
 def test_a_store_resumes_a_chat_after_a_restart(kinds):
     rng = random.Random(0)
     store = Store(rng, failures=0)
