@@ -45,7 +45,7 @@ AVX512 = InstructionSet(
     features=(*AVX2.features, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"),
     lanes=16,
     accumulators=24,
-    tiles={4: 2, 2: 2, 1: 2},
+    tiles={4: 2, 3: 2, 2: 2, 1: 2},
     multiply_add=native.fused_multiply_add,
     from_half=native.from_half,
     to_half=native.to_half,
@@ -58,7 +58,7 @@ AVX512_VNNI = replace(
     AVX512,
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
-    tiles={6: 2, 4: 2, 2: 2, 1: 2},
+    tiles={6: 2, 4: 2, 3: 2, 2: 2, 1: 2},
     dot=dot_by_quads,
     signed_weights=False,
 )

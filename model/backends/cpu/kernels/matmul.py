@@ -103,12 +103,10 @@ def _multiply_group(
                 own_accumulators = accumulators + row * width + panel * k.lanes
                 yield Tile(panel, sizes[tokens], inputs, own_accumulators, row.equals(0))
 
-    max_direct_rows = 2 * max(tiles.direct_sizes, default=0)
-    if max_direct_rows:
-        with k.if_(num_rows <= max_direct_rows):
-            for tile in each_tile(tiles.direct_sizes):
-                tiles.accumulate_direct(tile)
-    with k.if_(num_rows > max_direct_rows), k.loop(0, tiles.steps, tiles.slab_steps) as start:
+    with k.if_(num_rows <= tiles.max_direct_rows):
+        for tile in each_tile(tiles.direct_sizes):
+            tiles.accumulate_direct(tile)
+    with k.if_(num_rows > tiles.max_direct_rows), k.loop(0, tiles.steps, tiles.slab_steps) as start:
         stop = (start + tiles.slab_steps).min(tiles.steps)
         tiles.unpack_slab(start, stop)
         for tile in each_tile(tiles.slab_sizes):

@@ -47,14 +47,15 @@ class _Tiles:
         self._group = group
         self._step_columns = step_columns
         self._slot_size = slot_vectors * k.lanes
-        self._block_steps = layout.type.block_size // step_columns
+        self._parts = unpack.parts_of(layout)
+        self._part_steps = layout.type.block_size // step_columns // self._parts
         self.steps = layout.columns // step_columns
         fitting_steps = _SLAB_BYTES // (4 * slot_vectors * layout.group_rows)
-        self.slab_steps = max(1, fitting_steps // self._block_steps) * self._block_steps  # whole blocks
+        self.slab_steps = max(1, fitting_steps // self._part_steps) * self._part_steps  # whole parts
         self._slab = k.scratch(F32, self.slab_steps * slot_vectors * layout.group_rows)
 
     def _block(self, panel: Value | int, index: Value) -> unpack.Block:
-        return unpack.Block(self._layout, self._group.panel(panel), index)
+        return unpack.Block(self._layout, self._group.panel(panel), index, self._parts)
 
     def _slot(self, step: Value, panel: Value | int) -> Pointer:
         """Locates a slot. `step` counts from the slab's start."""
@@ -92,6 +93,7 @@ class FloatTiles(_Tiles):
     def __init__(self, k: Kernel, layout: PanelLayout, group: Group) -> None:
         super().__init__(k, layout, group, step_columns=1, slot_vectors=1)
         self.direct_sizes = k.isa.tiles
+        self.max_direct_rows = 2 * max(k.isa.tiles)
         self.slab_sizes = {k.isa.accumulators // 2: 2} | k.isa.tiles
 
     def accumulate_direct(self, tile: Tile) -> None:
@@ -160,36 +162,39 @@ class IntegerTiles(_Tiles):
         slot_vectors = _QUADS + sum(2 if sub_block.offset else 1 for sub_block in self._template)
         super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
         self._needs_unpacking = layout.type.name != "Q8_0"  # whose bytes are used as they are stored
-        self.direct_sizes: dict[int, int] = {}
-        if self._needs_unpacking:
-            # A block is unrolled, so that its shifts are constants. Large ones get small tiles, to save
-            # code.
-            self.direct_sizes = k.isa.tiles if self._block_steps == 1 else {2: 2, 1: 2}
+        # A part is unrolled, so that its shifts are constants. Long ones get small tiles, to save code and
+        # registers. They are also slow to unpack, so they go over to a slab sooner.
+        if self._part_steps <= 2:
+            self.direct_sizes = k.isa.tiles
+            self.max_direct_rows = 2 * max(k.isa.tiles)
+        else:
+            self.direct_sizes = {tokens: 2 for tokens in k.isa.tiles if tokens * self._part_steps <= 16}
+            self.max_direct_rows = 4
         self.slab_sizes = k.isa.tiles
         if self._template[0].max_weight == SIGNED:
             self.slab_sizes = k.isa.signed_tiles | k.isa.tiles
 
     def accumulate_direct(self, tile: Tile) -> None:
         """Adds all the steps to a tile, and unpacks each as it goes."""
-        with self._k.loop(0, self._layout.blocks) as index:
-            blocks = [self._block(tile.first_panel + p, index) for p in range(tile.num_panels)]
-            upcoming = self._upcoming(tile, index * self._block_steps, self._block_steps)
-            lines_per_step = ceil_div(len(upcoming), self._block_steps)
-            for j in range(self._block_steps):
+        steps = self._part_steps
+        with self._k.loop(0, self._layout.blocks * self._parts) as index:
+            parts = [self._block(tile.first_panel + p, index) for p in range(tile.num_panels)]
+            upcoming = self._upcoming(tile, index * steps, steps)
+            lines_per_step = ceil_div(len(upcoming), steps)
+            for j in range(steps):
                 for line in upcoming[j * lines_per_step : (j + 1) * lines_per_step]:
                     line.prefetch()
-                step = index * self._block_steps + j
-                self._accumulate_step(tile, step, [unpack.sub_blocks(block, j) for block in blocks])
+                self._accumulate_step(tile, index * steps + j, [unpack.sub_blocks(part, j) for part in parts])
 
     def unpack_slab(self, start: Value, stop: Value) -> None:
         """Fills the slab with these steps, as bytes and float32 scales."""
         if not self._needs_unpacking:
             return
         k = self._k
-        with k.loop(start, stop, self._block_steps) as step, k.loop(0, k.isa.group_panels) as panel:
-            block = self._block(panel, step // self._block_steps)
-            for j in range(self._block_steps):
-                self._write_slot(self._slot(step - start + j, panel), unpack.sub_blocks(block, j))
+        with k.loop(start, stop, self._part_steps) as step, k.loop(0, k.isa.group_panels) as panel:
+            part = self._block(panel, step // self._part_steps)
+            for j in range(self._part_steps):
+                self._write_slot(self._slot(step - start + j, panel), unpack.sub_blocks(part, j))
 
     def accumulate_slab(self, tile: Tile, start: Value, stop: Value) -> None:
         """Adds the slab's steps to a tile."""

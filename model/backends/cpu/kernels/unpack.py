@@ -27,11 +27,12 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One block of every row of a panel."""
+    """One block of every row of a panel, or one of the equal parts of a block. `index` counts those."""
 
     layout: PanelLayout
     panel: Pointer
     index: Value
+    parts: int = 1  # in a block: 1, or what `parts_of` gives
     _converted: dict[str, Value] = dataclasses.field(default_factory=dict)
 
     def load(self, field: str, unit: int = 0) -> Value:
@@ -39,7 +40,9 @@ class Block:
         region = self.layout.regions[field]
         lanes = self.layout.isa.lanes
         units = (self.panel + region.start).cast({1: I8, 2: I16, 4: I32}[region.unit])
-        return (units + self.index * (region.units * lanes) + unit * lanes).load(lanes)
+        if region.units == 1:  # which all the parts share
+            return (units + self.index // self.parts * lanes).load(lanes)
+        return (units + self.index * (region.units // self.parts * lanes) + unit * lanes).load(lanes)
 
     def load_f16(self, field: str) -> Value:
         """Loads a float16 field as float32. It is converted once, however many sub-blocks use it."""
@@ -85,8 +88,17 @@ def float_column(block: Block) -> Value:
     return bits.view(F32)
 
 
+def parts_of(layout: PanelLayout) -> int:
+    """Counts the parts of a block that are unpacked alike, each from its own share of every field.
+
+    A loop over parts needs code for only one of them. Q3_K and Q5_K have none, since a byte of their high
+    bits serves the whole block.
+    """
+    return {"Q2_K": 2, "Q4_K": 4, "Q6_K": 2, "IQ4_XS": 8}.get(layout.type.name, 1)
+
+
 def sub_blocks(block: Block, step: int) -> list[SubBlock]:
-    """Unpacks 32 columns of a quantized block, from column 32 * step on."""
+    """Unpacks 32 columns of a quantized block or part, from column 32 * step on."""
     return _UNPACKERS[block.layout.type.name](block, step)
 
 
