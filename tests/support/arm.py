@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from octavo.model.backends.cpu.llvm import jit
+from octavo.model.backends.cpu.runtime import dispatch
 
 TRIPLE = "aarch64-linux-gnu"
 MISSING = [tool for tool in ("qemu-aarch64", f"{TRIPLE}-gcc") if not shutil.which(tool)]
@@ -85,10 +86,16 @@ def emulating(folder, monkeypatch):
     """Gives the memory that a back end must use."""
     with ExitStack() as stack:
         memory = SharedMemory(folder / "memory")
-        monkeypatch.setattr(
-            "octavo.model.backends.cpu.runtime.executable.MachineCode",
-            lambda module, isa: _EmulatedCode(module, isa, folder, memory, stack),
-        )
+        programs = []
+
+        def compile_kernels(module, isa):
+            dispatch.emit_dispatch(module)  # which must be in the same process
+            programs.append(_EmulatedCode(module, isa, folder, memory, stack))
+            return programs[-1]
+
+        runtime = "octavo.model.backends.cpu.runtime"
+        monkeypatch.setattr(f"{runtime}.executable.MachineCode", compile_kernels)
+        monkeypatch.setattr(f"{runtime}.compute_threads.MachineCode", lambda *_: programs[-1])
         monkeypatch.setattr("octavo.model.backends.cpu.CompiledSoftmax", lambda *_: None)
         monkeypatch.setattr("platform.machine", lambda: "aarch64")
         yield memory

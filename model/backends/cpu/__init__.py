@@ -65,13 +65,15 @@ class CpuBackend:
         with weights.loading(threads):  # other threads pack the weights while this one compiles
             self._executable = Executable(program, buffers, isa, memory)
             self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
-        self._threads: ComputeThreads = beside._threads.share() if beside else ComputeThreads(threads, isa)
+        self._threads: ComputeThreads = (
+            beside._threads.share() if beside else ComputeThreads(threads, isa, memory)
+        )
         assert self._threads.count == threads
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         self._inputs.fill(batch)
-        self._threads.run(self._executable.table, self._executable.num_phases)
+        self._threads.run(self._executable.table, len(self._executable.phases))
         return self._logits[: len(batch.output_rows)]
 
     def hidden(self) -> Floats:

@@ -8,6 +8,7 @@ from octavo.model.backends.cpu.isa import InstructionSet
 from octavo.model.backends.cpu.llvm.ir import Module
 from octavo.model.backends.cpu.llvm.jit import MachineCode
 from octavo.model.backends.cpu.runtime import dispatch
+from octavo.model.backends.cpu.runtime.memory import Allocator
 from octavo.model.backends.cpu.runtime.thread_pool import ThreadPool
 
 
@@ -17,13 +18,14 @@ class ComputeThreads:
     If each model had a pool of its own, its idle workers would spin on the cores that another's step needs.
     """
 
-    def __init__(self, count: int, isa: InstructionSet) -> None:
+    def __init__(self, count: int, isa: InstructionSet, memory: Allocator) -> None:
         self.count = count
         module = Module()
-        dispatch.emit_dispatch(module, count)
+        dispatch.emit_dispatch(module)
         self._code = MachineCode(module, isa)
         self._lead = self._code.function("lead", 3)
-        self._shared = np.zeros(dispatch.QUEUES + count * dispatch.WORD_SPACING, np.int64)
+        self._shared = memory.zeros((dispatch.QUEUES + count * dispatch.WORD_SPACING,), np.int64)
+        self._shared[dispatch.THREADS] = count
         self._state = self._shared.ctypes.data
         self._turn = threading.Lock()
         self._users = 1

@@ -42,7 +42,7 @@ class Executable:
 
         assert len(program.phases) <= dispatch.MAX_PHASES
         self.table = self._link(program, {key: self._code.address(name) for key, name in names.items()})
-        self.num_phases = len(program.phases)
+        self.phases = program.phases
 
     def _link(self, program: Program, kernels: Mapping[Hashable, int]) -> int:
         """Writes the table of phases, given each kernel's address, and returns the table's own."""

@@ -27,7 +27,8 @@ class ThreadPool:
     def wake(self) -> None:
         """Makes each worker call `worker_loop` after this, even one that is just now returning from it."""
         for wakeup in self._wakeups:
-            wakeup.set()
+            if not wakeup.is_set():  # as it is while steps follow each other, and setting it takes a lock
+                wakeup.set()
 
     def close(self) -> None:
         self._closed = True
