@@ -22,12 +22,10 @@ def error_object(error: RequestError) -> Json:
 
 
 def _message(error: RequestError) -> str:
-    """Renames the field that a message starts with, since the generation path uses OpenAI's names."""
+    """Renames the field that a message is about, since the generation path uses OpenAI's names."""
     param = error.param or ""
-    if param == "stop":
-        renamed = "stop_sequences"
-    elif param.startswith("tools[") and param.endswith("].parameters"):
-        renamed = f"{param.removesuffix('parameters')}input_schema"
-    else:
-        return error.message
-    return renamed + error.message.removeprefix(param) if error.message.startswith(param) else error.message
+    if param == "stop" and error.message.startswith("stop:"):
+        return error.message.replace(param, "stop_sequences", 1)
+    if param.startswith("tools[") and param.endswith("].parameters"):
+        return error.message.replace(param, f"{param.removesuffix('parameters')}input_schema", 1)
+    return error.message
