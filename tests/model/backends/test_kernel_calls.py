@@ -81,7 +81,8 @@ def test_an_extra_argument_is_refused():
             rowwise.activation,
             "function",
             "rule",
-            "one of ('silu', 'gelu', 'gelu_tanh', 'tanh', 'relu', 'relu2', 'sigmoid', 'identity'), not 'rule'",
+            "one of ('silu', 'gelu', 'gelu_tanh', 'tanh', 'relu', 'relu2', 'sigmoid', 'identity'), "
+            "not 'rule'",
         ),
         (transfer, "staged", (X, WORDS), "a tuple of float32[], not (float32[], int64[])"),
         (transfer, "messages", ((0, 1, 8),), "a tuple of Message, not ((0, 1, 8))"),
