@@ -40,7 +40,6 @@ from octavo.server.json_schema.shapes import (
 _MOST_ALTERNATIVES = 256  # of one value, beyond those of its largest union
 _MOST_COUNTING_RULES = 5000
 _MOST_KINDS_OF_KEY = 64
-_SEARCH_STEPS = 20_000  # for a text that matches several regexes. If they run out, it is taken to exist.
 _EXACT = 2**53 - 1  # llguidance holds numbers as floats, which round larger integers
 _FINEST_STEP = Fraction(1, 10**8)  # it also refuses a multiple or a bound that has many more digits
 _FINEST_BOUND = Fraction(1, 10**30)
@@ -86,11 +85,13 @@ class _Choice(NamedTuple):
 class Merger:
     """With `forgiving`, a subschema that contradicts itself loses keywords until it does not."""
 
-    def __init__(self, normalized: Normalized, budget: Budget, *, forgiving: bool) -> None:
+    def __init__(self, normalized: Normalized, steps: int, *, forgiving: bool) -> None:
         self.unenforced: dict[Flaw, None] = {}
         self.rivals: list[list[Alternative]] = []  # those of each value that has a oneOf
         self._normalized = normalized
-        self._budget = budget
+        self._budget = Budget(steps)
+        # For texts that match several regexes. Once it has run out, such a text is taken to exist.
+        self._search_budget = Budget(steps)
         self._forgiving = forgiving
         self._any = any_value()
         self._nothing = Value()
@@ -260,11 +261,9 @@ class Merger:
         if len(text.wanted) < 2 and not text.unwanted:
             return text
         if (key := (text.wanted, text.unwanted)) not in self._searches:
-            search = Budget(_SEARCH_STEPS)
             self._searches[key] = True
             with suppress(OverBudget):
-                self._searches[key] = has_match(text.wanted, text.unwanted, search.spend)
-            self._budget.spend(search.spent // 4)
+                self._searches[key] = has_match(text.wanted, text.unwanted, self._search_budget.spend)
         return text if self._searches[key] else None
 
     def _counts(self, parts: list[Schema], noun: str) -> tuple[int, int | None]:
@@ -383,7 +382,7 @@ class Merger:
         }
         kinds: list[tuple[Text, set[str]]] = [(key, set()) for key in keys]
         for source, regex in regexes.items():
-            self._budget.spend(len(kinds))
+            self._budget.spend(sum(4 + 2 * len(key.wanted) + len(key.unwanted) // 4 for key, _ in kinds))
             split = []
             for key, sources in kinds:
                 if inside := self._possible(replace(key, wanted=(*key.wanted, regex))):

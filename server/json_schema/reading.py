@@ -22,8 +22,10 @@ from octavo.server.json_schema.shapes import (
     reachable,
 )
 
-_LEAST_STEPS = 20_000
-_STEPS_PER_CHARACTER = 2
+# The budget of each stage of the work.
+_LEAST_STEPS = 10_000
+_STEPS_PER_CHARACTER = 3
+_MOST_STEPS = 220_000
 _LONGEST_CHEAP_LITERAL = 256  # characters. llguidance works through all the forced text at its first token.
 _MOST_CHEAP_SHAPES = 200  # llguidance recurses through them, and the server's threads have ordinary stacks
 
@@ -59,7 +61,7 @@ def read_arguments(schema: Schema | None, *, strict: bool) -> Reading:
 
 
 def _read(schema: Schema, *, is_arguments: bool, forgiving: bool) -> Reading:
-    steps = _LEAST_STEPS + _STEPS_PER_CHARACTER * len(json.dumps(schema))
+    steps = min(_LEAST_STEPS + _STEPS_PER_CHARACTER * len(json.dumps(schema)), _MOST_STEPS)
     normalized = normalize(schema, Budget(steps))
     top = definition(normalized.schema, normalized.schema["$ref"])
     if is_arguments and isinstance(top, dict):
@@ -71,7 +73,7 @@ def _read(schema: Schema, *, is_arguments: bool, forgiving: bool) -> Reading:
             and not top.get("required")
         ):
             top["additionalProperties"] = False
-    merger = Merger(normalized, Budget(steps), forgiving=forgiving)
+    merger = Merger(normalized, steps, forgiving=forgiving)
     value = Value(merger.merge([top]).shapes)  # its own, since only the top of a recursion must be an object
     unenforced = list(merger.unenforced)
     if is_arguments:

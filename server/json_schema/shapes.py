@@ -36,12 +36,11 @@ class Budget:
     """Steps of work, of a few microseconds each. A short schema can stand for an enormous grammar."""
 
     def __init__(self, steps: int) -> None:
-        self.spent = 0
-        self._steps = steps
+        self._steps_left = steps
 
     def spend(self, steps: int) -> None:
-        self.spent += steps
-        if self.spent > self._steps:
+        self._steps_left -= steps
+        if self._steps_left < 0:
             raise OverBudget
 
 

@@ -15,8 +15,9 @@ from octavo.server.json_schema.regexes.tree import ANY_TEXT, EMPTY, Anchor, Irre
 
 LARGEST_COUNT = 1 << 24  # of a repeat. No reply is that long, and llguidance's counts have 32 bits.
 _DEEPEST = 60
-_PROPERTY_STEPS = 500  # since the first look-up of one goes through all of Unicode
-_CASE_STEPS = 100  # likewise for a set with ranges, through the characters that have a case
+_CLASS_STEPS = 8  # to write a set with all its escapes
+_PROPERTY_STEPS = 200  # since the first look-up of one goes through all of Unicode
+_CASE_STEPS = 400  # likewise for a set with ranges, through the characters that have a case
 
 _LINE_ENDS = spans("\n", "\r", "\u2028\u2029")
 _SHORTHANDS = {
@@ -135,7 +136,7 @@ class _Parser:
             charset = self._cased(self._class_item())
         if len(charset) != 1 or charset[0][1] >= 0xD800:
             charset = charsets.without(charset, ())  # drops any surrogates
-        self._spend(len(charset) // 8)
+        self._spend(0 if _is_single(charset) else _CLASS_STEPS + len(charset) // 8)
         ranges = "".join(rf"\U{first:08x}-\U{last:08x}" for first, last in charset)
         self._python.append(f"[{ranges}]" if ranges else "(?!)")
         return tree.characters(charset)

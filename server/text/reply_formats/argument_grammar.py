@@ -1,6 +1,7 @@
 """Writes the grammar of one tool's arguments in Lark, in the model's own way of writing them."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import NamedTuple
 
 from octavo.server.json_schema.regexes import tree
@@ -24,7 +25,7 @@ from octavo.server.json_schema.value_grammar import Members, ValueWriter, json_g
 from octavo.server.text.reply_formats.patterns import FREE_KEY, fill, to_lark
 from octavo.server.text.reply_formats.reply_format import Member, MemberSyntax
 
-_SEARCH_STEPS = 20_000
+_SEARCH_STEPS = 5000
 _ANY = "/(?s:.*)/"
 # A key that has no quotes, within an argument. It ends at the colon, and whitespace around it is dropped.
 _BARE_KEY = r"[^\s\x1c-\x1f:,{}<\x22]([^\n:,{}<\x22]*[^\s\x1c-\x1f:,{}<\x22])?"
@@ -48,7 +49,10 @@ def argument_grammar(
     if syntax is None:
         return ArgumentGrammar(json_grammar(arguments, namespace, any_order=any_order, outline=outline), [])
     writer = _MemberWriter(syntax, namespace, any_order=any_order, outline=outline)
-    options = [writer.arguments(shape) for shape in arguments.shapes if isinstance(shape, Object)]
+    objects = [shape for shape in arguments.shapes if isinstance(shape, Object)]
+    if len(objects) > 1 and syntax.bare_string == syntax.member:
+        objects = writer.with_strings_shared(objects)
+    options = list(map(writer.arguments, objects))
     return ArgumentGrammar(writer.grammar(" | ".join(options)), writer.unenforced)
 
 
@@ -82,6 +86,29 @@ class _MemberWriter(ValueWriter):
         if members and not shape.required and not shape.least:
             members = f"({members})?"
         return f"{members} {quoted(syntax.closing)}"
+
+    def with_strings_shared(self, objects: list[Object]) -> list[Object]:
+        """Lets an argument be a string in all of a union's objects if it may be one in any of them.
+
+        The lexer cannot back up, so it would follow the string and lose the objects that have another type.
+        """
+
+        def has_text(value: Value) -> bool:
+            return any(isinstance(shape, Text) for shape in value.shapes)
+
+        texts = {key for each in objects for key, value in each.members.items() if has_text(value)}
+        open_objects = [each for each in objects if any(has_text(others.value) for others in each.others)]
+        shared = []
+        for shape in objects:
+            members = dict(shape.members)
+            for key, value in shape.members.items():
+                is_rivalled = key in texts or any(key not in each.members for each in open_objects)
+                if is_rivalled and not has_text(value) and _strings_apart(value.shapes)[1]:
+                    members[key] = Value([Text(), *value.shapes])
+                    self.unenforced.append(f"a union in which {key!r:.100} may be a string or another type")
+            shared.append(copy(shape))
+            shared[-1].members = members
+        return shared
 
     def string(self, write: Callable[[StringWriter], str]) -> str:
         if not self._delimiters:

@@ -289,3 +289,11 @@ def test_a_schema_that_multiplies_out_is_cut_short():
     unions = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
     rule = content_rule(json_rule("schema", {"type": "object", "allOf": unions}))
     assert rule.schema is not None and len(rule.lark) < 2_000_000
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_an_argument_may_be_a_string_in_one_branch_and_a_number_in_another(syntax):
+    schema = {"anyOf": [an_object("ab", a=STRING, b=INTEGER), an_object("ac", a=INTEGER, c=INTEGER)]}
+    tool = Tool(schema, syntax)
+    for arguments in ({"a": "x", "b": 1}, {"a": 7, "c": 1}):
+        assert tool.round_trip(arguments) == arguments
