@@ -15,7 +15,7 @@ import time
 import timeit
 from contextlib import closing
 from itertools import pairwise
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings, HttpSettings
 
 LOAD = ["--input-tokens=16", "--output-tokens=128", "--rounds=8"]
+RUN = 16  # steps
 
 
 class NativeCall(NamedTuple):
@@ -63,11 +64,11 @@ def measure_step(model: str, threads: int) -> None:
         finally:
             server.should_exit = True
             loop.join()
-    step = median(later.started - earlier.started for earlier, later in pairwise(calls))
-    engine = median(later.started - earlier.ended for earlier, later in pairwise(calls))
-    streaming = median(
-        later.loop_cpu_seconds - earlier.loop_cpu_seconds for earlier, later in pairwise(calls)
-    )
+    # The event loop does not run after every step, so each figure is the mean of a run of steps.
+    runs = [calls[first : first + RUN + 1] for first in range(0, len(calls) - RUN, RUN)]
+    step = median(run[-1].started - run[0].started for run in runs) / RUN
+    engine = median(mean(later.started - earlier.ended for earlier, later in pairwise(run)) for run in runs)
+    streaming = median(run[-1].loop_cpu_seconds - run[0].loop_cpu_seconds for run in runs) / RUN
     print(f"a step takes {step * 1e3:.2f} ms")
     print(f"Python in the engine {engine * 1e3:.2f} ms, on the event loop {streaming * 1e3:.2f} ms")
     print(f"Python's share {(engine + streaming / threads) / step:.1%}")

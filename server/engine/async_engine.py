@@ -8,9 +8,11 @@ import logging
 import queue
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from octavo.model.errors import BackendLost
 from octavo.server.engine.core import Engine
@@ -21,6 +23,16 @@ log = logging.getLogger("octavo")
 
 _MOST_UNREAD_STEPS = 64  # then a request is paused, until its caller has taken their deltas
 _CLOSING_SECONDS = 3
+# Steps that follow each other faster than this are delivered together. A delivery takes the GIL and a core
+# from the engine, which would slow a small model by a tenth if it came with each step.
+_DELIVERY_SECONDS = 0.01
+
+
+class _Delivery(NamedTuple):
+    """What some consecutive steps gave one request. An error can only be the last."""
+
+    events: list[Delta | RequestError]
+    steps: int
 
 
 class AsyncEngine:
@@ -31,9 +43,10 @@ class AsyncEngine:
         self._loop = asyncio.get_running_loop()
         self._stall_seconds = stall_seconds
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
-        self._output_queues: dict[
-            Request, asyncio.Queue[list[Delta | RequestError]]
-        ] = {}  # an item for each step
+        self._output_queues: dict[Request, asyncio.Queue[_Delivery]] = {}
+        self._unread_steps: Counter[Request] = Counter()
+        self._undelivered: deque[list[Event]] = deque()  # the engine's thread appends each step's
+        self._timer: asyncio.TimerHandle | None = None  # of the next delivery, if the loop will come unasked
         self._paused: set[Request] = set()
         self._stop_reason = ""
         self._has_ended = asyncio.Event()
@@ -58,7 +71,7 @@ class AsyncEngine:
         return _unavailable(self._stop_reason)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
-        """Yields the deltas of each step. Closing or cancelling it aborts the request."""
+        """Yields the deltas of a step, or of a few quick ones. Closing or cancelling it aborts the request."""
         if fault := self.fault:
             raise fault
         outputs = self._output_queues[request] = asyncio.Queue()
@@ -71,7 +84,8 @@ class AsyncEngine:
                 elif request in self._paused:
                     self._paused.remove(request)
                     self._commands.put(partial(self._engine.resume, request))
-                events = await outputs.get()
+                events, steps = await outputs.get()
+                self._unread_steps[request] -= steps
                 if deltas := [event for event in events if isinstance(event, Delta)]:
                     unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                     yield deltas
@@ -79,6 +93,7 @@ class AsyncEngine:
                     raise events[-1]
         finally:
             del self._output_queues[request]
+            del self._unread_steps[request]
             self._paused.discard(request)
             if unfinished:
                 self._commands.put(partial(self._engine.abort, request))
@@ -110,7 +125,9 @@ class AsyncEngine:
                 self._step_began = None
                 self.load = self._engine.load()
                 if events:
-                    self._loop.call_soon_threadsafe(self._deliver, events)  # one wake-up for the whole step
+                    self._undelivered.append(events)
+                    if self._timer is None or any(_is_last(event) for _, event in events):
+                        self._loop.call_soon_threadsafe(self._collect)
         except BaseException as error:
             if not self._loop.is_closed():
                 is_foreseen = isinstance(error, BackendLost)
@@ -129,14 +146,26 @@ class AsyncEngine:
                 self.load = self._engine.load()
         return True
 
-    def _deliver(self, events: list[Event]) -> None:
+    def _collect(self) -> None:
+        """Delivers what the engine has left. If there was anything, it comes again by itself."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None  # first, so that a step which comes too late for this call asks for another
+        if steps := [self._undelivered.popleft() for _ in range(len(self._undelivered))]:
+            self._timer = self._loop.call_later(_DELIVERY_SECONDS, self._collect)
+            self._deliver(steps)
+
+    def _deliver(self, steps: list[list[Event]]) -> None:
         by_request: dict[Request, list[Delta | RequestError]] = {}
-        for request, event in events:
-            by_request.setdefault(request, []).append(event)
-        for request, step in by_request.items():
+        for events in steps:
+            for request, event in events:
+                by_request.setdefault(request, []).append(event)
+        step_counts = Counter(request for events in steps for request in dict(events))
+        for request, own_events in by_request.items():
             if outputs := self._output_queues.get(request):
-                outputs.put_nowait(step)
-                if outputs.qsize() >= _MOST_UNREAD_STEPS and request not in self._paused:
+                outputs.put_nowait(_Delivery(own_events, step_counts[request]))
+                self._unread_steps[request] += step_counts[request]
+                if self._unread_steps[request] >= _MOST_UNREAD_STEPS and request not in self._paused:
                     self._paused.add(request)
                     self._commands.put(partial(self._engine.pause, request))
 
@@ -144,7 +173,12 @@ class AsyncEngine:
         if not self._stop_reason:
             self._stop_reason = message
             self._has_ended.set()
-            self._deliver([(request, _unavailable(message)) for request in self._output_queues])
+            self._collect()
+            self._deliver([[(request, _unavailable(message)) for request in self._output_queues]])
+
+
+def _is_last(event: Delta | RequestError) -> bool:
+    return isinstance(event, RequestError) or event.finish_reason is not None
 
 
 def _unavailable(message: str) -> RequestError:
