@@ -46,7 +46,7 @@ class AsyncEngine:
         self._output_queues: dict[Request, asyncio.Queue[_Delivery]] = {}
         self._unread_steps: Counter[Request] = Counter()
         self._undelivered: deque[list[Event]] = deque()  # the engine's thread appends each step's
-        self._timer: asyncio.TimerHandle | None = None  # of the next delivery, if the loop will come unasked
+        self._timer: asyncio.TimerHandle | None = None  # set while the loop will come unasked
         self._paused: set[Request] = set()
         self._stop_reason = ""
         self._has_ended = asyncio.Event()
@@ -71,7 +71,7 @@ class AsyncEngine:
         return _unavailable(self._stop_reason)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta]]:
-        """Yields the deltas of a step, or of a few quick ones. Closing or cancelling it aborts the request."""
+        """Yields the deltas of a step, or a few quick ones. Closing or cancelling it aborts the request."""
         if fault := self.fault:
             raise fault
         outputs = self._output_queues[request] = asyncio.Queue()
