@@ -62,7 +62,7 @@ class DraftModel:
         """Learns from a step of the served model, if it had only decodes and their drafts."""
         rows = sum(len(work.chunk.tokens) for work in step)
         if rows == sum(1 + work.drafts for work in step) <= MOST_ROWS_WITH_DRAFTS:
-            self._payoff.record_step(rows, seconds)
+            self._payoff.record_step(rows, len(step), seconds)
 
     def forget(self, sequence: Sequence) -> None:
         if shadow := self._shadows.pop(sequence, None):
@@ -94,8 +94,10 @@ class DraftModel:
         sequence = shadow.sequence
         sequence.tokens += tokens
         sequence.logits_start = len(sequence.tokens) - 1
-        # The last token must stay uncomputed, since its logits are wanted.
-        self.caches.advance(sequence, max(0, min(right, shadow.num_fed, len(tokens) - 1)))
+        # The last token was no draft. It must stay uncomputed, since its logits are wanted.
+        accepted = max(0, min(right, len(tokens) - 1))
+        self._payoff.record_accepted(accepted)
+        self.caches.advance(sequence, min(accepted, shadow.num_fed))
         self.caches.trim(sequence)
         shadow.guesses = []
         shadow.num_fed = 0

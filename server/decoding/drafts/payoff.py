@@ -10,6 +10,7 @@ _CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between buckets of the d
 _PRIOR_ACCEPTANCE_RATES = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 _PRIOR_ROW_COST = 0.2  # of a step with one row
 _SLOW = 0.05  # learning rates
+_MEDIUM = 0.1
 _FAST = 0.25
 
 
@@ -20,7 +21,11 @@ class Payoff:
         # A step takes the scale, which follows depth and load, times the relative cost of its rows.
         self._scale = 0.0
         self._row_costs = [1 + _PRIOR_ROW_COST * (rows - 1) for rows in range(most_rows + 1)]
+        self._times_seen = [0] * (most_rows + 1)  # each count of rows
         self._draft_seconds = 0.0
+        # Fading sums over the latest steps: their cost with the draft model's, and the tokens that they gave.
+        self._recent_cost = 1.0
+        self._recent_tokens = 1.0
 
     def acceptance(self, confidence: float) -> float:
         """Estimates the chance that a guess is right, if those before it are."""
@@ -40,17 +45,29 @@ class Payoff:
         self._rates[bucket] += _SLOW * (is_right - self._rates[bucket])
         self._mean_rate += _SLOW * (is_right - self._mean_rate)
 
+    def record_accepted(self, tokens: int) -> None:
+        """Counts the tokens that a step gave a sequence beyond its first."""
+        self._recent_tokens += tokens
+
     def record_draft_step(self, seconds: float) -> None:
         self._draft_seconds = _toward(self._draft_seconds, seconds, _FAST)
+        if self._scale:
+            self._recent_cost += self._draft_seconds / self._scale
 
-    def record_step(self, rows: int, seconds: float) -> None:
+    def record_step(self, rows: int, sequences: int, seconds: float) -> None:
         if rows > 1 and self._scale:
-            self._row_costs[rows] = _toward(self._row_costs[rows], seconds / self._scale, _SLOW)
+            # The prior may be far out, and the scale would soon hide that, so the first times count most.
+            self._times_seen[rows] += 1
+            rate = max(_MEDIUM, 1 / (self._times_seen[rows] + 0.5))
+            self._row_costs[rows] = _toward(self._row_costs[rows], seconds / self._scale, rate)
         self._scale = _toward(self._scale, seconds / self._row_costs[rows], _FAST)
+        self._recent_cost = (1 - _MEDIUM) * self._recent_cost + self._row_costs[rows]
+        self._recent_tokens = (1 - _MEDIUM) * self._recent_tokens + sequences
 
     def _token_seconds(self, sequences: int) -> float:
-        """What a token takes with no drafts, which is what a right guess saves."""
-        return self._scale * self._row_costs[sequences] / sequences
+        """What a right guess saves: the time of a token, which a later draft could also have given."""
+        undrafted = self._row_costs[sequences] / sequences
+        return self._scale * min(undrafted, self._recent_cost / self._recent_tokens)
 
     def _row_seconds(self, rows: int) -> float:
         """What one more row adds. A tile's first row costs most, so it is averaged with the next."""

@@ -79,7 +79,7 @@ def test_another_model_with_a_small_cache_in_a_crowd(tmp_path, always_drafts):
 
 def test_guesses_stop_where_they_do_not_pay():
     payoff = Payoff(8)
-    payoff.record_step(1, 0.040)
+    payoff.record_step(1, 1, 0.040)
     payoff.record_draft_step(0.004)
     assert payoff.is_worth_guessing(1, 1, 1)
     assert not payoff.is_worth_guessing(0.3, 3, 1)
@@ -87,6 +87,19 @@ def test_guesses_stop_where_they_do_not_pay():
         payoff.record_guess(0.95, False)
     assert not payoff.is_worth_guessing(1, 1, 1)
     assert payoff.acceptance(0.95) < 0.3 < payoff.acceptance(0.8)
+
+
+def test_a_doubtful_guess_is_left_out_while_sure_ones_make_tokens_cheap():
+    def is_verified_after(accepted):
+        payoff = Payoff(8)
+        payoff.record_step(1, 1, 0.040)
+        for _ in range(30):
+            payoff.record_step(4, 1, 0.064)
+            payoff.record_accepted(accepted)
+        return payoff.is_worth_verifying(0.3, 1, 1)  # the row takes 8 ms, and a token 40 ms or 16 ms
+
+    assert is_verified_after(accepted=0)
+    assert not is_verified_after(accepted=3)
 
 
 def test_another_vocabulary_is_refused(tiny_llama, tmp_path):
