@@ -4,16 +4,18 @@ import os
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from octavo.model.backends import Backend
 from octavo.model.backends.link import Link
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import ModelError
-from octavo.model.families import build_plan
+from octavo.model.families import build_plan, family_of
 from octavo.model.formats import read_checkpoint
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.kv_types import KvType
+from octavo.model.plan.passes.kv_type import suits_int8, with_checked_kv_type
 from octavo.model.plan.passes.quantize import quantize
 from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class Model:
         if context == (self.checkpoint.context_limit or self.plan.context_length):
             return self
         checkpoint = replace(self.checkpoint, context_limit=context)
-        plan = _quantized_plan(checkpoint, self.quantization, self.kv_type)
+        plan = _quantized_plan(checkpoint, self.quantization).with_kv_type(self.kv_type)
         return replace(self, checkpoint=checkpoint, plan=plan)
 
 
@@ -52,14 +54,15 @@ def load_model(
     name: str,
     quantization: str = "auto",
     tokenizer: str | None = None,
-    kv_type: KvType = "f16",
+    kv_type: KvType | Literal["auto"] = "f16",
     *,
     revision: str | None = None,
     downloads: bool = True,
 ) -> Model:
     """Reads and checks a model, from a path or else from the hub.
 
-    `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder.
+    `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder. A `kv_type`
+    of "auto" is int8 for a model that keeps its accuracy with it, and f16 for any other.
     """
     path = expand_user(name)
     notes: tuple[str, ...] = ()
@@ -76,7 +79,10 @@ def load_model(
         notes = located.notes
     checkpoint = read_checkpoint(path, expand_user(tokenizer) if tokenizer else None)
     checkpoint.notes.extend(notes)
-    plan = _quantized_plan(checkpoint, quantization, kv_type)
+    plan = _quantized_plan(checkpoint, quantization)
+    if kv_type == "auto":
+        kv_type = "int8" if family_of(checkpoint.config).int8_attention and suits_int8(plan) else "f16"
+    plan = with_checked_kv_type(plan, kv_type)
     return Model(
         name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization, kv_type
     )
@@ -87,11 +93,23 @@ def expand_user(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
-def _quantized_plan(checkpoint: Checkpoint, quantization: str, kv_type: KvType) -> Plan:
-    plan = build_plan(checkpoint).with_kv_type(kv_type)
+def _quantized_plan(checkpoint: Checkpoint, quantization: str) -> Plan:
+    plan = build_plan(checkpoint)
     if quantization == "auto":
         return quantize(plan, Q8_0) if checkpoint.as_trained and plan.causal else plan
     return plan if quantization == "none" else quantize(plan, WEIGHT_TYPES[quantization.upper()])
+
+
+def is_int8_faster(backend: str, instruction_set: str) -> bool:
+    """Says whether attention is faster in int8 than in floats, on the named back end of this machine."""
+    if backend != "cpu":
+        return False
+    try:
+        from octavo.model.backends.cpu import isa
+    except (ImportError, OSError):  # starting the back end reports it
+        return False
+    name = isa.supported()[0].name if instruction_set == "auto" else instruction_set
+    return name != isa.PORTABLE.name  # which has no instruction that multiplies bytes
 
 
 def start_backend(

@@ -69,8 +69,10 @@ class ModelSettings:
         "Tokens that the KV cache holds. Default: up to a quarter of the free memory.",
         within=(16, 2**30),
     )
-    kv_cache_dtype: Literal["f32", "f16", "q8"] = _setting(
-        "f16", "The KV cache's type. q8 holds 1.8 times the tokens of f16, and costs a little accuracy."
+    kv_cache_dtype: Literal["auto", "f32", "f16", "q8", "int8"] = _setting(
+        "auto",
+        "The KV cache's type. q8 and int8 hold 1.8 times the tokens of f16, and cost a little accuracy. "
+        "int8 reads long prompts faster, and auto chooses it where it is known to be accurate, or else f16.",
     )
     kv_cache_dir: str | None = _setting(None, "A folder in which the prefix cache outlives the server.")
     kv_cache_dir_mb: int = _setting(10_000, "The most megabytes in that folder.", within=(1, 10**9))

@@ -81,5 +81,7 @@ class Family:
     fix_checkpoint: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     # The settings that may differ from layer to layer. A file in which any other does is refused.
     per_layer_settings: tuple[str, ...] = ()
+    # Whether real weights were measured to keep their accuracy with an int8 KV cache, which "auto" needs.
+    int8_attention: bool = False
     huggingface: HuggingFaceSpec = field(default_factory=HuggingFaceSpec)
     gguf: GgufSpec = field(default_factory=lambda: GgufSpec(architecture=None))

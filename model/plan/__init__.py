@@ -59,8 +59,9 @@ class Plan:
         """Estimates the position at which attention costs a token as much time as the weights do."""
         per_token = sum(op.cost.per_token for op in self.ops)
         per_key = sum(op.cost.per_key for op in self.ops)
-        # A multiply-add takes twice as long in attention as in a matmul.
-        return per_token / (2 * per_key) if per_key else math.inf
+        # A multiply-add takes twice as long in attention as in a matmul, unless both are in integers.
+        slowness = 1 if all(op.kv_type == "int8" for op in self.attentions()) else 2
+        return per_token / (slowness * per_key) if per_key else math.inf
 
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]

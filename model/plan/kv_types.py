@@ -6,21 +6,23 @@ import numpy as np
 
 from octavo.model.weights.types import Bytes, Floats
 
-KvType: TypeAlias = Literal["f32", "f16", "q8"]
+KvType: TypeAlias = Literal["f32", "f16", "q8", "int8"]  # `int8_attention` defines the last
 Q8_GROUP = 32  # elements of a head that share a float32 scale
 # A value that is not below this is cached as zeros, and its key as NaN. A mask hides a key but only
 # multiplies a value by zero, so this way the fault shows in just the tokens that may see it.
-VALUE_LIMITS = {"f32": 1e38, "f16": 65520.0, "q8": 1e38}
+VALUE_LIMITS = {"f32": 1e38, "f16": 65520.0, "q8": 1e38, "int8": 1e30}
 _FLOAT_DTYPES: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16)}
 
 
 def head_bytes(kv_type: KvType, size: int) -> int:
     """Counts the bytes of one head's key, or of its value, at one position."""
+    if kv_type == "int8":
+        return size + 8  # a float32 scale, and the float32 sum of the integers
     return size + 4 * -(-size // Q8_GROUP) if kv_type == "q8" else size * _FLOAT_DTYPES[kv_type].itemsize
 
 
 def encode(kv_type: KvType, heads: Floats) -> Bytes:
-    """Rounds keys or values for the cache: [..., head size] -> [..., head bytes]."""
+    """Rounds keys or values for any cache but int8: [..., head size] -> [..., head bytes]."""
     if kv_type != "q8":
         return heads.astype(_FLOAT_DTYPES[kv_type]).view(np.uint8)
     size = heads.shape[-1]

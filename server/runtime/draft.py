@@ -6,6 +6,7 @@ from typing import NamedTuple
 from octavo.model.loader import Model, load_model
 from octavo.model.plan.batch import Capacity
 from octavo.server.errors import SettingsError
+from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.sizing import plan_capacity, resident_weight_bytes
 from octavo.server.scheduling.scheduler import MOST_DRAFTING
 from octavo.server.settings import EngineSettings
@@ -19,7 +20,7 @@ class DraftConfig(NamedTuple):
 
 def prepare_draft(name: str, served: Model, settings: EngineSettings, memory: int) -> DraftConfig:
     """Gives the draft model's caches a small part of the `memory` that both models have."""
-    model = load_model(name, "auto", kv_type=settings.kv_cache_dtype)
+    model = load_model(name, "auto", kv_type=wanted_kv_type(settings))
     if not (model.plan.generates and served.plan.generates):
         raise SettingsError("--draft-model needs two models that make text")
     _check_vocabulary(model, served)

@@ -18,6 +18,7 @@ from octavo.model.plan.batch import Capacity
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.server.errors import SettingsError
 from octavo.server.runtime import machine
+from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.runtime.startup import EngineConfig, Runtime, engine_config_for, free_memory
 from octavo.server.settings import EngineSettings
@@ -47,6 +48,7 @@ def _start(
     name: str, settings: EngineSettings, layout: Layout, ranks: Ranks
 ) -> tuple[EngineConfig | None, ShardedBackend]:
     """Starts this rank's back end. Only rank 0 gets an engine's configuration."""
+    kv_types = ranks.share(wanted_kv_type(settings))  # so that "auto" comes to the same on unlike CPUs
     with _failing_together(ranks):
         if ranks.size != layout.size:
             flags = "--tensor-parallel-size times --pipeline-parallel-size"
@@ -57,7 +59,7 @@ def _start(
             name,
             settings.quantization,
             settings.tokenizer,
-            settings.kv_cache_dtype,
+            "f16" if "f16" in kv_types else wanted_kv_type(settings),
             revision=settings.revision,
         )
     cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())

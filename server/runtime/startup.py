@@ -21,6 +21,7 @@ from octavo.server.errors import SettingsError
 from octavo.server.progress import ProgressCallback, progress_bar
 from octavo.server.runtime import machine
 from octavo.server.runtime.draft import DraftConfig, prepare_draft
+from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.scheduling.caches.disk import DiskCache
@@ -98,7 +99,7 @@ class EngineConfig:
 def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
     """Loads and sizes a model, short of reading its weights. Raises ModelError or SettingsError."""
     model = load_model(
-        name, settings.quantization, settings.tokenizer, settings.kv_cache_dtype, revision=settings.revision
+        name, settings.quantization, settings.tokenizer, wanted_kv_type(settings), revision=settings.revision
     )
     memory = free_memory()
     draft = prepare_draft(settings.draft_model, model, settings, memory) if settings.draft_model else None

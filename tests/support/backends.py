@@ -41,6 +41,16 @@ def _unsigned_dot(steps, largest):
     return [[_joined(cell) for cell in zip(*rows, strict=True)] for rows in zip(*pieces, strict=True)]
 
 
+def _dot_of_unsigned_inputs(sums, steps):
+    host = isa.supported()[0]
+    steps = list(steps)
+    pieces = []
+    for lanes in (range(at, at + host.lanes) for at in range(0, 16, host.lanes)):
+        narrow = [s._replace(weights=[w.shuffle(lanes) for w in s.weights]) for s in steps]
+        pieces.append(host.unsigned_dot([[total.shuffle(lanes) for total in row] for row in sums], narrow))
+    return [[_joined(cell) for cell in zip(*rows, strict=True)] for rows in zip(*pieces, strict=True)]
+
+
 def _look_up(table, indices):
     host = isa.supported()[0]
     size = 4 * host.lanes
@@ -62,6 +72,7 @@ WIDE = replace(
     AVX512_VNNI,
     name="16 lanes",
     dot=_unsigned_dot,
+    unsigned_dot=_dot_of_unsigned_inputs,
     look_up=_look_up,
     tiles={2: 2, 1: 2},
     **_HOST,

@@ -18,6 +18,7 @@ from octavo.model.weights.types import Floats, WeightType
 log = logging.getLogger("octavo")
 
 _BATCH_SIZES = range(1, 25)  # between them, these take every tile of every kernel
+_INT8_ERROR = 0.03  # a prob that lies halfway between two bytes may be rounded the other way
 
 
 def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
@@ -29,8 +30,12 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
             raise ModelError(name, f"unsupported instruction set on this CPU, which has {', '.join(names)}")
         candidates = candidates[names.index(name) :]
     kinds = selftest.matrix_types(plan)
+    kv_type = selftest.kv_type_of(plan)
     for candidate in candidates[:-1]:
-        if candidate.proven or passes_selftest(candidate, kinds, selftest.kv_type_of(plan)):
+        # Where the matmuls are proven, they are left out, since each takes time to compile.
+        if candidate.proven and (kv_type != "int8" or candidate.proven_in_int8):
+            return candidate
+        if passes_selftest(candidate, [] if candidate.proven else kinds, kv_type):
             return candidate
         log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
     return candidates[-1]
@@ -46,13 +51,20 @@ def passes_selftest(candidate: InstructionSet, kinds: list[WeightType], kv_type:
     with closing(CpuBackend(plan, selftest.CAPACITY, 2, candidate)) as backend:
         logits = backend.forward(selftest.last_rows(selftest.ROWS)).copy()
         return (
-            np.allclose(logits, expected, atol=1e-3)
+            _is_close(logits, expected, kv_type)
             and all(
                 np.array_equal(backend.forward(selftest.last_rows(rows)), logits[-rows:])
                 for rows in _BATCH_SIZES
             )
             and np.allclose(_masses(backend.softmax, logits[0]), _masses(Softmax(), logits[0]), rtol=1e-4)
         )
+
+
+def _is_close(logits: Floats, expected: Floats, kv_type: KvType) -> bool:
+    is_close = np.isclose(logits, expected, atol=1e-3)
+    if kv_type == "int8":
+        return bool(is_close.mean() > 0.99) and np.allclose(logits, expected, atol=_INT8_ERROR)
+    return bool(is_close.all())
 
 
 def _masses(softmax: Softmax, logits: Floats) -> list[float]:

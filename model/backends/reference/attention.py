@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.backends.reference.step import Forward, Step
-from octavo.model.plan import kv_types, ops
+from octavo.model.plan import int8_attention, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, first_window_page, pages_for
 from octavo.model.plan.ops import Buffer, Op, Rows
 from octavo.model.weights.types import Bytes, Floats
@@ -61,12 +61,15 @@ def _attend(op: ops.Attention, step: Step, q: Floats, rows: NDArray[np.integer])
         key_positions = np.arange(first_page * PAGE_SIZE, end)
         page_table = batch.pages[table_starts[span.start] :][first_page : pages_for(end)]
         stored = np.concatenate(cache[page_table])[: len(key_positions)]
-        history = kv_types.decode(op.kv_type, stored, op.head_size)
-        keys, values = history.transpose(1, 2, 0, 3)[:, :, None]  # [KV heads, 1, keys, head size]
+        history = stored.transpose(1, 2, 0, 3)[:, :, None]  # [K or V, KV heads, 1, keys, bytes]
         # [KV heads, the query heads that share one, rows, head size]
         queries = q[own].reshape(len(positions), op.kv_heads, -1, op.head_size).transpose(1, 2, 0, 3)
 
-        scores = queries @ keys.swapaxes(-1, -2) * op.scale
+        if op.kv_type == "int8":
+            scores = int8_attention.scores(queries, history[0]) * op.scale
+        else:
+            keys, values = kv_types.decode(op.kv_type, stored, op.head_size).transpose(1, 2, 0, 3)[:, :, None]
+            scores = queries @ keys.swapaxes(-1, -2) * op.scale
         offsets = key_positions - positions[:, None]  # [rows, keys]
         if op.position_bias is not None:
             reach = op.position_bias.columns // 2
@@ -79,7 +82,11 @@ def _attend(op: ops.Attention, step: Step, q: Floats, rows: NDArray[np.integer])
         sinks = np.float32(-np.inf) if op.sinks is None else step[op.sinks].reshape(op.kv_heads, -1, 1, 1)
         highest = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
         probs = np.exp(scores - highest)
-        attended = probs @ values / (probs.sum(axis=-1, keepdims=True) + np.exp(sinks - highest))
+        if op.kv_type == "int8":
+            weighted = int8_attention.weighted_values(probs, history[1], first_page * PAGE_SIZE)
+        else:
+            weighted = probs @ values
+        attended = weighted / (probs.sum(axis=-1, keepdims=True) + np.exp(sinks - highest))
         out[own] = attended.transpose(2, 0, 1, 3).reshape(len(positions), -1)
     return out
 
@@ -89,6 +96,8 @@ def _encoded(op: ops.Attention, k: Floats, v: Floats) -> Bytes:
     faulty = ~(np.abs(new[:, 1]) < kv_types.VALUE_LIMITS[op.kv_type]).all(axis=-1)
     new[:, 0][faulty] = np.nan
     new[:, 1][faulty] = 0
+    if op.kv_type == "int8":
+        return int8_attention.encode(new[:, 0], new[:, 1])
     return kv_types.encode(op.kv_type, new)
 
 

@@ -12,6 +12,7 @@ from octavo.model.backends.webgpu.inputs import Inputs, max_attention_jobs
 from octavo.model.backends.webgpu.kernels import Kernels, Launch, Workgroups, ceil_div, padded
 from octavo.model.backends.webgpu.recurrent import Recurrent, shader_for
 from octavo.model.backends.webgpu.weights import Piece, RowLayout, Weights, allocate_pieces
+from octavo.model.errors import ModelError
 from octavo.model.plan import Plan, kv_types, ops
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.plan.caches import CacheKind
@@ -306,6 +307,8 @@ class Lowering:
 
     def _attention(self, op: ops.Attention) -> None:
         """Allocates the KV cache, stores the new keys and values, and attends."""
+        if op.kv_type == "int8":
+            raise ModelError("--backend webgpu", "unsupported --kv-cache-dtype int8; use f16, f32 or q8")
         heads = Heads(op.heads, op.kv_heads, op.head_size, op.kv_type)
         page_bytes = PAGE_SIZE * 2 * 4 * heads.words  # for one head
         head_bytes = self._capacity.pages * page_bytes

@@ -52,6 +52,7 @@ FAMILIES = [
         name="Llama",
         model_type="llama",
         build=build,
+        int8_attention=True,
         # One that was made from a Mistral may state a window, which transformers ignores.
         huggingface=HuggingFaceSpec(fix_config=lambda config: {"sliding_window": None}),
         gguf=GGUF,

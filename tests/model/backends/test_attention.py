@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.cpu import CpuBackend
+from octavo.model.backends.cpu.lowering import attention_groups
+from octavo.model.backends.cpu.lowering.attention_groups import Group
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.plan.batch import RELEASED, Chunk, first_window_page
 from octavo.model.plan.builder import PlanBuilder
@@ -80,17 +82,17 @@ def test_any_chunk_gives_the_same_bits_from_its_window_alone(isa):
             assert np.array_equal(backend.forward([chunk]), expected[start:stop])
 
 
-def two_layers(shared, window):
+def two_layers(shared, window, size=24):
     """Builds two attentions over the same keys and values. The second stores them again, or shares them."""
     b = PlanBuilder()
-    k = rows(b, "k", 48)
-    v = rows(b, "v", 48)
-    first = b.attention(rows(b, "q", 96, 3), k, v, 24, 0.2, window=window)
-    q = b.rotary(b.scale(first, 5), 24, Rope(0.7 ** np.arange(12)))
+    k = rows(b, "k", 2 * size)
+    v = rows(b, "v", 2 * size)
+    first = b.attention(rows(b, "q", 4 * size, 3), k, v, size, 0.2, window=window)
+    q = b.rotary(b.scale(first, 5), size, Rope(0.7 ** np.arange(12)))
     if shared:
         b.select_rows(b.append(SharedAttention(b.like(q, "shared"), q, first.name)))
     else:
-        b.select_rows(b.attention(q, k, v, 24, 0.2, window=window))
+        b.select_rows(b.attention(q, k, v, size, 0.2, window=window))
     return select_rows_early(b.finish(LENGTH))
 
 
@@ -126,3 +128,35 @@ def test_shared_pages_give_what_a_copy_of_them_would(backend, window):
     assert expected.shape == (74, 96)
     actual = np.array(list(outputs(two_layers(shared=True, window=window))))
     assert np.abs(actual - expected).max() <= (0 if backend == "cpu" else 1e-5)
+
+
+@pytest.mark.parametrize(("kv_type", "shared_layer"), [("f16", False), ("int8", True)])
+def test_sequences_that_share_pages_read_them_together_with_the_same_bits(kv_type, shared_layer, monkeypatch):
+    """A sequence is (the pages that it shares with the first, where its chunk starts, its rows)."""
+    sequences = [
+        (25, 399, 1),
+        (0, 140, 1),
+        (17, 300, 3),
+        (16, 256, 1),
+        (9, 270, 2),
+        (8, 150, 30),
+        (7, 127, 2),
+    ]
+    plan = two_layers(shared_layer, None, size=32).with_kv_type(kv_type)
+    capacity = replace(one_sequence(LENGTH), sequences=len(sequences), pages=25 * len(sequences))
+    groups = []
+    monkeypatch.setattr(attention_groups, "Group", lambda *fields: groups.append(fields) or Group(*fields))
+    chunks = []
+    alone = []
+    with closing(CpuBackend(plan, capacity, 1, FIRST, GuardedMemory())) as backend:
+        for number, (shared, start, count) in enumerate(sequences):
+            pages = [*PAGES[:shared], *range(25 * number + shared, 25 * number + 25)]
+            tokens = TOKENS[: 16 * shared] + seeded(str(number)).randint(0, VOCABULARY, LENGTH).tolist()
+            alone.append(backend.forward([Chunk(tokens[: start + count], 0, pages, min(count, 2))]).copy())
+            chunks.append(Chunk(tokens[start : start + count], start, pages, min(count, 2)))
+        assert np.array_equal(backend.forward(chunks), np.concatenate(alone))
+        assert ([0, 2, 3, 4, 5, 6, 7], 1) in [(sorted(rows), blocks) for rows, blocks in groups]
+        assert np.array_equal(
+            backend.forward([chunks[0], *chunks[2:4]]), np.concatenate([alone[0], *alone[2:4]])
+        )
+        assert groups[-1][1] == 2

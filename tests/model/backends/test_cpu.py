@@ -89,6 +89,7 @@ def test_every_x86_instruction_set_compiles(target):
     x = rows(b, "x", 256)
     for name in ("F16", "Q8_0", "Q4_0", "Q6_K", "IQ4_XS"):  # between them, every operation of a set
         x = b.linear(x, stored(name, WEIGHT_TYPES[name], 256, 256))
+    x = b.attention(x, x, x, 64, 1.0, kv_type="int8")
     b.select_rows(b.attention(x, x, x, 64, 1.0))
     with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
         assert target.name in backend.description

@@ -8,6 +8,7 @@ import pytest
 from octavo.model.backends.cpu import CpuBackend
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.errors import ModelError
 from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import Rope
@@ -206,6 +207,20 @@ def test_attention_over_other_cache_types(target, kv_type, size):
     actual = compare(b, target, kv_type=kv_type)
     error = np.abs(actual - run(ReferenceBackend(b.finish(160), CAPACITY))).max()
     assert 1e-4 < error < 0.1
+
+
+@pytest.mark.parametrize(
+    ("size", "heads", "options"), [(80, 14, {}), (64, 4, {"window": 9, "cap": 2.0})], ids=str
+)
+def test_attention_in_int8(target, size, heads, options):
+    b = PlanBuilder()
+    q = rows(b, "q", heads * size, 3)
+    b.select_rows(b.attention(q, rows(b, "k", 2 * size), rows(b, "v", 2 * size), size, size**-0.5, **options))
+    if target in CPUS:
+        compare(b, target, kv_type="int8")
+    else:
+        with pytest.raises(ModelError, match=r"webgpu.*--kv-cache-dtype int8"):
+            compare(b, target, kv_type="int8")
 
 
 def test_norm_of_each_head_and_scale(target):

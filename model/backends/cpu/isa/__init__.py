@@ -37,4 +37,4 @@ def _host_features() -> set[str]:
         return set()
 
 
-__all__ = ["INSTRUCTION_SETS", "InstructionSet", "supported"]
+__all__ = ["INSTRUCTION_SETS", "PORTABLE", "InstructionSet", "supported"]

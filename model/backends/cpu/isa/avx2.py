@@ -34,6 +34,13 @@ def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
     return dot_by_pairs(steps, max_weight, multiply, _widen, lambda a, b: native.pin(a + b, "x"))
 
 
+def _unsigned_dot(sums: Grid, steps: Iterable[DotStep]) -> Grid:
+    def multiply(weights: Value, inputs: Value) -> Value:
+        return _multiply_unsigned(inputs, weights)
+
+    return dot_by_pairs(steps, SIGNED, multiply, _widen, lambda a, b: native.pin(a + b, "x"), sums)
+
+
 AVX2 = InstructionSet(
     name="avx2",
     llvm_cpu="x86-64-v3",
@@ -45,8 +52,10 @@ AVX2 = InstructionSet(
     from_half=native.from_half,
     to_half=native.to_half,
     dot=_dot,
+    unsigned_dot=_unsigned_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx2.pshuf.b"),
     signed_weights=True,
     signed_tiles={8: 1},  # so that more tokens share the work on the signs
     proven=True,
+    proven_in_int8=True,
 )

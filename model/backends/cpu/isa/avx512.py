@@ -8,7 +8,7 @@ from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
-from octavo.model.backends.cpu.isa.vnni import dot_by_quads
+from octavo.model.backends.cpu.isa.vnni import dot_by_quads, unsigned_dot_by_quads
 from octavo.model.backends.cpu.llvm.emit import Value
 from octavo.model.backends.cpu.llvm.ir import I8, I16, I32, vector
 
@@ -39,6 +39,13 @@ def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
     return dot_by_pairs(steps, max_weight, multiply, _widen, lambda a, b: native.pin(a + b, "v"))
 
 
+def _unsigned_dot(sums: Grid, steps: Iterable[DotStep]) -> Grid:
+    def multiply(weights: Value, inputs: Value) -> Value:
+        return _multiply_unsigned(inputs, weights)
+
+    return dot_by_pairs(steps, SIGNED, multiply, _widen, lambda a, b: native.pin(a + b, "v"), sums)
+
+
 AVX512 = InstructionSet(
     name="avx512",
     llvm_cpu="x86-64-v4",
@@ -50,6 +57,7 @@ AVX512 = InstructionSet(
     from_half=native.from_half,
     to_half=native.to_half,
     dot=_dot,
+    unsigned_dot=_unsigned_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx512.pshuf.b.512"),
     signed_weights=True,
     proven=True,
@@ -60,5 +68,6 @@ AVX512_VNNI = replace(
     features=(*AVX512.features, "avx512vnni"),
     tiles={6: 2, 4: 2, 3: 2, 2: 2, 1: 2},
     dot=dot_by_quads,
+    unsigned_dot=unsigned_dot_by_quads,
     signed_weights=False,
 )

@@ -11,7 +11,7 @@ class DotStep(NamedTuple):
     """Four columns of an integer matmul tile. A quad is four bytes in one int32."""
 
     weights: list[Value]  # for each panel, int32 [lanes]: a lane holds one output's quad of weights
-    inputs: list[Pointer]  # for each token, eight quads of signed bytes, none below -127
+    inputs: list[Pointer]  # for each token, eight quads of bytes; if signed, none below -127
     quad: int  # which of the eight
 
 
@@ -41,11 +41,16 @@ class InstructionSet:
     # dot(steps, max_weight) gives the exact int32 sums over the steps. A step emits its loads when it is
     # taken from the iterator, so taking one at a time keeps few registers live.
     dot: Callable[[Iterable[DotStep], int], Grid]
+    # unsigned_dot(sums, steps) adds to `sums` the products of signed weights and unsigned inputs. It takes an
+    # even number of steps, two at a time. It is exact if, over those two, the four products of each quad's
+    # first half have no partial sum past 16 bits, and likewise those of its second half.
+    unsigned_dot: Callable[[Grid, Iterable[DotStep]], Grid]
     # look_up(table, indices) gives table[index] for each byte of a vector. The table has sixteen bytes.
     look_up: Callable[[list[int], Value], Value]
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
     proven: bool = False  # whether the tests have run on a CPU that has it; if not, `selftest` checks it
+    proven_in_int8: bool = False  # the same for `unsigned_dot`, which only an int8 KV cache needs
 
     @property
     def group_panels(self) -> int:

@@ -13,6 +13,7 @@ def dot_by_pairs(
     multiply: Callable[[Value, Value], Value],  # weight bytes, input bytes -> int16 sums of pairs
     widen: Callable[[Value], Value],  # int16 -> int32 sums of pairs
     add: Callable[[Value, Value], Value],
+    initial: Grid | None = None,  # what the sums start from, if not zero
 ) -> Grid:
     """Implements `InstructionSet.dot`, and widens to 32 bits as seldom as it can.
 
@@ -20,7 +21,7 @@ def dot_by_pairs(
     """
     narrow_steps = 2 * (32767 // (MAX_SUM_OF_FOUR * (128 if max_weight == SIGNED else max_weight)))
     narrow: dict[tuple[int, int], Value] = {}  # int16 sums, by (panel, token)
-    wide: dict[tuple[int, int], Value] = {}  # int32 sums
+    wide = {(p, t): total for p, row in enumerate(initial or []) for t, total in enumerate(row)}  # int32 sums
 
     def accumulate(sums: dict[tuple[int, int], Value], cell: tuple[int, int], value: Value) -> None:
         sums[cell] = add(sums[cell], value) if cell in sums else value

@@ -5,7 +5,7 @@ That rules out LLVM's own float16 conversions and fused multiply-add, which a ba
 
 from collections.abc import Iterable
 
-from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid, InstructionSet
+from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
 from octavo.model.backends.cpu.llvm.emit import Value
 from octavo.model.backends.cpu.llvm.ir import F32, I16, I32
@@ -52,6 +52,14 @@ def _dot(steps: Iterable[DotStep], max_weight: int) -> Grid:
     return dot_by_pairs(steps, max_weight, _multiply, _widen, Value.__add__)
 
 
+def _unsigned_dot(sums: Grid, steps: Iterable[DotStep]) -> Grid:
+    def multiply(weights: Value, inputs: Value) -> Value:
+        w0, w1 = _halves(weights.view(I16), 8)
+        return w0 * (inputs.view(I16) & 0xFF) + w1 * (inputs.view(I16) >> 8)
+
+    return dot_by_pairs(steps, SIGNED, multiply, _widen, Value.__add__, sums)
+
+
 def _look_up(table: list[int], indices: Value) -> Value:
     """Looks bytes up with selects alone. Each bit of the index halves the candidates."""
     candidates = [indices.like(entry) for entry in table]
@@ -72,7 +80,9 @@ PORTABLE = InstructionSet(
     from_half=_from_half,
     to_half=_to_half,
     dot=_dot,
+    unsigned_dot=_unsigned_dot,
     look_up=_look_up,
     signed_weights=True,
     proven=True,
+    proven_in_int8=True,
 )

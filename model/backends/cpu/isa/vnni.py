@@ -6,6 +6,7 @@ from dataclasses import replace
 from octavo.model.backends.cpu.isa import native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
+from octavo.model.backends.cpu.llvm.emit import Value
 
 
 def dot_by_quads(steps: Iterable[DotStep], max_weight: int) -> Grid:
@@ -17,11 +18,24 @@ def dot_by_quads(steps: Iterable[DotStep], max_weight: int) -> Grid:
         for t, source in enumerate(inputs):
             input_quad = (source + quad).broadcast(lanes)
             for p, panel in enumerate(weights):
-                total = panel.f.intrinsic(
-                    f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", panel.type, sums[p][t], panel, input_quad
-                )
-                sums[p][t] = native.pin(total, "v" if lanes == 16 else "x")
+                sums[p][t] = _add_products(sums[p][t], panel, input_quad)
     return sums
+
+
+def unsigned_dot_by_quads(sums: Grid, steps: Iterable[DotStep]) -> Grid:
+    sums = [list(row) for row in sums]
+    for weights, inputs, quad in steps:
+        for t, source in enumerate(inputs):
+            input_quad = (source + quad).broadcast(weights[0].lanes)
+            for p, panel in enumerate(weights):
+                sums[p][t] = _add_products(sums[p][t], input_quad, panel)
+    return sums
+
+
+def _add_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
+    total = total.f.intrinsic(name, total.type, total, unsigned, signed)
+    return native.pin(total, "v" if total.lanes == 16 else "x")
 
 
 AVX_VNNI = replace(
@@ -29,5 +43,7 @@ AVX_VNNI = replace(
     name="avx-vnni",
     features=(*AVX2.features, "avxvnni"),
     dot=dot_by_quads,
+    unsigned_dot=unsigned_dot_by_quads,
     signed_weights=False,
+    proven_in_int8=False,
 )

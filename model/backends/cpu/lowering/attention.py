@@ -9,6 +9,7 @@ from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.program import Phase
 from octavo.model.plan import ops
+from octavo.model.plan.int8_attention import KEY_BLOCK
 from octavo.model.plan.ops import Buffer, Rows
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import Bytes, Floats
@@ -43,7 +44,7 @@ def _attend(builder: ProgramBuilder, out: Buffer, q: Buffer, op: ops.Attention, 
     heads = _head_layout(op)
     params = paged.AttentionParams(op.scale, op.window, op.cap, op.causal)
     places = _places(builder, q.rows)
-    jobs = builder.inputs.derive(AttentionJobs, heads, q.rows)
+    jobs = builder.inputs.derive(AttentionJobs, heads, q.rows, op.causal and not op.window)
     sinks = builder.weights.vectors([op.sinks], [op.heads]) if op.sinks else None
 
     attend = Call(
@@ -56,6 +57,7 @@ def _attend(builder: ProgramBuilder, out: Buffer, q: Buffer, op: ops.Attention, 
         chunk_ends=places.chunk_ends,
         table_starts=places.table_starts[builder.capacity.kind_of(*op.caches)],
         page_tables=builder.inputs.page_tables,
+        row_order=jobs.row_order,
         row_ranges=jobs.row_ranges,
         job_counts=jobs.job_counts,
         sinks=sinks,
@@ -90,7 +92,7 @@ def _places(builder: ProgramBuilder, rows: Rows) -> Inputs | OutputPositions:
 
 def _padded_bias(builder: ProgramBuilder, bias: Tensor) -> Floats:
     """Repeats the first and the last column, so that any block of keys finds its biases side by side."""
-    padded = np.pad(bias.values(), [(0, 0), (paged.KEY_BLOCK, paged.KEY_BLOCK)], "edge")
+    padded = np.pad(bias.values(), [(0, 0), (KEY_BLOCK, KEY_BLOCK)], "edge")
     return builder.weights.vectors([Tensor.from_array(bias.name, padded.ravel())], [padded.size])
 
 

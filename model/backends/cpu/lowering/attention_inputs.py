@@ -4,25 +4,30 @@ import numpy as np
 
 from octavo.model.backends.cpu.alignment import ceil_div
 from octavo.model.backends.cpu.kernels.attention.kv_cache import HeadLayout
-from octavo.model.backends.cpu.kernels.attention.paged import KEY_BLOCK, MAX_SPLIT_ROWS, rows_per_job
+from octavo.model.backends.cpu.kernels.attention.paged import MAX_SPLIT_ROWS, rows_per_job
 from octavo.model.backends.cpu.kernels.attention.softmax import state_words
+from octavo.model.backends.cpu.lowering.attention_groups import Group, group_by_prefix
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.plan.batch import Batch
+from octavo.model.plan.int8_attention import KEY_BLOCK
 from octavo.model.plan.ops import Rope, Rows
 
+_JOBS_PER_THREAD = 4  # with fewer, some threads would wait for others
 _ROPE_PIECE = 128  # positions whose angles are computed together
 
 
 class AttentionJobs:
-    """Cuts a batch into attention's jobs: ranges of one sequence's rows, and splits of their keys."""
+    """Cuts a batch into attention's jobs: ranges of rows, and splits of their keys."""
 
-    def __init__(self, inputs: Inputs, heads: HeadLayout, rows: Rows) -> None:
+    def __init__(self, inputs: Inputs, heads: HeadLayout, rows: Rows, sees_whole_prefix: bool) -> None:
+        self._sees_whole_prefix = sees_whole_prefix
         self._rows = rows
         self._rows_per_job = rows_per_job(heads)
         self._num_kv_heads = heads.num_kv_heads
         self._threads = inputs.threads
         zeros = inputs.memory.zeros
-        self.row_ranges = zeros((inputs.capacity.tokens, 2), np.int32)  # the first row, and how many
+        self.row_order = zeros((inputs.capacity.tokens,), np.int32)
+        self.row_ranges = zeros((inputs.capacity.tokens, 3), np.int32)  # as `attend` describes them
         self.job_counts = zeros((2,), np.int64)  # jobs for each KV head, and splits of each range
         max_blocks = ceil_div(inputs.capacity.context, KEY_BLOCK)
         shape = (max_blocks, MAX_SPLIT_ROWS, heads.num_heads, state_words(heads.head_size))
@@ -31,12 +36,26 @@ class AttentionJobs:
     def fill(self, batch: Batch) -> None:
         spans = batch.spans if self._rows is Rows.TOKENS else _output_spans(batch)
         step = self._rows_per_job
-        ranges = [(row, min(step, span.stop - row)) for span in spans for row in span[::step]]
+        pieces = [span[at : at + step] for span in spans for at in range(0, len(span), step)]
+        groups = [Group(list(piece), 0) for piece in pieces]
+        most_rows = min(step, spans[-1].stop * self._num_kv_heads // (_JOBS_PER_THREAD * self._threads))
         num_splits = 1
         # Few rows with few heads would leave threads idle, or with unequal work.
-        if spans[-1].stop <= MAX_SPLIT_ROWS and len(ranges) * self._num_kv_heads < 4 * self._threads:
+        if (
+            spans[-1].stop <= MAX_SPLIT_ROWS
+            and len(groups) * self._num_kv_heads < _JOBS_PER_THREAD * self._threads
+        ):
             num_splits = min(self._threads, ceil_div(max(batch.ends.tolist()), KEY_BLOCK))
+        elif self._sees_whole_prefix and len(spans) > 1 and most_rows > 1:
+            whole_chunks = {span: chunk for span, chunk in zip(spans, batch.spans, strict=True) if span}
+            groups = group_by_prefix(batch, pieces, whole_chunks, most_rows)
+        order: list[int] = []
+        ranges = []
+        for group in groups:
+            ranges.append((len(order), len(group.rows), group.shared_blocks))
+            order += group.rows
         if ranges:
+            self.row_order[: len(order)] = order
             self.row_ranges[: len(ranges)] = ranges
         self.job_counts[:] = (len(ranges) * num_splits, num_splits)
 

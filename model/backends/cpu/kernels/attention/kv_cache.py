@@ -2,13 +2,15 @@
 
 The cache is bytes, [pages, KV heads, keys or values, KV block]. A slot is one token's place in a page. Keys
 lie as [head size, slot], so that a lane is one key, and values as [slot, head size], so that a lane is one
-element of the output. In q8, float32 scales follow each, as [groups of elements, slot].
+element of the output. In q8, float32 scales follow each, as [groups of elements, slot]. `int8_heads` gives
+the layout of a KV block in int8.
 """
 
 import math
 from dataclasses import dataclass
 from functools import reduce
 
+from octavo.model.backends.cpu.kernels.attention import int8_heads
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, ByteArray, F32Array, I32Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I16, I32
@@ -42,7 +44,7 @@ class KVBlock:
         self._k = k
         self._heads = heads
         self.start = start
-        self._elements = start.cast({"f32": F32, "f16": I16, "q8": I8}[heads.kv_type])
+        self._elements = start.cast({"f32": F32, "f16": I16, "q8": I8, "int8": I8}[heads.kv_type])
         self._scales = (self._elements + PAGE_SIZE * heads.head_size).cast(F32)
 
     @classmethod
@@ -74,6 +76,9 @@ class KVBlock:
         k = self._k
         head_size = self._heads.head_size
         replacement = k.floats(math.nan if as_key else 0)
+        if self._heads.kv_type == "int8":
+            int8_heads.store(k, self.start, slot, source, head_size, is_faulty, as_key=as_key)
+            return
         for first, width in k.spans(head_size, Q8_GROUP):
             spans = [(first + at, min(k.lanes, width - at)) for at in range(0, width, k.lanes)]
             group = [replacement.where(is_faulty, k.load(source + at, count)) for at, count in spans]

@@ -13,11 +13,11 @@ from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32
 
 # The floats of a state. The weighted values, [head size], start on a cache line of their own.
-_MAX_SCORE = 0
-_PROB_SUM = 1
+MAX_SCORE = 0
+PROB_SUM = 1
 WEIGHTED_VALUES = 16
 
-_LOWEST_SCORE = -3e38  # finite, since it is subtracted from -inf
+LOWEST_SCORE = -3e38  # finite, since it is subtracted from -inf
 
 
 def state_words(head_size: int) -> int:
@@ -26,10 +26,32 @@ def state_words(head_size: int) -> int:
 
 def clear_state(k: Kernel, state: Pointer, head_size: int, sink: Value | None) -> None:
     """Writes the state of a query that has seen no key. A sink is the score of a key whose value is zeros."""
-    (state + _MAX_SCORE).store(k.constant(F32, _LOWEST_SCORE) if sink is None else sink.max(_LOWEST_SCORE))
-    (state + _PROB_SUM).store(k.constant(F32, 0 if sink is None else 1))
+    (state + MAX_SCORE).store(k.constant(F32, LOWEST_SCORE) if sink is None else sink.max(LOWEST_SCORE))
+    (state + PROB_SUM).store(k.constant(F32, 0 if sink is None else 1))
     for at in range(0, head_size, k.lanes):
         (state + WEIGHTED_VALUES + at).store(k.floats(0))
+
+
+def cap_and_mask(
+    k: Kernel,
+    scores: Pointer,
+    num_keys: Value,
+    first_visible: Value,
+    last_visible: Value,
+    softcap: float | None,
+) -> None:
+    """Applies any soft cap to one query's scores, and sets those outside the visible range to -inf."""
+    if softcap:
+        with k.loop(0, num_keys, k.lanes) as at:
+            (scores + at).store(k.tanh((scores + at).load(k.lanes) * (1 / softcap)) * softcap)
+
+    needs_mask = (first_visible > 0) | (last_visible + 1 < (num_keys + k.lanes - 1 & -k.lanes))
+    with k.if_(needs_mask), k.loop(0, num_keys, k.lanes) as at:
+        keys = k.arange(at)
+        is_from_first = keys >= first_visible.to(I32).splat(k.lanes)
+        is_up_to_last = keys <= last_visible.to(I32).splat(k.lanes)
+        is_visible = is_from_first & is_up_to_last
+        (scores + at).store((scores + at).load(k.lanes).where(is_visible, -math.inf))
 
 
 def block_softmax(
@@ -46,19 +68,8 @@ def block_softmax(
     Shapes: scores [num_keys], padded to whole vectors. Keys outside the visible range get a prob of zero.
     Loops: a pass over the vectors for each of the soft cap, the mask, the maximum and the exponentials.
     """
-    if softcap:
-        with k.loop(0, num_keys, k.lanes) as at:
-            (scores + at).store(k.tanh((scores + at).load(k.lanes) * (1 / softcap)) * softcap)
-
-    needs_mask = (first_visible > 0) | (last_visible + 1 < (num_keys + k.lanes - 1 & -k.lanes))
-    with k.if_(needs_mask), k.loop(0, num_keys, k.lanes) as at:
-        keys = k.arange(at)
-        is_from_first = keys >= first_visible.to(I32).splat(k.lanes)
-        is_up_to_last = keys <= last_visible.to(I32).splat(k.lanes)
-        is_visible = is_from_first & is_up_to_last
-        (scores + at).store((scores + at).load(k.lanes).where(is_visible, -math.inf))
-
-    maxima = Variable(k.floats(_LOWEST_SCORE))
+    cap_and_mask(k, scores, num_keys, first_visible, last_visible, softcap)
+    maxima = Variable(k.floats(LOWEST_SCORE))
     sums = Variable(k.floats(0))
     with k.loop(0, num_keys, k.lanes) as at:
         maxima.set(maxima.get().max((scores + at).load(k.lanes)))
@@ -67,8 +78,8 @@ def block_softmax(
         probs = k.bounded_exp((scores + at).load(k.lanes) - max_score)
         (scores + at).store(probs)
         sums.set(sums.get() + probs)
-    (state + _MAX_SCORE).store(max_score.lane())
-    (state + _PROB_SUM).store(sums.get().sum().lane())
+    (state + MAX_SCORE).store(max_score.lane())
+    (state + PROB_SUM).store(sums.get().sum().lane())
 
 
 def merge_state(k: Kernel, accumulator: Pointer, state: Pointer, head_size: int) -> None:
@@ -76,16 +87,16 @@ def merge_state(k: Kernel, accumulator: Pointer, state: Pointer, head_size: int)
 
     A state that saw no key changes no bit of the accumulator.
     """
-    old_max = (accumulator + _MAX_SCORE).broadcast(k.lanes)
-    new_max = (state + _MAX_SCORE).broadcast(k.lanes)
+    old_max = (accumulator + MAX_SCORE).broadcast(k.lanes)
+    new_max = (state + MAX_SCORE).broadcast(k.lanes)
     max_score = old_max.max(new_max)
     # One exponential serves both: the old maximum goes in the first lane, and the new one in the others.
     factors = k.bounded_exp(old_max.shuffle([0] + [k.lanes] * (k.lanes - 1), new_max) - max_score)
     old_factor = factors.shuffle([0] * k.lanes)
     new_factor = factors.shuffle([1] * k.lanes)
-    (accumulator + _MAX_SCORE).store(max_score.lane())
-    prob_sum = accumulator[_PROB_SUM] * old_factor.lane() + state[_PROB_SUM] * new_factor.lane()
-    (accumulator + _PROB_SUM).store(prob_sum)
+    (accumulator + MAX_SCORE).store(max_score.lane())
+    prob_sum = accumulator[PROB_SUM] * old_factor.lane() + state[PROB_SUM] * new_factor.lane()
+    (accumulator + PROB_SUM).store(prob_sum)
     for at in range(WEIGHTED_VALUES, WEIGHTED_VALUES + head_size, k.lanes):
         new = (state + at).load(k.lanes)
         old = (accumulator + at).load(k.lanes)
@@ -97,4 +108,4 @@ def normalize(k: Kernel, accumulator: Pointer, out: Pointer, head_size: int) -> 
     for at, count in k.vectors(head_size):
         target = out + at
         weighted_values = (accumulator + WEIGHTED_VALUES + at).load(k.lanes)
-        k.store(target, weighted_values / (accumulator + _PROB_SUM).broadcast(k.lanes), count)
+        k.store(target, weighted_values / (accumulator + PROB_SUM).broadcast(k.lanes), count)
