@@ -51,9 +51,9 @@ class ModelSettings:
         "auto",
         "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
     )
-    instruction_set: Literal["auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "neon", "portable"] = (
-        _setting("auto", "The cpu back end's instruction set. auto takes the fastest that this CPU has.")
-    )
+    instruction_set: Literal[
+        "auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "i8mm", "neon", "portable"
+    ] = _setting("auto", "The cpu back end's instruction set. auto takes the fastest that this CPU has.")
     threads: int | None = _setting(
         None,
         "Threads of the cpu back end. Default: the physical cores that this process may use.",

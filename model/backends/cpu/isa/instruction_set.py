@@ -16,10 +16,18 @@ class DotStep(NamedTuple):
 
 
 Grid: TypeAlias = list[list[Value]]  # [panel][token]
+Dot: TypeAlias = Callable[[Iterable[DotStep], int], Grid]  # see `InstructionSet.dot`
 SIGNED = -1  # given in place of `max_weight`, it means that the weights are signed bytes
 # Of each eight inputs, the magnitudes of 0, 1, 4 and 5 sum to no more than this, as do the others'. So two
 # steps' products with byte weights fit a 16-bit lane, which saves widening the first.
 MAX_SUM_OF_FOUR = 255
+
+
+class SlabDot(NamedTuple):
+    """A dot product that is quicker for many tokens, but needs a matmul to rearrange the weights first."""
+
+    arrange: Callable[[Value, Value], tuple[Value, Value]]  # takes a panel's two quads of eight columns
+    dot: Dot  # which gets the results in their place
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +57,7 @@ class InstructionSet:
     look_up: Callable[[list[int], Value], Value]
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
+    slab_dot: SlabDot | None = None
     proven: bool = False  # whether the tests have run on a CPU that has it; if not, `selftest` checks it
     proven_in_int8: bool = False  # the same for `unsigned_dot`, which only an int8 KV cache needs
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from octavo.model.backends.cpu.alignment import CACHE_LINE, ceil_div
-from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep
+from octavo.model.backends.cpu.isa.instruction_set import SIGNED, Dot, DotStep
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.kernels.unpack import Group, SubBlock
@@ -161,7 +161,8 @@ class IntegerTiles(_Tiles):
         self._template = unpack.sub_blocks(unpack.Block(layout, group.panel(0), k.index(0)), 0)
         slot_vectors = _QUADS + sum(2 if sub_block.offset else 1 for sub_block in self._template)
         super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
-        self._needs_unpacking = layout.type.name != "Q8_0"  # whose bytes are used as they are stored
+        # Q8_0's bytes can be used as they are stored.
+        self._needs_unpacking = layout.type.name != "Q8_0" or k.isa.slab_dot is not None
         # A part is unrolled, so that its shifts are constants. Long ones get small tiles, to save code and
         # registers. They are also slow to unpack, so they go over to a slab sooner.
         if self._part_steps <= 2:
@@ -184,7 +185,8 @@ class IntegerTiles(_Tiles):
             for j in range(steps):
                 for line in upcoming[j * lines_per_step : (j + 1) * lines_per_step]:
                     line.prefetch()
-                self._accumulate_step(tile, index * steps + j, [unpack.sub_blocks(part, j) for part in parts])
+                panels = [unpack.sub_blocks(part, j) for part in parts]
+                self._accumulate_step(tile, index * steps + j, panels, self._k.isa.dot)
 
     def unpack_slab(self, start: Value, stop: Value) -> None:
         """Fills the slab with these steps, as bytes and float32 scales."""
@@ -198,6 +200,7 @@ class IntegerTiles(_Tiles):
 
     def accumulate_slab(self, tile: Tile, start: Value, stop: Value) -> None:
         """Adds the slab's steps to a tile."""
+        isa = self._k.isa
         with self._k.loop(start, stop) as step:
             self._prefetch(tile, step)
             if self._needs_unpacking:
@@ -206,13 +209,15 @@ class IntegerTiles(_Tiles):
             else:
                 blocks = (self._block(tile.first_panel + p, step) for p in range(tile.num_panels))
                 panels = [unpack.sub_blocks(block, 0) for block in blocks]
-            self._accumulate_step(tile, step, panels)
+            self._accumulate_step(tile, step, panels, isa.slab_dot.dot if isa.slab_dot else isa.dot)
 
     def _write_slot(self, slot: Pointer, sub_blocks: list[SubBlock]) -> None:
         lanes = self._k.lanes
+        slab_dot = self._k.isa.slab_dot
         for number, sub_block in enumerate(sub_blocks):
-            for at, quad in sub_block.quads:
-                (slot + at // 4 * lanes).store(quad)
+            for (at, first), (_, second) in zip(sub_block.quads, sub_block.quads, strict=True):
+                for i, quad in enumerate(slab_dot.arrange(first, second) if slab_dot else (first, second)):
+                    (slot + (at // 4 + i) * lanes).store(quad)
             self._scale_in(slot, number).store(sub_block.scale())
             if sub_block.offset:
                 self._offset_in(slot, number).store(sub_block.offset())
@@ -238,12 +243,14 @@ class IntegerTiles(_Tiles):
     def _offset_in(self, slot: Pointer, sub_block: int) -> Pointer:
         return slot + (_QUADS + len(self._template) + sub_block) * self._k.lanes
 
-    def _accumulate_step(self, tile: Tile, step: Value, panels: list[list[SubBlock]]) -> None:
+    def _accumulate_step(self, tile: Tile, step: Value, panels: list[list[SubBlock]], dot: Dot) -> None:
         records = [row + step * quantize.RECORD_WORDS for row in tile.inputs]
         for sub_blocks in zip(*panels, strict=True):
-            self._accumulate_sub_block(tile, sub_blocks, records)
+            self._accumulate_sub_block(tile, sub_blocks, records, dot)
 
-    def _accumulate_sub_block(self, tile: Tile, panels: Sequence[SubBlock], records: list[Pointer]) -> None:
+    def _accumulate_sub_block(
+        self, tile: Tile, panels: Sequence[SubBlock], records: list[Pointer], dot: Dot
+    ) -> None:
         """Adds the same sub-block of each panel, times each token's record of quantized inputs.
 
         With `dot` as the exact integer sum of weight * input, an accumulator grows by
@@ -256,7 +263,7 @@ class IntegerTiles(_Tiles):
             DotStep(weights=[quad for _, quad in quads], inputs=inputs, quad=quads[0][0] // 4)
             for quads in zip(*(panel.quads for panel in panels), strict=True)
         )
-        sums = k.isa.dot(steps, first.max_weight)
+        sums = dot(steps, first.max_weight)
         scales = [panel.scale() for panel in panels]
         offsets = [panel.offset() for panel in panels if panel.offset]
         sum_word = quantize.SUM if first.half is None else quantize.HALF_SUMS + first.half
@@ -266,13 +273,13 @@ class IntegerTiles(_Tiles):
             input_scale = (record + quantize.SCALE).broadcast(k.lanes)
             input_sum = (record + sum_word).broadcast(k.lanes)
             if first.zero_point:
-                dots = [k.multiply_add(dot, input_scale, input_sum * -first.zero_point) for dot in dots]
+                dots = [k.multiply_add(each, input_scale, input_sum * -first.zero_point) for each in dots]
             else:
-                dots = [dot * input_scale for dot in dots]
+                dots = [each * input_scale for each in dots]
             accumulators = [self._accumulator(tile, p, t) for p in range(len(panels))]
             totals = [
-                k.multiply_add(dot, scale, accumulator.load(k.lanes))
-                for dot, scale, accumulator in zip(dots, scales, accumulators, strict=True)
+                k.multiply_add(each, scale, accumulator.load(k.lanes))
+                for each, scale, accumulator in zip(dots, scales, accumulators, strict=True)
             ]
             for p, total in enumerate(totals):
                 accumulators[p].store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
