@@ -54,10 +54,8 @@ def cases(depth: int) -> list[Case]:
 
 
 def kind_of(phase: Phase) -> str:
-    """Names a phase by its kernel. Those with several, or with a job for each row, count together."""
-    has_row_jobs = phase.per_slice == phase.jobs_per_slice == 1
-    name = phase.calls[0].emit.__name__
-    return "rowwise" if has_row_jobs and (len(phase.calls) > 1 or name == "quantize") else name
+    """Names a phase by its kernel. Those with several, which all work row by row, count together."""
+    return "rowwise" if len(phase.calls) > 1 else phase.calls[0].emit.__name__
 
 
 def report(backend: CpuBackend, one_thread: ComputeThreads, case: Case, threads: int) -> None:

@@ -17,7 +17,7 @@ from octavo.model.loader import load_model
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support.backends import INSTRUCTION_SETS
-from tests.support.ops import CAPACITY, normal, rows, stored
+from tests.support.ops import CAPACITY, normal, rows, run, stored
 
 
 @pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, NEON], ids=lambda each: each.name)
@@ -93,6 +93,25 @@ def test_every_x86_instruction_set_compiles(target):
     b.select_rows(b.attention(x, x, x, 64, 1.0))
     with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
         assert target.name in backend.description
+
+
+def test_wide_rows_in_pieces_give_the_bits_of_whole_rows(monkeypatch):
+    b = PlanBuilder()
+    kind = WEIGHT_TYPES["Q4_0"]
+    x = rows(b, "x", 32)
+    gate, up = (b.linear(x, stored(name, kind, 2560, 32)) for name in ("gate", "up"))
+    activated = b.activation("silu", gate, up)
+    last_columns = b.slice_columns(activated, 512, 2048)  # also in two pieces, but cut elsewhere
+    sliced = b.linear(last_columns, stored("sliced", kind, 8, 2048))
+    whole = b.linear(b.activation("relu", activated), stored("whole", kind, 8, 2560))
+    b.select_rows(b.add(sliced, whole))
+    plan = b.finish(160)
+    backend = CpuBackend(plan, CAPACITY, 2)
+    cut = [phase for phase in backend._executable.phases if (phase.per_slice, phase.jobs_per_slice) == (1, 2)]
+    names = [[call.emit.__name__ for call in phase.calls] for phase in cut]
+    assert names == [["activation"], ["quantize"], ["activation", "quantize"]]
+    monkeypatch.setattr("octavo.model.backends.cpu.lowering.builder._LEAST_PIECE", 2560)
+    assert np.array_equal(run(backend), run(CpuBackend(plan, CAPACITY, 2)))
 
 
 def test_a_pipelines_stage_with_no_attention_can_take_the_selftest(monkeypatch):

@@ -22,7 +22,7 @@ WORDS = np.zeros(8, np.int64)
 GOOD = {
     rowwise.select_rows: {"out": OUT, "x": X, "indices": np.zeros(4, np.int32), "width": 8},
     rowwise.scale: {"out": OUT, "x": X, "width": np.int64(8), "factor": 2},
-    rowwise.activation: {"out": OUT, "x": X, "up": UP, "width": 8, "function": "silu"},
+    rowwise.activation: {"out": OUT, "x": X, "up": UP, "width": 8, "pieces": 1, "function": "silu"},
     transfer: {
         "mpi": WORDS,
         "num_rows": WORDS,
@@ -40,7 +40,7 @@ def plan_that_adds():
 
 
 def test_arrays_are_passed_in_the_kernels_order_and_not_the_callers():
-    call = Call(rowwise.activation, function="silu", up=UP, width=8, x=X, out=OUT)
+    call = Call(rowwise.activation, function="silu", up=UP, width=8, pieces=1, x=X, out=OUT)
     assert call.arrays == [OUT, X, UP]
 
 

@@ -16,19 +16,22 @@ HALF_SUMS = 10  # the same for each half of the block
 RECORD_WORDS = 12
 
 
-def quantize(k: Kernel, out: F32Array, x: F32Array, *, width: int) -> None:
+def quantize(k: Kernel, out: F32Array, x: F32Array, *, width: int, pieces: int) -> None:
     """Turns each block of a row into a record.
 
     Shapes: out [rows, width / BLOCK, RECORD_WORDS]; x [rows, width].
-    Job: one row.
+    Job: one of a row's equal pieces.
     Loops: blocks, for their maxima; then blocks again, to round them. In one loop, a block would be too long
         a chain of dependent instructions to overlap with the next.
     """
-    records = out.row(k.job)
-    x_row = x.row(k.job)
-    with k.loop(0, width // BLOCK) as block:
+    blocks = width // pieces // BLOCK
+    row = k.job // pieces
+    first_block = k.job % pieces * blocks
+    records = out.row(row) + first_block * RECORD_WORDS
+    x_row = x.row(row) + first_block * BLOCK
+    with k.loop(0, blocks) as block:
         (records + block * RECORD_WORDS + SCALE).store(_absmax(x_row + block * BLOCK, max(8, k.lanes)).lane())
-    with k.loop(0, width // BLOCK) as block:
+    with k.loop(0, blocks) as block:
         record = records + block * RECORD_WORDS
         starts = range(0, BLOCK, k.lanes)
         values = [(x_row + block * BLOCK + at).load(k.lanes) for at in starts]

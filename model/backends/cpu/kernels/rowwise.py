@@ -117,18 +117,27 @@ def _normalized(
 
 
 def activation(
-    k: Kernel, out: F32Array, x: F32Array, up: F32Array | None, *, width: int, function: Nonlinearity
+    k: Kernel,
+    out: F32Array,
+    x: F32Array,
+    up: F32Array | None,
+    *,
+    width: int,
+    pieces: int,
+    function: Nonlinearity,
 ) -> None:
     """Computes out = function(x), times `up` if the activation is gated, as in SwiGLU and GeGLU.
 
     Shapes: out, x and up [rows, width].
-    Job: one row.
+    Job: one of a row's equal pieces.
     Loops: vectors.
     """
-    out_row = out.row(k.job)
-    x_row = x.row(k.job)
-    up_row = up.row(k.job) if up else None
-    for at, count in k.vectors(width):
+    row = k.job // pieces
+    start = k.job % pieces * (width // pieces)
+    out_row = out.row(row) + start
+    x_row = x.row(row) + start
+    up_row = up.row(row) + start if up else None
+    for at, count in k.vectors(width // pieces):
         value = activate(k, function, k.load(x_row + at, count))
         k.store(out_row + at, value * k.load(up_row + at, count) if up_row else value, count)
 

@@ -133,7 +133,9 @@ def _activation(op: ops.Experts, out: Buffer, gate: Buffer, up: Buffer) -> Call:
             experts.clamped_swiglu, out=out, gate=gate, up=up, width=out.width, alpha=alpha, limit=limit
         )
     x, multiplier = (gate, up) if op.gates else (up, None)
-    return Call(rowwise.activation, out=out, x=x, up=multiplier, width=out.width, function=op.function)
+    return Call(
+        rowwise.activation, out=out, x=x, up=multiplier, width=out.width, pieces=1, function=op.function
+    )
 
 
 LOWERINGS: dict[type[ops.Op], Lowering] = {ops.Experts: lower_experts}

@@ -44,6 +44,6 @@ def matmul_input(builder: ProgramBuilder, x: Buffer, weight_type: WeightType) ->
         return x
     if x not in builder.quantized:
         out = Buffer(f"{x.name} as int8", x.rows, x.width // quantize.BLOCK * quantize.RECORD_WORDS)
-        builder.add_rowwise(x.rows, Call(quantize.quantize, out=out, x=x, width=x.width))
+        builder.add_blockwise(x, lambda n: Call(quantize.quantize, out=out, x=x, width=x.width, pieces=n))
         builder.quantized[x] = out
     return builder.quantized[x]

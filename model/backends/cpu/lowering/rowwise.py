@@ -1,5 +1,7 @@
 """Lowers the ops that are one kernel with a job for each row."""
 
+from functools import partial
+
 import numpy as np
 
 from octavo.model.backends.cpu.kernels import embed, rowwise
@@ -37,7 +39,8 @@ def lower_norm(builder: ProgramBuilder, op: ops.Norm) -> None:
 def lower_activation(builder: ProgramBuilder, op: ops.Activation) -> None:
     width = op.out.width
     if op.x.width == width:
-        call = Call(rowwise.activation, out=op.out, x=op.x, up=op.up, width=width, function=op.function)
+        in_pieces = partial(Call, rowwise.activation, out=op.out, x=op.x, up=op.up, function=op.function)
+        builder.add_blockwise(op.out, lambda pieces: in_pieces(width=width, pieces=pieces))
     else:
         call = Call(
             rowwise.gate_heads,
@@ -48,7 +51,7 @@ def lower_activation(builder: ProgramBuilder, op: ops.Activation) -> None:
             size=width // op.x.width,
             function=op.function,
         )
-    builder.add_rowwise(op.out.rows, call)
+        builder.add_rowwise(op.out.rows, call)
 
 
 def lower_scale(builder: ProgramBuilder, op: ops.Scale) -> None:
