@@ -37,7 +37,7 @@ class Tokenizer:
         definition = vocabulary.definition
         if isinstance(definition, PieceTable):
             definition = tokenizer_json.from_piece_table(
-                vocabulary.with_end_tokens_marked(definition), vocabulary.source
+                vocabulary.with_control_tokens_marked(definition), vocabulary.source
             )
         self._encoder = _build_encoder(definition, vocabulary)
         added = self._encoder.get_added_tokens_decoder()

@@ -31,7 +31,7 @@ def as_piece_table(vocabulary: Vocabulary, size: int) -> PieceTable:
     table = vocabulary.definition
     if not isinstance(table, PieceTable):
         table = _equivalent_table(table, vocabulary, size)
-    table = vocabulary.with_end_tokens_marked(table).with_raw_spaces()
+    table = vocabulary.with_control_tokens_marked(table).with_raw_spaces()
     padding = range(len(table.pieces), size)
     return replace(
         table,

@@ -12,6 +12,8 @@ _KNOWN_END_TOKENS = {
     "<turn|>",
     "<|tool_response>",  # Gemma 4 opens the result of its own call, and waits for it
 }
+# Gemma 4's GGUF files have these as ordinary added tokens, so a user's text could forge a call or a result.
+_KNOWN_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
 class PieceType(IntEnum):
@@ -99,11 +101,12 @@ class Vocabulary:
         is_control = piece_type == PieceType.CONTROL or looks_like_control
         return is_control or token in self.end_tokens or self.mentions(piece)
 
-    def with_end_tokens_marked(self, table: PieceTable) -> PieceTable:
-        """Returns the table with each well-known end token marked as a control token."""
+    def with_control_tokens_marked(self, table: PieceTable) -> PieceTable:
+        """Returns the table with each well-known end token or marker as a control token."""
         types = [
             PieceType.CONTROL
-            if piece_type != PieceType.UNUSED and self.is_known_end_token(token, piece, piece_type)
+            if (piece_type != PieceType.UNUSED and self.is_known_end_token(token, piece, piece_type))
+            or (piece_type == PieceType.USER_DEFINED and piece in _KNOWN_MARKERS)
             else piece_type
             for token, (piece, piece_type) in enumerate(zip(table.pieces, table.types, strict=True))
         ]

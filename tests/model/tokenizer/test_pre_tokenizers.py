@@ -127,3 +127,14 @@ def test_an_export_names_a_rare_pre_tokenizer_only_if_it_splits_alike(pattern, n
     else:
         with pytest.raises(ModelError, match="GGUF has no tokenizer"):
             as_piece_table(vocabulary, tiny.VOCAB_SIZE)
+
+
+def test_text_cannot_spell_gemma_4s_markers_though_its_files_leave_them_unmarked():
+    keys = {
+        "model": "gemma4",
+        "tokens": [*PIECES, '<|"|>'],
+        "token_type": [*KEYS["token_type"], int(PieceType.USER_DEFINED)],
+    }
+    tokenizer = Tokenizer(vocabulary_with(keys), len(PIECES) + 1)
+    assert len(PIECES) in tokenizer.encode('<|"|>')
+    assert len(PIECES) not in tokenizer.encode_escaped(tokenizer.escape('<|"|>'))
