@@ -150,10 +150,13 @@ class Choice:
     def _forced_token(self) -> int | None:
         """Gives the next token of the reasoning's end marker, once the reasoning has spent its budget."""
         budget = self.request.reasoning_budget
-        if budget is None or self._reasoning_tokens < budget.tokens or not self._parser.reasoning:
-            self._closing_tokens.clear()
+        if budget is None or self._reasoning_tokens < budget.tokens:
+            return None
+        if not self._parser.reasoning:
+            if self._matcher:  # which takes over where the reasoning ends
+                self._closing_tokens.clear()
         elif not self._closing_tokens and self._parser.is_between_characters:
-            self._closing_tokens.extend(budget.end_marker)
+            self._closing_tokens.extend(budget.closing_after(self.sequence.tokens[len(self._prompt) :]))
         return self._closing_tokens.popleft() if self._closing_tokens else None
 
     def _emit(self, piece: bytes) -> Delta:

@@ -17,7 +17,12 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 class ReasoningBudget(NamedTuple):
     tokens: int
-    end_marker: list[int]  # the tokens that the reply is then made to write
+    closing: list[int]  # the tokens that the reply is then made to write
+
+    def closing_after(self, reply: list[int]) -> list[int]:
+        """Returns what is left to write, since the model may have begun the closing itself."""
+        begun = [size for size in range(1, len(self.closing)) if reply[-size:] == self.closing[:size]]
+        return self.closing[max(begun, default=0) :]
 
 
 @dataclass(frozen=True, eq=False)

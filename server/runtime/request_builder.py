@@ -101,13 +101,14 @@ class RequestBuilder:
         start = chat_format.start_of_reply(
             chat, prompt, forced=bool(content) or chat.tool_choice == "required"
         )
+        form = reply_form(chat, tools, chat_format.reply_format, start, structured=content is not None)
         request = Request(
             [ids],
             params,
             chat=True,
             continues=chat.continues,
-            form=reply_form(chat, tools, chat_format.reply_format, start, structured=content is not None),
-            reasoning_budget=self._reasoning_budget(chat),
+            form=form,
+            reasoning_budget=self._reasoning_budget(chat, form),
             visible_tokens=frozenset(chat_format.text_markers.values()),
             logprobs=logprobs,
         )
@@ -181,12 +182,15 @@ class RequestBuilder:
             raise self.prompts.far_too_long("messages")
         return self._chat_format().render(chat)
 
-    def _reasoning_budget(self, chat: Chat) -> ReasoningBudget | None:
+    def _reasoning_budget(self, chat: Chat, form: ReplyForm) -> ReasoningBudget | None:
         if chat.reasoning_budget is None:
             return None
-        chat_format = self._chat_format()
-        end = chat_format.reply_format.reasoning.end.rstrip()
-        return ReasoningBudget(chat.reasoning_budget, self._tokenizer.encode_marked(end, chat_format.markers))
+        closing = form.format.reasoning.end.rstrip()
+        # Where the content is marked too, a model that has no grammar could start to reason again and again.
+        if form.format.content and not form.constrained:
+            closing = form.format.reasoning.end + form.format.content.starts[0]
+        tokens = self._tokenizer.encode_marked(closing, self._chat_format().markers)
+        return ReasoningBudget(chat.reasoning_budget, tokens)
 
     def _with_stop_tokens(self, request: Request) -> Request:
         """Notes the control tokens that stop strings spell, since a reply's text leaves those out."""

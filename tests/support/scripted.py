@@ -87,7 +87,7 @@ class ScriptedBackend:
 
 
 @contextmanager
-def scripted(folder, name="plain", control_markers=True, **settings):
+def scripted(folder, name="plain", control_markers=True, reply_format="auto", **settings):
     tiny.edit_json(tiny.write_model(folder) / "config.json", max_position_embeddings=4096)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(STRADDLERS)
@@ -97,6 +97,7 @@ def scripted(folder, name="plain", control_markers=True, **settings):
         folder,
         backend="numpy",
         chat_template=TEMPLATES.get(name, name),
+        reply_format=reply_format,
         no_prefix_cache=True,
         no_speculation=True,
     ) as runtime:

@@ -123,3 +123,17 @@ def test_what_cannot_be_continued(server, role, fields, cause):
     messages = [{"role": "user", "content": "a"}, {"role": role, "content": "b"}]
     error = server.refusal("/v1/chat/completions", messages=messages, continue_final_message=True, **fields)
     assert cause in error.message
+
+
+def test_a_budget_on_harmony_opens_the_answer_wherever_it_falls(tmp_path):
+    """The model may have begun to close its reasoning, and would never open the answer by itself."""
+    with scripted(tmp_path, reply_format="harmony") as server:
+        for budget in (0, 2, 4, 9):
+            server.backend.say(
+                "<|channel|>analysis<|message|>7<|end|><|start|>assistant<|channel|>final<|message|>Hi"
+            )
+            (choice,) = server.chat(thinking_token_budget=budget, max_tokens=200).choices
+            assert (choice.message.content, choice.finish_reason) == ("Hi" if budget else "", "stop")
+            assert getattr(choice.message, "reasoning_content", "") == ("7" if budget else "")
+        server.backend.say("<|channel|>analysis<|message|><|end|><|start|>assistant" * 9)
+        assert server.chat(reasoning_effort="none", max_tokens=200).choices[0].finish_reason == "stop"
