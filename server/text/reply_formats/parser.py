@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from octavo.server.text.detokenizer import utf8_decoder
 from octavo.server.text.reply_formats.call_parser import CallParser, ToolCallDelta
+from octavo.server.text.reply_formats.patterns import tags
 from octavo.server.text.reply_formats.reply_form import ReplyForm, Start
 
 _WHITESPACE = b" \t\r\n"
@@ -89,7 +90,7 @@ class ReplyParser:
         """Decides whether the reply opens with reasoning."""
         if self._skip_any(self._reasoning_starts):
             self._state = self._parse_reasoning
-        elif final or not self._may_become(self._reasoning_starts):
+        elif not self._waits_for(self._reasoning_starts, final):
             self._state = self._parse_answer
         return self._state != self._parse_start
 
@@ -124,11 +125,11 @@ class ReplyParser:
             self._state = self._parse_calls
         elif self._skip_any(self._content_starts):
             self._state = self._parse_content
-        elif not final and self._may_become(self._content_starts):
+        elif self._waits_for(self._content_starts, final):
             return False
         elif self._buffer_without_padding().startswith(self._triggers):
             self._state = self._parse_calls
-        elif not final and self._may_become(self._triggers):
+        elif self._waits_for(self._triggers, final):
             return False
         else:
             self._state = self._parse_content
@@ -161,9 +162,10 @@ class ReplyParser:
                 return True
         return False
 
-    def _may_become(self, markers: Iterable[bytes]) -> bool:
+    def _waits_for(self, markers: Iterable[bytes], final: bool) -> bool:
+        """Says whether what comes next may be one of the markers, and so is not to be given out."""
         text = self._buffer_without_padding()
-        return any(marker.startswith(text) for marker in markers)
+        return any(marker.startswith(text) for marker in markers) and (not final or _is_markup(text))
 
     def _scan_for(self, markers: Sequence[bytes], final: bool) -> tuple[int, bool]:
         """Returns how many bytes are sure to come before any of the markers, and whether one was found.
@@ -171,9 +173,9 @@ class ReplyParser:
         Whitespace that leads up to a marker, or may yet do so, is not counted.
         """
         found_at = _find_first(markers, self._buffer)
-        if found_at is None and final:
-            return len(self._buffer), False
         end = _find_partial(markers, self._buffer) if found_at is None else found_at
+        if found_at is None and final and not _is_markup(self._buffer[end:]):
+            return len(self._buffer), False
         return len(self._buffer[:end].rstrip(_WHITESPACE)), found_at is not None
 
     def _buffer_without_padding(self) -> bytes:
@@ -192,6 +194,11 @@ class ReplyParser:
 
 def _encoded(markers: Iterable[str]) -> tuple[bytes, ...]:
     return tuple(marker.encode() for marker in markers)
+
+
+def _is_markup(cut_marker: bytes) -> bool:
+    """Says whether the start of a marker, with which a reply ends, is too far along to be text."""
+    return bool(tags(cut_marker.decode(errors="ignore")))
 
 
 def _find_first(markers: Iterable[bytes], text: bytes) -> int | None:

@@ -1,6 +1,7 @@
 """Reply formats of every kind, in templates whose markers no real model has."""
 
 import random
+import re
 from typing import get_args, get_type_hints
 
 import jsonschema
@@ -9,6 +10,7 @@ import pytest
 from octavo.server.settings import ModelSettings
 from octavo.server.text.chat import Chat, Tool
 from octavo.server.text.reply_formats.known import KNOWN_FORMATS
+from octavo.server.text.reply_formats.parser import ReplyParser
 from tests.support import tiny
 from tests.support.replies import Replies
 
@@ -255,3 +257,33 @@ def test_a_template_that_drops_calls_gets_them_as_text_in_its_own_syntax():
     assert turns[2] == 'assistant\n<|tool_call_start|>[edit(text="<|im_end|>")]<|tool_call_end|><|im_end|>\n'
     tokens = replies.tokenizer.encode_escaped(replies.chat_format.render(chat))
     assert tokens.count(replies.tokenizer.added_token_id("<|im_end|>")) == 3
+
+
+def test_a_reply_that_is_cut_inside_a_marker_leaks_no_tag():
+    replies = Replies(tiny.CHATML, "harmony")
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
+    for ending in ("final<|message|>Hi.", "commentary to=functions.search<|message|>"):
+        tokens = re.findall(r"<\|\w+\|>|.", reply + ending)
+        for cut in range(len(tokens)):
+            parser = ReplyParser(replies.form(Chat([QUESTION], TOOLS)))
+            parsed = parser.push("".join(tokens[:cut]).encode(), final=True)
+            assert "Hm.".startswith(parsed.reasoning)
+            assert b"Hi.".startswith(parsed.content)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ m | tojson }}\n{% endfor %}",
+        '{% for m in messages %}{{ m.role }}: "{{ m.content }}"{% endfor %}'
+        "{{ 'assistant:' if add_generation_prompt }}",
+        tiny.CHATML.replace(
+            "{{ m.content }}", "{{ m.reasoning_content ~ ' -- ' if m.reasoning_content }}{{ m.content }}"
+        ),
+        template("JSON", False).replace("#{{ loop.index }}", """{{ '{"a":' * 20000 }}"""),
+    ],
+    ids=["JSON lines", "quotes", "reasoning with no start", "bottomless JSON"],
+)
+def test_an_odd_template_costs_an_ordinary_reply_no_text(source):
+    reply = '"Yes", she said.'
+    assert Replies(source).parse(Chat([QUESTION]), [reply.encode()]) == ("", reply, [])

@@ -36,7 +36,7 @@ def find_reasoning(probes: Probes) -> Block | None:
             if found and between.strip() and between != call_lead:
                 end = _reasoning_end(between, leads).lstrip()
                 start = start if start.strip() else _start_in_prompt(probes, end)
-                return Block((start.rstrip(),), end) if start.strip() else None
+                return Block((start.rstrip(),), end) if start.strip() and _is_marker(end) else None
     return None
 
 
@@ -76,7 +76,13 @@ def find_content(probes: Probes, reasoning: Block | None) -> Block | None:
     if not found or not start.strip():
         return None
     call_tail = probes.render(calling(ARGUMENTS)).rpartition(STRINGS[1])[2]
-    return Block((start,), probes.without_turn_end(tail, call_tail))
+    end = probes.without_turn_end(tail, call_tail)
+    return Block((start,), end) if _is_marker(start) and (not end or tags(end)) else None
+
+
+def _is_marker(text: str) -> bool:
+    """Mere punctuation is not, since ordinary text has it too."""
+    return bool(tags(text)) or any(map(str.isalpha, text))
 
 
 def with_preamble(probes: Probes, found: ReplyFormat) -> ReplyFormat:

@@ -87,6 +87,8 @@ def _json_call(text: str, name: str, start: int) -> _Call | None:
             value, end = json.JSONDecoder().raw_decode(text, brace.start())
         except ValueError:
             continue
+        except RecursionError:
+            return None
         if value == ARGUMENTS:
             return _Call(start, text[start + len(name) : brace.start()], end)
     return None
@@ -164,5 +166,5 @@ def _reads_back(probes: Probes, syntax: ToolSyntax) -> bool:
     texts = ["".join(delta.arguments for delta in deltas if delta.index == n) for n in range(parser.calls)]
     try:
         return [json.loads(text) for text in texts] == sent
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
