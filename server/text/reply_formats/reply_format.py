@@ -69,8 +69,6 @@ class ToolSyntax:
         syntax = self.members
         if syntax is None:
             return json.dumps(arguments, ensure_ascii=False)
-        if not isinstance(arguments, dict):  # the text of a call that was cut off
-            return f"{arguments}{syntax.closing}"
         members = []
         for key, value in arguments.items():
             if isinstance(value, str) and syntax.bare_string:

@@ -8,10 +8,11 @@ from typing import Any, Literal
 from octavo.server.errors import RequestError
 from octavo.server.text.chat import REASONING_EFFORTS, Message, Tool
 from octavo.server.text.reply_formats.patterns import tags
-from octavo.server.text.templating.template import ChatTemplate
+from octavo.server.text.templating.template import ChatTemplate, TemplateRefusal
 
 ReasoningKey = Literal["reasoning_content", "thinking", "reasoning", "blocks"]
 _REASONING_KEYS: tuple[ReasoningKey, ...] = ("reasoning_content", "thinking", "reasoning", "blocks")
+_MOST_RUNAWAYS = 3  # each takes the whole time limit, and there are about a hundred probes
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": []}
 _TOOLS = [Tool("probe", "?described", _PARAMETERS).for_template()]
 
@@ -55,6 +56,7 @@ class Capabilities:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
+        self._runaways = 0
         self.shape = ReplyShape()
         self.tools_variable = self._find_tools_variable()  # empty if it lists no tools
 
@@ -93,6 +95,8 @@ class Capabilities:
         self.user_ends_loop = drops_reasoning or (self.system and not self.system_before_any_turn)
         talker = caller | {"content": "?assistant", "reasoning_content": "?thought"}
         self.text_beside_reasoning = bool(self.render([user, talker, _result(0)]))
+        # Gemma 4's puts a message's text after its calls' results, and then opens no turn for a reply.
+        self.text_follows_results = self._shows([user, talker, _result(0)], "?thought", "?tool", "?assistant")
 
         # Some templates call their switch for reasoning `thinking`.
         switches = (name for name in ("enable_thinking", "thinking") if self._depends_on(name))
@@ -101,11 +105,16 @@ class Capabilities:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] = _TOOLS, **variables: Any) -> str:
         """Renders a probe conversation. The result is empty if the template refuses it."""
+        if self._runaways == _MOST_RUNAWAYS:
+            return ""
         if self.tools_variable:
             variables[self.tools_variable] = tools
         try:
             return self.template.render([self.shape.apply(message) for message in messages], variables)
+        except TemplateRefusal:
+            return ""
         except RequestError:
+            self._runaways += 1
             return ""
 
     def _shows(self, messages: list[Message], *texts: str) -> bool:

@@ -93,7 +93,10 @@ class ChatFormat:
         """
         tools = [tool.for_template() for tool in chat.tools if tool.listed and chat.tool_choice != "none"]
         can = self._with_tools if tools or chat.has_calls else self._plain
-        messages = self._escape_all(chat.messages)
+        messages = chat.messages
+        if self.reply_format.tools.members:
+            messages = [turns.with_arguments_as_objects(message) for message in messages]
+        messages = self._escape_all(messages)
         variables = self._fitted_variables(self._escape_all(chat.variables), can)
         if not chat.continues:
             return self._render(messages, self._escape_all(tools), variables, can)
@@ -156,9 +159,8 @@ class ChatFormat:
         errors = []
         for native_tools, native_calls in dict.fromkeys(attempts):
             fitted = self._fitted(messages, [] if native_tools else tools, can, native_calls)
-            listed = {can.tools_variable: tools} if native_tools and tools else {}
             try:
-                prompt = can.template.render(fitted, variables | listed)
+                prompt = _applied(can, fitted, tools if native_tools else [], variables)
             except TemplateRefusal as error:
                 errors.append(error)
                 continue
@@ -183,6 +185,7 @@ class ChatFormat:
         if not (native_calls and can.calls):
             messages = tools_as_text.with_calls_as_text(messages, syntax)
         if unlisted_tools:
+            messages = turns.with_systems_fitted(messages, can)
             messages = tools_as_text.with_tools_as_text(messages, unlisted_tools, syntax)
         return turns.with_calls_fitted(turns.with_turns_fitted(messages, can), can)
 
@@ -207,6 +210,19 @@ class ChatFormat:
             case dict():
                 return {self._escape_all(key): self._escape_all(item) for key, item in value.items()}
         return value
+
+
+def _applied(
+    can: Capabilities, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+) -> str:
+    """No tools are None, as in transformers, but some templates for tool use then need an empty list."""
+    if not tools:
+        try:
+            return can.template.render(messages, variables)
+        except TemplateRefusal:
+            if not can.tools_variable:
+                raise
+    return can.template.render(messages, variables | {can.tools_variable: tools})
 
 
 def _continues_reasoning(message: Message) -> bool:

@@ -1,7 +1,6 @@
 """Writes into plain messages what a chat template cannot render: tools, calls or their results."""
 
 import json
-from itertools import takewhile
 from typing import Any
 
 from octavo.server.text.chat import Message
@@ -48,6 +47,6 @@ def with_tools_as_text(
         f"To call one, write:\n{example}\n"
         "You will then be told its result. If no function helps, just answer."
     )
-    systems = list(takewhile(lambda message: message["role"] == "system", messages))
-    content = "\n\n".join([*(message["content"] for message in systems[-1:]), instructions])
-    return [*systems[:-1], {"role": "system", "content": content}, *messages[len(systems) :]]
+    if messages and messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]

@@ -7,17 +7,31 @@ turn's prompt starts as this one's does, and finds it in the prefix cache.
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import takewhile
+from typing import Any
+
+from pydantic_core import from_json
 
 from octavo.server.text.chat import Message
 from octavo.server.text.templating.capabilities import Capabilities
 
 
-def with_turns_fitted(messages: list[Message], can: Capabilities) -> list[Message]:
-    systems = list(takewhile(lambda message: message["role"] == "system", messages))
-    turns = messages[len(systems) :]
+def with_systems_fitted(messages: list[Message], can: Capabilities) -> list[Message]:
+    """Joins the system messages at the start, unless the template takes several."""
+    systems, turns = _systems_apart(messages)
     if len(systems) > 1 and not (can.system and can.several_systems):
         systems = [systems[0] | {"content": "\n\n".join(message["content"] for message in systems)}]
+    return systems + turns
+
+
+def _systems_apart(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    systems = list(takewhile(lambda message: message["role"] == "system", messages))
+    return systems, messages[len(systems) :]
+
+
+def with_turns_fitted(messages: list[Message], can: Capabilities) -> list[Message]:
+    systems, turns = _systems_apart(with_systems_fitted(messages, can))
     fitted = _fitted(turns, can)
     if can.system and (can.system_before_any_turn or (fitted and fitted[-1]["role"] == "user")):
         return systems + fitted
@@ -71,8 +85,31 @@ def with_calls_fitted(messages: list[Message], can: Capabilities) -> list[Messag
     if can.calls and not can.long_ids:
         messages = [_with_short_ids(message) for message in messages]
     if not can.text_beside_reasoning:
-        messages = [_with_text_as_reasoning(message) for message in messages]
+        messages = [_with_text_as_reasoning(each) if "reasoning_content" in each else each for each in messages]
+    if can.text_follows_results:  # only since the user last spoke, as earlier reasoning is dropped
+        loop = len(list(takewhile(lambda message: message["role"] != "user", reversed(messages))))
+        start = len(messages) - loop
+        messages = [*messages[:start], *map(_with_text_as_reasoning, messages[start:])]
     return [can.shape.apply(message) for message in messages]
+
+
+def with_arguments_as_objects(message: Message) -> Message:
+    """Keeps what can be read of calls that were cut off, for a syntax that has only named arguments."""
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": call["function"] | {"arguments": _as_object(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    parsed = arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            parsed = from_json(arguments, allow_partial="trailing-strings")
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
@@ -94,8 +131,8 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def _with_text_as_reasoning(message: Message) -> Message:
-    if "tool_calls" in message and message["content"] and "reasoning_content" in message:
-        reasoning = f"{message['reasoning_content']}\n\n{message['content']}"
+    if "tool_calls" in message and message["content"]:
+        reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
         return message | {"content": "", "reasoning_content": reasoning}
     return message
 

@@ -1,8 +1,12 @@
 """Conversations that a strict template would refuse, or of which it would drop a part."""
 
+from unittest import mock
+
 import pytest
 
-from octavo.server.text.chat import Chat
+from octavo.server.text.chat import Chat, Tool
+from octavo.server.text.templating.chat_format import ChatFormat
+from octavo.server.text.templating.template import ChatTemplate
 from tests.support import tiny
 from tests.support.replies import Replies
 from tests.support.scripted import HERMES_CALL, refuse_if, template
@@ -76,3 +80,62 @@ def test_a_template_gets_the_nearest_effort_that_it_knows(effort, given):
     source = refuse_if("reasoning_effort | default('low') not in ['low', 'high']") + "{{ reasoning_effort }}"
     chat = Chat([{"role": "user", "content": "Go."}], variables={"reasoning_effort": effort})
     assert Replies(source + tiny.CHATML).prompt(chat).startswith(given)
+
+
+def loop(text, arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": text, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Found."},
+    ]
+
+
+def test_text_beside_a_call_does_not_end_the_turn_that_the_model_must_go_on_with():
+    """As in Gemma 4's template, a result is a part of the caller's turn."""
+    source = (
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }} {{ m.reasoning_content }}"
+        "{% for c in m.tool_calls %}{% set f = c.function %}" + HERMES_CALL + "{% endfor %}"
+        "{{ messages | selectattr('tool_call_id') | map(attribute='content') | join if m.tool_calls }}"
+        "{{ m.content ~ '<|im_end|>' if m.content }}{% endfor %}"
+        "{{ '<|im_start|>assistant ' if add_generation_prompt and messages[-1].role != 'tool' }}"
+    )
+    replies = Replies(source)
+    messages = loop("Looking.", {})
+    prompt = replies.prompt(Chat(messages))
+    assert "assistant Looking.<tool_call>" in prompt
+    assert prompt.endswith("Found.")
+    assert "Found.Looking.<|im_end|>" in replies.prompt(Chat([*messages, messages[0]]))
+
+
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [('{"a": 1, "b": "x\\u003c|im_end|>', {"a": 1, "b": "x<|im_end|>"}), ("[1]", {"arguments": "[1]"})],
+)
+def test_a_call_that_was_cut_off_leaves_the_chat_in_the_templates_syntax(sent, shown):
+    members = "{% for k, v in f.arguments | items %}<in {{ k }}>{{ v if v is string else v | tojson }}</in>"
+    replies = Replies(template("<use {{ f.name }}>" + members + "{% endfor %}</use>"))
+    cut, whole = (replies.chat_format.render(Chat(loop("", each))) for each in (sent, shown))
+    assert cut == whole
+
+
+def test_probing_gives_up_on_a_template_that_runs_away():
+    template = ChatTemplate("{{ 'a' * 10 ** 9 }}", {})
+    with mock.patch.object(template, "render", wraps=template.render) as render:
+        ChatFormat({"default": template}, Replies(tiny.CHATML).tokenizer)
+    assert render.call_count == 3
+
+
+def test_past_calls_with_no_tools_in_a_template_that_always_loops_over_tools():
+    replies = Replies("{% for tool in tools %}{% endfor %}" + template(HERMES_CALL))
+    assert "tool Found." in replies.prompt(Chat(loop("", {}), [Tool("look")], "none"))
+
+
+@pytest.mark.parametrize(("name", "is_last"), [("lenient", False), ("system first", True)])
+def test_tools_that_octavo_lists_end_the_first_system_turn(name, is_last):
+    messages = [{"role": "system", "content": text} for text in ("One.", "Two.")]
+    prompt = Replies(TEMPLATES[name]).prompt(
+        Chat([*messages, {"role": "user", "content": "Go."}], [Tool("f")])
+    )
+    assert prompt.index("One.") < prompt.index("<tools>")
+    assert (prompt.index("Two.") < prompt.index("<tools>")) == is_last
