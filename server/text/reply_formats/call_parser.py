@@ -118,6 +118,14 @@ class _MemberArguments:
             for member in (syntax.bare_string, syntax.member)
             if member
         }
+        # The header of a key such as `og:title` may begin with a whole header, here that of `og`.
+        self._odd_headers = [
+            separator + fill(member.before, key)
+            for key in types
+            if key != OTHER_KEYS and not re.fullmatch(FREE_KEY, key)
+            for member in self._headers
+            for separator in (syntax.separator, "")
+        ]
 
     def read(self, text: str) -> tuple[str, str]:
         """Returns more of the arguments, and the rest of the text, which the next call must start with."""
@@ -131,6 +139,8 @@ class _MemberArguments:
         if self._skip(self._syntax.closing):
             self.done = True
             return "}" if self._has_members else "{}"
+        if any(each != self._buffer and each.startswith(self._buffer) for each in self._odd_headers):
+            return None
         for member, regex in self._headers.items():
             if header := regex.match(self._buffer):
                 self._buffer = self._buffer[header.end() :]
@@ -155,7 +165,8 @@ class _MemberArguments:
     def _read_bare_value(self) -> str | None:
         """Waits until it is clear whether a bare value is a string."""
         size, has_ended = self._scan_bare_text()
-        if self._other_types and (size <= _LONGEST_SCALAR or self._other_types & {"array", "object"}):
+        may_nest = self._other_types & {"array", "object"} and self._buffer.lstrip()[:1] in ("", "[", "{")
+        if self._other_types and (size <= _LONGEST_SCALAR or may_nest):
             if not has_ended:
                 return None
             if (value := self._as_other_type(self._buffer[:size])) is not None:
@@ -209,7 +220,8 @@ class _MemberArguments:
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, texts))})"
+    """Writes a regex that tries the longest text first."""
+    return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})"
 
 
 def _refuse_constant(name: str) -> None:

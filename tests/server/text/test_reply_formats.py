@@ -287,3 +287,24 @@ def test_a_reply_that_is_cut_inside_a_marker_leaks_no_tag():
 def test_an_odd_template_costs_an_ordinary_reply_no_text(source):
     reply = '"Yes", she said.'
     assert Replies(source).parse(Chat([QUESTION]), [reply.encode()]) == ("", reply, [])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "lfm2", "qwen3-coder"])
+def test_a_key_may_contain_what_ends_a_key(name):
+    replies = Replies(tiny.CHATML, name)
+    arguments = dict.fromkeys(["og", "og:title", "a=b", "c>\nd"], "x")
+    tool = Tool("f", "", {"type": "object", "properties": {key: {"type": "string"} for key in arguments}})
+    reply = replies.chat_format.reply_format.tools.write([("f", arguments)]).encode()
+    assert replies.parse_in_any_split(Chat([QUESTION], [tool]), reply, random.Random(0))[2] == [
+        ("f", arguments)
+    ]
+
+
+@pytest.mark.parametrize(("value", "is_streamed"), [("word " * 30, True), (["word"] * 30, False)])
+def test_a_long_value_of_any_type_is_streamed_once_it_can_only_be_a_string(value, is_streamed):
+    replies = Replies(tiny.CHATML, "glm")
+    chat = Chat([QUESTION], [Tool("f", "", {"type": "object", "properties": {"a": {}}})])
+    reply = replies.chat_format.reply_format.tools.write([("f", {"a": value})]).encode()
+    so_far = ReplyParser(replies.form(chat)).push(reply[:130]).calls
+    assert ("word" in so_far[-1].arguments) == is_streamed
+    assert replies.parse_in_any_split(chat, reply, random.Random(0))[2] == [("f", {"a": value})]
