@@ -79,6 +79,7 @@ class Capabilities:
         self._find_reasoning_key()
         caller = _calls("?first") if self.calls else assistant
         self.results = self._shows([user, caller, _result(0)], "?tool")
+        self.results_without_calls = self._shows([user, _result(0)], "?tool")
         self.long_ids = self._shows(
             [user, _calls("?first", prefix="a_longer_"), _result(0, "a_longer_")], "?tool"
         )

@@ -182,6 +182,8 @@ class ChatFormat:
         syntax = self.reply_format.tools
         if not (native_calls and can.results):
             messages = tools_as_text.with_results_as_text(messages)
+        elif not can.results_without_calls:
+            messages = tools_as_text.with_results_as_text(messages, only_strays=True)
         if not (native_calls and can.calls):
             messages = tools_as_text.with_calls_as_text(messages, syntax)
         if unlisted_tools:

@@ -18,14 +18,19 @@ def with_calls_as_text(messages: list[Message], syntax: ToolSyntax) -> list[Mess
     return rewritten
 
 
-def with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Gives each run of results to the user, in plain words, since a small model would copy any tags."""
+def with_results_as_text(messages: list[Message], *, only_strays: bool = False) -> list[Message]:
+    """Gives each run of results to the user, in plain words, since a small model would copy any tags.
+
+    A stray run follows no calls, as when a client has trimmed its history.
+    """
     tool_names: dict[str, str] = {}
     rewritten: list[Message] = []
-    follows_result = False
+    follows_result = follows_calls = False
     for message in messages:
         tool_names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-        is_result = message["role"] == "tool"
+        if message["role"] != "tool":
+            follows_calls = "tool_calls" in message
+        is_result = message["role"] == "tool" and not (only_strays and follows_calls)
         if is_result:
             name = tool_names.get(message["tool_call_id"], "that you called")
             message = {"role": "user", "content": f"The function {name} returned:\n{message['content']}"}

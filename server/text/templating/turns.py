@@ -85,7 +85,9 @@ def with_calls_fitted(messages: list[Message], can: Capabilities) -> list[Messag
     if can.calls and not can.long_ids:
         messages = [_with_short_ids(message) for message in messages]
     if not can.text_beside_reasoning:
-        messages = [_with_text_as_reasoning(each) if "reasoning_content" in each else each for each in messages]
+        messages = [
+            _with_text_as_reasoning(each) if "reasoning_content" in each else each for each in messages
+        ]
     if can.text_follows_results:  # only since the user last spoke, as earlier reasoning is dropped
         loop = len(list(takewhile(lambda message: message["role"] != "user", reversed(messages))))
         start = len(messages) - loop

@@ -105,6 +105,7 @@ def test_text_beside_a_call_does_not_end_the_turn_that_the_model_must_go_on_with
     prompt = replies.prompt(Chat(messages))
     assert "assistant Looking.<tool_call>" in prompt
     assert prompt.endswith("Found.")
+    assert "Found." in replies.prompt(Chat([messages[0], messages[2]]))  # a result whose call has gone
     assert "Found.Looking.<|im_end|>" in replies.prompt(Chat([*messages, messages[0]]))
 
 
