@@ -16,7 +16,7 @@ from octavo.server.scheduling.caches.pool import MemoryBudget, SlotPool
 from tests.support import tiny
 from tests.support.servers import Turnstile, error_of, eventually, hosting, serving
 
-WEB = Path(__file__).parents[3] / "server" / "web"
+WEB = Path(__file__).parents[4] / "server" / "web"
 
 
 def test_every_file_is_served_with_no_key_under_a_strict_policy(tiny_runtime):

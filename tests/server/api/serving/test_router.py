@@ -16,7 +16,7 @@ from octavo.server.protocol.messages import ChatMessage
 from tests.support.servers import Server, eventually, hosting, serving
 
 ROUTER = Path(sys.executable).with_name("vllm-router")
-IMAGE = Path(__file__).parents[3] / "deploy" / "router.Dockerfile"
+IMAGE = Path(__file__).parents[4] / "deploy" / "router.Dockerfile"
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"z": {"type": "boolean"}, "a": {"type": "null"}}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "pair", "schema": SCHEMA}}
