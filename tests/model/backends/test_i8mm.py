@@ -28,7 +28,7 @@ def test_each_tile_matches_the_reference_and_a_single_row(tmp_path, monkeypatch)
     ):
         logits = backend.forward(selftest.last_rows(selftest.ROWS)).copy()
         np.testing.assert_allclose(logits, expected, atol=1e-3)
-        for rows in (1, 9, 10, 11):  # the first needs no slab, and the others end in each smaller tile
+        for rows in (1, 9, 10, 11):  # the first needs no slab, and the others end in smaller tiles
             assert np.array_equal(backend.forward(selftest.last_rows(rows)), logits[-rows:])
 
 

@@ -106,8 +106,9 @@ def _multiply_group(
     with k.if_(num_rows <= tiles.max_direct_rows):
         for tile in each_tile(tiles.direct_sizes):
             tiles.accumulate_direct(tile)
-    with k.if_(num_rows > tiles.max_direct_rows), k.loop(0, tiles.steps, tiles.slab_steps) as start:
-        stop = (start + tiles.slab_steps).min(tiles.steps)
+    steps = tiles.steps_at_once(num_rows)
+    with k.if_(num_rows > tiles.max_direct_rows), k.loop(0, tiles.steps, steps) as start:
+        stop = (start + steps).min(tiles.steps)
         tiles.unpack_slab(start, stop)
         for tile in each_tile(tiles.slab_sizes):
             tiles.accumulate_slab(tile, start, stop)

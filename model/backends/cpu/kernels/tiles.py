@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from octavo.model.backends.cpu.alignment import CACHE_LINE, ceil_div
-from octavo.model.backends.cpu.isa.instruction_set import SIGNED, Dot, DotStep
+from octavo.model.backends.cpu.isa.instruction_set import SIGNED, Dot, DotStep, InstructionSet
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.kernels.unpack import Group, SubBlock
@@ -32,6 +32,11 @@ class Tile(NamedTuple):
     is_first: Value  # whether it has the job's first token
 
 
+def _even_tiles(isa: InstructionSet) -> dict[int, int]:
+    """Leaves out the odd sizes above one. With many rows they would save little, and take long to compile."""
+    return {tokens: panels for tokens, panels in isa.tiles.items() if tokens == 1 or tokens % 2 == 0}
+
+
 class _Tiles:
     """The addresses that both microkernels need.
 
@@ -47,12 +52,17 @@ class _Tiles:
         self._group = group
         self._step_columns = step_columns
         self._slot_size = slot_vectors * k.lanes
+        block_steps = layout.type.block_size // step_columns
         self._parts = unpack.parts_of(layout)
-        self._part_steps = layout.type.block_size // step_columns // self._parts
+        self._part_steps = block_steps // self._parts
         self.steps = layout.columns // step_columns
         fitting_steps = _SLAB_BYTES // (4 * slot_vectors * layout.group_rows)
-        self.slab_steps = max(1, fitting_steps // self._part_steps) * self._part_steps  # whole parts
+        self.slab_steps = max(1, fitting_steps // block_steps) * block_steps  # whole blocks
         self._slab = k.scratch(F32, self.slab_steps * slot_vectors * layout.group_rows)
+
+    def steps_at_once(self, num_rows: Value) -> Value | int:
+        """Gives the steps that all the rows' tiles take before any goes on: as a rule, a slab's."""
+        return self.slab_steps
 
     def _block(self, panel: Value | int, index: Value) -> unpack.Block:
         return unpack.Block(self._layout, self._group.panel(panel), index, self._parts)
@@ -94,7 +104,7 @@ class FloatTiles(_Tiles):
         super().__init__(k, layout, group, step_columns=1, slot_vectors=1)
         self.direct_sizes = k.isa.tiles
         self.max_direct_rows = 2 * max(k.isa.tiles)
-        self.slab_sizes = {k.isa.accumulators // 2: 2} | k.isa.tiles
+        self.slab_sizes = {k.isa.accumulators // 2: 2} | _even_tiles(k.isa)
 
     def accumulate_direct(self, tile: Tile) -> None:
         """Adds all the steps to a tile, from the packed weights."""
@@ -163,17 +173,21 @@ class IntegerTiles(_Tiles):
         super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
         # Q8_0's bytes can be used as they are stored.
         self._needs_unpacking = layout.type.name != "Q8_0" or k.isa.slab_dot is not None
-        # A part is unrolled, so that its shifts are constants. Long ones get small tiles, to save code and
-        # registers. They are also slow to unpack, so they go over to a slab sooner.
-        if self._part_steps <= 2:
-            self.direct_sizes = k.isa.tiles
-            self.max_direct_rows = 2 * max(k.isa.tiles)
-        else:
+        self.direct_sizes = k.isa.tiles if self._needs_unpacking else {}
+        if layout.type.block_size > quantize.BLOCK:
+            # A part is unrolled, so that its shifts are constants. Small tiles save code and registers.
             self.direct_sizes = {tokens: 2 for tokens in k.isa.tiles if tokens * self._part_steps <= 16}
-            self.max_direct_rows = 4
-        self.slab_sizes = k.isa.tiles
+        # The types with long parts are slow to unpack, so they go over to slabs sooner.
+        self.max_direct_rows = 2 * max(self.direct_sizes, default=0) if self._part_steps <= 2 else 4
+        self.slab_sizes = _even_tiles(k.isa) if self._needs_unpacking else k.isa.tiles
         if self._template[0].max_weight == SIGNED:
-            self.slab_sizes = k.isa.signed_tiles | k.isa.tiles
+            self.slab_sizes = k.isa.signed_tiles | self.slab_sizes
+
+    def steps_at_once(self, num_rows: Value) -> Value | int:
+        if self._needs_unpacking:
+            return self.slab_steps
+        # Nothing is stored in the slab, so a few rows can read each panel from end to end.
+        return self._k.index(self.steps).where(num_rows <= 2 * max(self._k.isa.tiles), self.slab_steps)
 
     def accumulate_direct(self, tile: Tile) -> None:
         """Adds all the steps to a tile, and unpacks each as it goes."""

@@ -311,7 +311,7 @@ class Function:
         self.body.begin_block(done)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """Emits `for counter in range(start, stop, step)`."""
         counter = Variable(self.index(start))
         with self.while_(lambda: counter.get() < stop):
