@@ -83,7 +83,7 @@ def report(backend: CpuBackend, one_thread: ComputeThreads, case: Case, threads:
 
 
 def main(model: str, threads: int) -> None:
-    plan = select_rows_early(load_model(model).plan)
+    plan = select_rows_early(load_model(model, kv_type="auto").plan)
     depth = min(DEPTH, plan.context_length - CHUNK) // PAGE_SIZE * PAGE_SIZE
     pages = depth // PAGE_SIZE + max(USERS, CHUNK // PAGE_SIZE)
     capacity = Capacity(CHUNK, USERS, USERS, depth + CHUNK, pages, states=USERS)
