@@ -308,3 +308,21 @@ def test_a_long_value_of_any_type_is_streamed_once_it_can_only_be_a_string(value
     so_far = ReplyParser(replies.form(chat)).push(reply[:130]).calls
     assert ("word" in so_far[-1].arguments) == is_streamed
     assert replies.parse_in_any_split(chat, reply, random.Random(0))[2] == [("f", {"a": value})]
+
+
+def test_a_syntax_whose_own_calls_do_not_read_back_is_not_used():
+    source = template("tagged parameters", False).replace("value | tojson", "value | string | upper")
+    assert "cannot read" in Replies(source).chat_format.description
+
+
+def test_content_cannot_have_a_marker_from_inside_a_call():
+    replies = Replies(template("JSON", False))
+    assert replies.refused_part(Chat([QUESTION], TOOLS), "So <|od|> then") == "<|od|> then"
+
+
+def test_a_name_with_no_marker_after_it_is_not_taken_for_a_shorter_one():
+    replies = Replies(tiny.CHATML, "glm")
+    parsed = replies.parse_in_any_split(
+        Chat([QUESTION], TOOLS), b"<tool_call>edit_all</tool_call>", random.Random(0)
+    )
+    assert parsed == ("", "", [("edit_all", {})])

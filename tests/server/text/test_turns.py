@@ -140,3 +140,30 @@ def test_tools_that_octavo_lists_end_the_first_system_turn(name, is_last):
     )
     assert prompt.index("One.") < prompt.index("<tools>")
     assert (prompt.index("Two.") < prompt.index("<tools>")) == is_last
+
+
+def test_text_that_cannot_follow_a_result_as_a_turn_ends_the_result():
+    check = refuse_if("m.role == 'user' and loop.previtem and loop.previtem.role == 'tool'")
+    replies = Replies(template(HERMES_CALL, check=check))
+    assert "tool Found.\n\nStop.<" in replies.prompt(
+        Chat([*loop("", {}), {"role": "user", "content": "Stop."}])
+    )
+
+
+def test_a_system_message_after_a_result_does_not_cost_the_calls_their_reasoning():
+    """As Qwen3.5's does, this template shows reasoning only until the user speaks again."""
+    source = template(HERMES_CALL, check=refuse_if("m.role == 'system' and not loop.first")).replace(
+        "m.reasoning_content", "m.reasoning_content if messages[-1].role != 'user'"
+    )
+    messages = [*loop("", {}), {"role": "system", "content": "Hurry."}]
+    messages[1]["reasoning_content"] = "Hm."
+    prompt = Replies(source).prompt(Chat(messages))
+    assert "assistant Hm." in prompt
+    assert "tool Found.\n\nHurry.<" in prompt
+
+
+def test_text_joins_the_reasoning_if_a_call_cannot_have_both():
+    source = template(HERMES_CALL, check=refuse_if("m.tool_calls and m.content and m.reasoning_content"))
+    messages = loop("Looking.", {})
+    messages[1]["reasoning_content"] = "Hm."
+    assert "assistant Hm.\n\nLooking.<tool_call>" in Replies(source).prompt(Chat(messages))
