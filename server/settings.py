@@ -140,6 +140,38 @@ class EngineSettings(ModelSettings):
     )
 
 
+@dataclass(frozen=True)
+class ModelSpec:
+    """One of a server's models: where it is, how it is run, and what requests call it."""
+
+    source: str  # a Hugging Face name, a folder or a model file
+    settings: EngineSettings = field(default_factory=EngineSettings)
+    names: tuple[str, ...] = ()  # as in --served-model-name: none means its own, and "*" takes any other
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegistrySettings:
+    """Which other models a server may load, and when it unloads one."""
+
+    on_demand: bool = _setting(
+        False, "Also serve any model in the Hugging Face cache, and load it at its first request."
+    )
+    models_dir: tuple[str, ...] = _setting(
+        (), "A folder of models, each of which is loaded at its first request. Repeatable."
+    )
+    idle_seconds: int | None = _setting(
+        None, "Unload a model that has had no request for this long. Default: never.", within=(0, 10**9)
+    )
+    max_memory_mb: int | None = _setting(
+        None,
+        "The most megabytes for the weights and caches of all models. Default: the free memory.",
+        within=(1, 10**9),
+    )
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings:
     """How one model is spread over several processes, by tensor parallelism and pipeline parallelism."""
