@@ -7,8 +7,9 @@ sums are held in registers together.
 
 from collections.abc import Callable, Iterator
 
+from octavo.model.backends.cpu.kernels.float_tiles import FloatTiles
 from octavo.model.backends.cpu.kernels.kernel import Array, ByteArray, F32Array, I32Array, I64Array, Kernel
-from octavo.model.backends.cpu.kernels.tiles import FloatTiles, IntegerTiles, Tile
+from octavo.model.backends.cpu.kernels.tiles import IntegerTiles, Tile
 from octavo.model.backends.cpu.kernels.unpack import Group
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 from octavo.model.backends.cpu.llvm.ir import F32
