@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from octavo.model.backends import Backend
+from octavo.model.backends import Backend, SharedThreads
 from octavo.model.backends.link import Link
 from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.errors import ModelError
@@ -112,17 +112,28 @@ def is_int8_faster(backend: str, instruction_set: str) -> bool:
     return name != isa.PORTABLE.name  # which has no instruction that multiplies bytes
 
 
+def start_threads(count: int) -> SharedThreads:
+    """Starts threads for `cpu` back ends that come and go. They hold none of a model's memory."""
+    try:
+        from octavo.model.backends.cpu import isa
+        from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
+        from octavo.model.backends.cpu.runtime.memory import Arena
+    except (ImportError, OSError) as error:
+        raise _without_llvm(error) from None
+    return ComputeThreads(count, isa.PORTABLE, Arena())
+
+
 def start_backend(
     name: str,
     plan: Plan,
     capacity: Capacity,
     threads: int,
     instruction_set: str = "auto",
-    beside: Backend | None = None,
+    beside: Backend | SharedThreads | None = None,
 ) -> Backend:
     """Starts the named back end on a whole model, which reads the weights.
 
-    `beside` is another model's, of the same name, whose threads it shares.
+    It shares the threads of `beside`: those of `start_threads`, or another back end of the same name.
     """
     return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None, beside)
 
@@ -134,7 +145,7 @@ def start_shard(
     threads: int,
     instruction_set: str,
     link: Link | None,
-    beside: Backend | None = None,
+    beside: Backend | SharedThreads | None = None,
 ) -> Backend:
     """Starts the named back end on the plan as it is, with no further pass. `link` reaches other ranks."""
     if name == "numpy":
@@ -149,10 +160,15 @@ def start_shard(
         return start(plan, capacity)
     try:
         from octavo.model.backends.cpu import CpuBackend
+        from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
         from octavo.model.backends.cpu.selftest import choose_instruction_set
     except (ImportError, OSError) as error:
-        raise ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy") from None
-    assert beside is None or isinstance(beside, CpuBackend)
+        raise _without_llvm(error) from None
+    assert beside is None or isinstance(beside, CpuBackend | ComputeThreads)
     return CpuBackend(
         plan, capacity, threads, choose_instruction_set(plan, instruction_set), link=link, beside=beside
     )
+
+
+def _without_llvm(error: Exception) -> ModelError:
+    return ModelError("llvmlite", f"unsupported on this machine ({error}); use --backend numpy")

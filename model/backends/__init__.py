@@ -46,3 +46,9 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Stops any threads."""
+
+
+class SharedThreads(Protocol):
+    """Compute threads that several back ends run on. They stop when the last of their users has closed."""
+
+    def close(self) -> None: ...

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from octavo.model.errors import BackendLost
 from octavo.server.engine.core import Engine
 from octavo.server.engine.request import Delta, Event, Request
+from octavo.server.engine.turns import Turns
 from octavo.server.errors import RequestError
 
 log = logging.getLogger("octavo")
@@ -38,8 +39,10 @@ class _Delivery(NamedTuple):
 class AsyncEngine:
     """Streams requests' deltas from the engine's thread. Make it and use it on one event loop."""
 
-    def __init__(self, engine: Engine, stall_seconds: float) -> None:
+    def __init__(self, engine: Engine, stall_seconds: float, turns: Turns | None = None) -> None:
+        """Engines that have the same `turns` share the cores by time."""
         self._engine = engine
+        self._turns = turns or Turns()
         self._loop = asyncio.get_running_loop()
         self._stall_seconds = stall_seconds
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None: stop
@@ -121,7 +124,8 @@ class AsyncEngine:
         try:
             while self._drain_commands():
                 self._step_began = time.monotonic()
-                events = self._engine.step()
+                self._turns.take(self)
+                events = self._engine.step(is_hurried=self._turns.is_contended)
                 self._step_began = None
                 self.load = self._engine.load()
                 if events:
@@ -134,10 +138,14 @@ class AsyncEngine:
                 cause = str(error) if is_foreseen else "The engine has died."
                 log.error("%s", cause, exc_info=not is_foreseen)
                 self._loop.call_soon_threadsafe(self._end, f"{cause} Restart the server.")
+        finally:
+            self._turns.leave(self)
 
     def _drain_commands(self) -> bool:
         """Runs the commands that have come, and sleeps while there is no work. False means stop."""
         while not (self._engine.busy and self._commands.empty()):
+            if not self._engine.busy:
+                self._turns.leave(self)
             command = self._commands.get()
             if command is None:
                 return False

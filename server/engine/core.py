@@ -119,8 +119,12 @@ class Engine:
                 self.scheduler.add(sequence)
                 self._note_if_blocked(self._choices[sequence])
 
-    def step(self) -> list[Event]:
-        """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`."""
+    def step(self, *, is_hurried: bool = False) -> list[Event]:
+        """Schedules, runs one batch, samples and detokenizes. Call it only while `busy`.
+
+        A step that `is_hurried` is kept short, because another model's engine waits for the cores.
+        """
+        self.scheduler.is_hurried = is_hurried
         events = self._start_choices() + self._unblock(self._blocked.answered())
         if self.draft_model and self.speculates:
             self.draft_model.propose(self._draftable())

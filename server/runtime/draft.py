@@ -7,7 +7,7 @@ from octavo.model.loader import Model, load_model
 from octavo.model.plan.batch import Capacity
 from octavo.server.errors import SettingsError
 from octavo.server.runtime.kv_type import wanted_kv_type
-from octavo.server.runtime.sizing import plan_capacity, resident_weight_bytes
+from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
 from octavo.server.scheduling.scheduler import MOST_DRAFTING
 from octavo.server.settings import EngineSettings
 
@@ -18,9 +18,11 @@ class DraftConfig(NamedTuple):
     memory: int  # bytes, for its weights and caches
 
 
-def prepare_draft(name: str, served: Model, settings: EngineSettings, memory: int) -> DraftConfig:
+def prepare_draft(
+    name: str, served: Model, settings: EngineSettings, memory: int, *, downloads: bool = True
+) -> DraftConfig:
     """Gives the draft model's caches a small part of the `memory` that both models have."""
-    model = load_model(name, "auto", kv_type=wanted_kv_type(settings))
+    model = load_model(name, "auto", kv_type=wanted_kv_type(settings), downloads=downloads)
     if not (model.plan.generates and served.plan.generates):
         raise SettingsError("--draft-model needs two models that make text")
     _check_vocabulary(model, served)
@@ -31,8 +33,7 @@ def prepare_draft(name: str, served: Model, settings: EngineSettings, memory: in
     free_bytes = memory - weight_bytes - resident_weight_bytes(served.plan, settings.backend)
     own_settings = replace(settings, max_model_len=None, kv_cache_tokens=None, max_num_seqs=MOST_DRAFTING)
     capacity = plan_capacity(plan, own_settings, min(memory, weight_bytes + max(free_bytes // 4, 1 << 24)))
-    cache_bytes = capacity.cache_bytes or capacity.pages * capacity.slot_bytes(plan.caches)["full"]
-    return DraftConfig(model, capacity, weight_bytes + cache_bytes)
+    return DraftConfig(model, capacity, weight_bytes + cache_bytes(plan, capacity))
 
 
 def _check_vocabulary(draft: Model, served: Model) -> None:

@@ -148,6 +148,11 @@ def resident_weight_bytes(plan: Plan, backend: str) -> int:
     return sum(tensor.nbytes for tensor in plan.resident_tensors())
 
 
+def cache_bytes(plan: Plan, capacity: Capacity) -> int:
+    """Counts the bytes that the caches take when they are full."""
+    return capacity.cache_bytes or capacity.pages * capacity.slot_bytes(plan.caches)["full"]
+
+
 def _footprint(held: Plan, capacity: Capacity, sizes: CacheSizes, shares_memory: bool) -> Fraction:
     """Bounds the bytes that this process needs for each byte of the budget, given its part of the plan.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
-from octavo.model.backends import Backend
+from octavo.model.backends import Backend, SharedThreads
 from octavo.model.formats.files import read_text
 from octavo.model.loader import Model, expand_user, load_model, start_backend
 from octavo.model.plan import Plan
@@ -23,7 +23,7 @@ from octavo.server.runtime import machine
 from octavo.server.runtime.draft import DraftConfig, prepare_draft
 from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.request_builder import RequestBuilder
-from octavo.server.runtime.sizing import plan_capacity
+from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
 from octavo.server.settings import EngineSettings
@@ -32,7 +32,7 @@ from octavo.server.text.templating.template import ChatTemplate
 
 log = logging.getLogger("octavo")
 
-_WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are still to take
+WORKING_BYTES = 150_000_000  # what compiling, buffers and the HTTP server are still to take
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,26 @@ class EngineConfig:
     page_folder: Path | None
     draft: DraftConfig | None = None
 
-    def start(self, *, progress: bool = False) -> Runtime:
-        """Starts the back end, which reads the weights, and builds the runtime on it."""
+    @property
+    def memory(self) -> int:
+        """The bytes that the runtime's weights and caches take when the caches are full."""
+        plan = self.model.plan
+        own = resident_weight_bytes(plan, self.settings.backend) + cache_bytes(plan, self.capacity)
+        return own + (self.draft.memory if self.draft else 0)
+
+    def start(self, *, progress: bool = False, beside: SharedThreads | None = None) -> Runtime:
+        """Starts the back end, which reads the weights, and builds the runtime on it.
+
+        `beside` is the threads of a server that has several models.
+        """
         model = self.model
         settings = self.settings
         threads = settings.threads or machine.usable_cores()
         with progress_bar("Loading", shown=progress) as report:
             plan = _with_progress(model.plan, report)
-            backend = start_backend(settings.backend, plan, self.capacity, threads, settings.instruction_set)
+            backend = start_backend(
+                settings.backend, plan, self.capacity, threads, settings.instruction_set, beside
+            )
         if self.draft is None:
             return self.build(backend)
         with progress_bar("Loading the draft model", shown=progress) as report:
@@ -98,11 +110,28 @@ class EngineConfig:
 
 def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
     """Loads and sizes a model, short of reading its weights. Raises ModelError or SettingsError."""
-    model = load_model(
-        name, settings.quantization, settings.tokenizer, wanted_kv_type(settings), revision=settings.revision
+    return size_runtime(read_model(name, settings), settings, free_memory())
+
+
+def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -> Model:
+    """Reads and checks a model as the settings say, short of reading its weights."""
+    return load_model(
+        name,
+        settings.quantization,
+        settings.tokenizer,
+        wanted_kv_type(settings),
+        revision=settings.revision,
+        downloads=downloads,
     )
-    memory = free_memory()
-    draft = prepare_draft(settings.draft_model, model, settings, memory) if settings.draft_model else None
+
+
+def size_runtime(
+    model: Model, settings: EngineSettings, memory: int, *, downloads: bool = True
+) -> EngineConfig:
+    """Sizes a model, and any that drafts for it, for `memory` bytes."""
+    draft = None
+    if settings.draft_model:
+        draft = prepare_draft(settings.draft_model, model, settings, memory, downloads=downloads)
     taken = draft.memory if draft else 0
     capacity = plan_capacity(model.plan, settings, memory - taken, address_space=_free_address_space(taken))
     return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
@@ -110,12 +139,12 @@ def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
 
 def free_memory(processes: int = 1) -> int:
     """Returns the bytes for weights and KV pages that each of this many new processes may take."""
-    return max(0, machine.available_memory() // processes - _WORKING_BYTES)
+    return max(0, machine.available_memory() // processes - WORKING_BYTES)
 
 
 def _free_address_space(taken: int) -> int | None:
     room = machine.available_address_space()
-    return None if room is None else room - _WORKING_BYTES - taken
+    return None if room is None else room - WORKING_BYTES - taken
 
 
 def engine_config_for(model: Model, capacity: Capacity, settings: EngineSettings) -> EngineConfig:

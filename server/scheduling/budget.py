@@ -23,9 +23,12 @@ class TokenBudget:
         self._doubling_depth = doubling_depth
         self._seconds_per_token: float | None = None  # at no depth
 
-    def prompt_tokens(self, decodes: list[int], depth: int) -> int:
-        """Returns the tokens left for prompt chunks at some depth, beside decodes at these depths."""
-        seconds = _SECONDS_WHILE_DECODING if decodes else _SECONDS_OTHERWISE
+    def prompt_tokens(self, decodes: list[int], depth: int, *, is_hurried: bool = False) -> int:
+        """Returns the tokens left for prompt chunks at some depth, beside decodes at these depths.
+
+        A step that `is_hurried` keeps another model's streams waiting.
+        """
+        seconds = _SECONDS_WHILE_DECODING if decodes or is_hurried else _SECONDS_OTHERWISE
         left = seconds / (self._seconds_per_token or _FIRST_GUESS) - sum(map(self._cost, decodes))
         return max(_FEWEST_PROMPT_TOKENS, int(left / self._cost(depth)))
 

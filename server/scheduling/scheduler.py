@@ -56,6 +56,7 @@ class Scheduler:
         self._budget = TokenBudget(doubling_depth)
         self._encoder_only = encoder_only
         self.caches = caches
+        self.is_hurried = False  # another model waits for the cores, so steps are to be short
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
         self._arrivals = self._steps = 0
@@ -213,7 +214,8 @@ class Scheduler:
         counts = dict.fromkeys(decodes, 1)
         if prompts := [sequence for sequence in ready if sequence.num_uncomputed > 1]:
             depth = max(sequence.num_computed for sequence in prompts)
-            tokens = self._budget.prompt_tokens([sequence.num_computed for sequence in decodes], depth)
+            depths = [sequence.num_computed for sequence in decodes]
+            tokens = self._budget.prompt_tokens(depths, depth, is_hurried=self.is_hurried)
             tokens = min(tokens, self._capacity.tokens - len(counts))
             decoding = {sequence.group for sequence in decodes}
             counts |= fairness.prefill_chunks(prompts, tokens, self._budget.request_tokens, decoding)
@@ -222,6 +224,9 @@ class Scheduler:
     def _encoder_token_counts(self) -> dict[Sequence, int]:
         """Picks the inputs that an encoder computes in this step, each of them whole."""
         room = min(self._capacity.tokens, self._capacity.outputs)
+        if self.is_hurried:
+            longest = max((each.num_uncomputed for each in self.running), default=0)
+            room = min(room, max(longest, self._budget.prompt_tokens([], longest // 2, is_hurried=True)))
         picked = fairness.encoder_inputs(self.running, room, self._last_steps)
         self._last_steps = {each.group: self._last_steps.get(each.group, -1) for each in self.running}
         self._last_steps |= {each.group: self._steps for each in picked}

@@ -41,9 +41,9 @@ class CpuBackend:
         isa: InstructionSet | None = None,
         memory: Allocator | None = None,
         link: Link | None = None,
-        beside: "CpuBackend | None" = None,
+        beside: "CpuBackend | ComputeThreads | None" = None,
     ) -> None:
-        """`beside` is a back end with as many threads, which this one then shares."""
+        """`beside` is as many threads, or a back end that has them. This one then shares them."""
         assert capacity.context <= plan.context_length
         isa = isa or supported()[0]
         memory = memory or Arena()
@@ -65,9 +65,8 @@ class CpuBackend:
         with weights.loading(threads):  # other threads pack the weights while this one compiles
             self._executable = Executable(program, buffers, isa, memory)
             self.softmax: Softmax = CompiledSoftmax(plan.output.width, isa)
-        self._threads: ComputeThreads = (
-            beside._threads.share() if beside else ComputeThreads(threads, isa, memory)
-        )
+        shared = beside._threads if isinstance(beside, CpuBackend) else beside
+        self._threads: ComputeThreads = shared.share() if shared else ComputeThreads(threads, isa, memory)
         assert self._threads.count == threads
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:

@@ -33,7 +33,7 @@ class FedEngine:
     def load(self):
         return Load(0, 0, 0)
 
-    def step(self):
+    def step(self, is_hurried):
         outcome = self.outcomes.get(timeout=60)
         if isinstance(outcome, Exception):
             raise outcome

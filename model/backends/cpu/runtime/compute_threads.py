@@ -29,12 +29,14 @@ class ComputeThreads:
         self._state = self._shared.ctypes.data
         self._turn = threading.Lock()
         self._users = 1
+        self._counting = threading.Lock()  # one model may be loaded while another is closed
         worker_loop = self._code.function("worker_loop", 2)
         self._pool = ThreadPool(count - 1, lambda thread: worker_loop(self._state, thread))
 
     def share(self) -> "ComputeThreads":
         """Adds a user. The workers stop when every user has called `close`."""
-        self._users += 1
+        with self._counting:
+            self._users += 1
         return self
 
     def run(self, table: int, num_phases: int) -> None:
@@ -49,6 +51,7 @@ class ComputeThreads:
                 self._shared[dispatch.STEPPING] = 0  # or after a Ctrl-C here, the workers would wait for ever
 
     def close(self) -> None:
-        self._users -= 1
-        if not self._users:
-            self._pool.close()
+        with self._counting:
+            self._users -= 1
+            if not self._users:
+                self._pool.close()
