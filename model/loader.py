@@ -9,6 +9,7 @@ from typing import Literal
 from octavo.model.backends import Backend, SharedThreads
 from octavo.model.backends.link import Link
 from octavo.model.backends.reference import ReferenceBackend
+from octavo.model.backends.tower import Tower
 from octavo.model.errors import ModelError
 from octavo.model.families import build_plan, family_of
 from octavo.model.formats import read_checkpoint
@@ -19,6 +20,7 @@ from octavo.model.plan.passes.kv_type import suits_int8, with_checked_kv_type
 from octavo.model.plan.passes.quantize import quantize
 from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.tokenizer import Tokenizer
+from octavo.model.vision import Vision
 from octavo.model.weights.checkpoint import Checkpoint
 from octavo.model.weights.types import Q8_0, WEIGHT_TYPES
 
@@ -33,6 +35,8 @@ class Model:
     tokenizer: Tokenizer
     quantization: str
     kv_type: KvType
+    vision: Vision | None = None
+    why_no_vision: str = "it has no vision tower"
 
     @property
     def label_count(self) -> int:
@@ -58,6 +62,9 @@ def load_model(
     *,
     revision: str | None = None,
     downloads: bool = True,
+    vision: bool = False,
+    mmproj: str | None = None,
+    image_max_tokens: int | None = None,
 ) -> Model:
     """Reads and checks a model, from a path or else from the hub.
 
@@ -136,6 +143,17 @@ def start_backend(
     It shares the threads of `beside`: those of `start_threads`, or another back end of the same name.
     """
     return start_shard(name, select_rows_early(plan), capacity, threads, instruction_set, None, beside)
+
+
+def start_tower(vision: Vision, beside: Backend) -> Tower:
+    """Starts a model's vision tower, which reads its weights. It shares the threads of `beside`."""
+    if isinstance(beside, ReferenceBackend):
+        return Tower(vision, ReferenceBackend(vision.plan, vision.capacity))
+    from octavo.model.backends.cpu import CpuBackend
+
+    assert isinstance(beside, CpuBackend), "no other back end runs a plan that takes images"
+    backend = CpuBackend(vision.plan, vision.capacity, beside.num_threads, beside.isa, beside=beside)
+    return Tower(vision, backend)
 
 
 def start_shard(

@@ -28,15 +28,20 @@ class HostCaches:
         self._capacity = capacity
         self._zeros = zeros
         self._arrays: dict[CacheKind, list[Bytes]] = defaultdict(list)
+        self._transient: dict[Cache, Bytes] = {}
         self._with_holes: set[CacheKind] = set()
 
     def allocate(self, cache: Cache) -> Bytes:
+        if cache in self._transient:
+            return self._transient[cache]
         kind = self._capacity.kind_of(cache)
         assert self._capacity.slots(kind), f"the capacity has no slots for a {kind} cache"
         array = self._zeros(self._capacity.slots(kind), cache.slot_bytes)
         if kind == "window":  # a layer's window is often smaller than one huge page
             _refuse_huge_pages(array)
         self._arrays[kind].append(array)
+        if not self._capacity.keeps_caches:
+            self._transient[cache] = array
         return array
 
     def read(self, kind: CacheKind, slot: int) -> bytes:

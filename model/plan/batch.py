@@ -1,7 +1,7 @@
 """One step's work as flat arrays, checked so that a back end can trust every index."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from octavo.model.plan.caches import PAGE_SIZE as PAGE_SIZE
 from octavo.model.plan.caches import Cache, CacheKind, StateCache
+from octavo.model.plan.images import ImagePart, rope_positions
+from octavo.model.plan.images import ImageSpan as ImageSpan
 
 RELEASED = -1  # in a page table, a page that the sliding window has left
 NO_STATE = -1  # in a run, the source before a sequence's first token
@@ -39,6 +41,7 @@ class Capacity:
     window: int | None = None
     # What the kinds may take together, where there are several. Each has slots enough to take it all.
     cache_bytes: int | None = None
+    keeps_caches: bool = True  # if not, no step reads an earlier one's, so layers take turns with one cache
 
     def kind_of(self, cache: Cache) -> CacheKind:
         if isinstance(cache, StateCache):
@@ -90,6 +93,7 @@ class Chunk(NamedTuple):
     # Where its state is written, as (position, slot) in order. The last is at the chunk's end, and any slot
     # may be `state` itself. With none, the chunk updates `state` in place.
     saves: Sequence[tuple[int, int]] = ()
+    images: Sequence[ImageSpan] = ()  # all of the sequence's, in order, since earlier ones shift positions
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,9 @@ class Batch:
     pages: NDArray[np.int32]  # the page tables, end to end
     output_rows: NDArray[np.int32]  # [outputs]
     first_runs: NDArray[np.int32]  # [chunks + 1]: where each chunk's runs start, if there are states
+    _: KW_ONLY
+    images: Sequence[ImagePart] = ()
+    with_images: Sequence[tuple[range, Chunk]] = ()  # the chunks of sequences with images, and their rows
 
     @classmethod
     def build(cls, chunks: Iterable[Chunk], vocab_size: int, capacity: Capacity) -> "Batch":
@@ -125,6 +132,7 @@ class Batch:
         first_runs = [0]
         output_rows: list[int] = []
         spans = []
+        with_images = []
         for chunk in chunks:
             count = len(chunk.tokens)
             end = chunk.start + count
@@ -146,17 +154,60 @@ class Batch:
                 runs += _runs(chunk, spans[-1].start, capacity.states)
                 first_runs.append(len(runs))
             output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+            if chunk.images:
+                with_images.append((spans[-1], chunk))
         _require(0 < len(spans) <= capacity.sequences, "no sequence, or too many")
         _require(len(tokens) <= capacity.tokens, "too many tokens")
         _require(len(output_rows) <= capacity.outputs, "too many rows of logits")
         _require(min(tokens) >= 0 and max(tokens) < vocab_size, "a token is outside the vocabulary")
         lists = (tokens, positions, ends, segments, tables, window_tables, pages, output_rows, first_runs)
         run_array = np.array(runs, np.int32).reshape(-1, 4)
-        return cls(spans, run_array, *(np.array(values, np.int32) for values in lists))
+        images = [part for rows, chunk in with_images for part in _image_parts(chunk, rows.start)]
+        arrays = (np.array(values, np.int32) for values in lists)
+        return cls(spans, run_array, *arrays, images=images, with_images=with_images)
 
     def table_starts(self, kind: CacheKind) -> NDArray[np.int32]:
         """Gives where each row's page table starts in `pages`, for caches of this kind."""
         return self.window_tables if kind == "window" else self.tables
+
+    def rope_positions(self) -> NDArray[np.int32]:
+        """Gives each row's position in time, by row and by column, for M-RoPE: [rows, 3]."""
+        positions = self.positions[:, None].repeat(3, axis=1)
+        for rows, chunk in self.with_images:
+            end = chunk.start + len(rows)
+            positions[rows.start : rows.stop] = rope_positions(chunk.images, chunk.start, end)
+        return positions
+
+    def last_keys(self) -> NDArray[np.int32]:
+        """Gives the position of the last key that each row sees, where an image's rows see all of it."""
+        last_keys = self.positions.copy()
+        for part in self.images:
+            _require(part.span.stop <= self.ends[part.rows.start], "a chunk ends inside a two-sided image")
+            last_keys[part.rows] = part.span.stop - 1
+        return last_keys
+
+    def only_image(self) -> ImageSpan:
+        """Gives the image in a tower's batch."""
+        sizes = [(len(part.values), part.span.height * part.span.width) for part in self.images]
+        _require(sizes == [(len(self.tokens),) * 2], "a tower takes one whole image")
+        return self.images[0].span
+
+
+def _image_parts(chunk: Chunk, first_row: int) -> list[ImagePart]:
+    """Finds the parts of its sequence's images that lie in a chunk."""
+    parts = []
+    earlier_stop = 0
+    for span in chunk.images:
+        _require(earlier_stop <= span.start and min(span.height, span.width) > 0, "images are out of order")
+        earlier_stop = span.stop
+        first = max(span.start, chunk.start)
+        stop = min(span.stop, chunk.start + len(chunk.tokens))
+        if first < stop:
+            if span.rows is None or len(span.rows) != span.height * span.width:
+                raise ValueError("invalid batch: an image lacks its rows")
+            rows = slice(first_row + first - chunk.start, first_row + stop - chunk.start)
+            parts.append(ImagePart(span, rows, span.rows[first - span.start : stop - span.start]))
+    return parts
 
 
 def _window_table(chunk: Chunk, window: int, slots: int) -> list[int]:

@@ -4,7 +4,7 @@
 `isa`. `runtime` links them, and runs a step on all threads in one native call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
 from octavo.model.backends.cpu.runtime.executable import Executable
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.memory import Allocator, Arena
+from octavo.model.backends.cpu.runtime.slices import run_in_slices
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.cpu.weights import Weights
 from octavo.model.backends.host_caches import HostCaches
@@ -48,6 +49,8 @@ class CpuBackend:
         isa = isa or supported()[0]
         memory = memory or Arena()
         self.capacity = capacity
+        self.isa = isa
+        self.num_threads = threads
         self.description = f"cpu, {isa.name}, {threads} {'threads' if threads > 1 else 'thread'}"
         self._plan = plan
         self._vocab_size = plan.vocab_size
@@ -73,6 +76,13 @@ class CpuBackend:
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         self._inputs.fill(batch)
         self._threads.run(self._executable.table, len(self._executable.phases))
+        return self._logits[: len(batch.output_rows)]
+
+    def forward_in_slices(self, chunks: Sequence[Chunk]) -> Generator[None, None, Floats]:
+        """Does what `forward` does, and yields every few hundredths of a second."""
+        batch = Batch.build(chunks, self._vocab_size, self.capacity)
+        self._inputs.fill(batch)
+        yield from run_in_slices(self._executable, self._threads)
         return self._logits[: len(batch.output_rows)]
 
     def hidden(self) -> Floats:

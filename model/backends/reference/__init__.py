@@ -1,12 +1,21 @@
 """The NumPy transformer. It defines what every op means, and other back ends are tested against it."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
 from octavo.model.backends.host_caches import HostCaches
 from octavo.model.backends.link import Link
-from octavo.model.backends.reference import attention, collectives, experts, mamba, mapped, recurrent, rowwise
+from octavo.model.backends.reference import (
+    attention,
+    collectives,
+    experts,
+    mamba,
+    mapped,
+    recurrent,
+    rowwise,
+    vision,
+)
 from octavo.model.backends.reference.step import Step
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
@@ -24,6 +33,7 @@ FORWARD = (
     | recurrent.FORWARD
     | mamba.FORWARD
     | mapped.FORWARD
+    | vision.FORWARD
     | collectives.FORWARD
 )
 
@@ -50,15 +60,23 @@ class ReferenceBackend:
         self._last_reads = plan.last_reads()
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        for _ in self.forward_in_slices(chunks):
+            pass
+        return self._output
+
+    def forward_in_slices(self, chunks: Sequence[Chunk]) -> Generator[None, None, Floats]:
+        """Does what `forward` does, and yields after each op."""
         batch = Batch.build(chunks, self._vocab_size, self.capacity)
         step = Step(batch, self._weights, self._gatherers, self.capacity, self._arrays, self._link)
-        with np.errstate(all="ignore"):  # a fault shows in the logits
-            for op in self._plan.ops:
+        for op in self._plan.ops:
+            with np.errstate(all="ignore"):  # a fault shows in the logits
                 step.buffers[op.out] = FORWARD[type(op)](op, step)
-                for buffer in self._last_reads[op]:
-                    del step.buffers[buffer]
+            for buffer in self._last_reads[op]:
+                del step.buffers[buffer]
+            yield
         self._hidden = step[self._plan.hidden]
-        return step[self._plan.output]
+        self._output = step[self._plan.output]
+        return self._output
 
     def hidden(self) -> Floats:
         return self._hidden

@@ -9,11 +9,13 @@ from octavo.model.plan.batch import PAGE_SIZE, first_window_page, pages_for
 from octavo.model.plan.ops import Buffer, Op, Rows
 from octavo.model.weights.types import Bytes, Floats
 
+_ROWS_AT_ONCE = 1024  # the scores of all of a large image's patches would not fit in memory
+
 
 def rotary(op: ops.Rotary, step: Step) -> Floats:
     x = step[op.x]
     heads = x.reshape(len(x), op.x.width // op.head_size, op.head_size)
-    positions = step.batch.positions[_rows_of(op.x, step)]
+    positions = (step.batch.rope_positions() if op.rope.axes else step.batch.positions)[_rows_of(op.x, step)]
     cos, sin = np.split(op.rope.table(positions), 2, axis=1)  # each [rows, 1, pairs]
     pairs = cos.shape[-1]
     a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
@@ -51,7 +53,11 @@ def _attend(op: ops.Attention, step: Step, q: Floats, rows: NDArray[np.integer])
     batch = step.batch
     cache, table_starts = _pages(op, step)
     out = np.empty_like(q)
-    for span in batch.spans:
+    last_keys = batch.last_keys() if op.whole_images else batch.positions
+    pieces = [
+        span[at : at + _ROWS_AT_ONCE] for span in batch.spans for at in range(0, len(span), _ROWS_AT_ONCE)
+    ]
+    for span in pieces:
         own = (span.start <= rows) & (rows < span.stop)
         if not own.any():
             continue
@@ -76,7 +82,10 @@ def _attend(op: ops.Attention, step: Step, q: Floats, rows: NDArray[np.integer])
             scores += step[op.position_bias][:, offsets.clip(-reach, reach) + reach].reshape(scores.shape)
         if op.cap:
             scores = op.cap * np.tanh(scores / op.cap)
-        masked = ((offsets > 0) & op.causal) | (np.abs(offsets) >= (op.window or end))
+        if op.causal:
+            masked = (key_positions > last_keys[rows[own], None]) | (-offsets >= (op.window or end))
+        else:
+            masked = np.abs(offsets) >= (op.window or end)
         scores[..., masked] = -np.inf
         # The softmax, whose division is left until the values have been summed.
         sinks = np.float32(-np.inf) if op.sinks is None else step[op.sinks].reshape(op.kv_heads, -1, 1, 1)

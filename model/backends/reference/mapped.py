@@ -7,7 +7,7 @@ from octavo.model.weights.types import Floats
 
 
 def mapped_embed(op: ops.MappedEmbed, step: Step) -> Floats:
-    rows = step.gatherers[op.table](step.batch.tokens)
+    rows = step.gatherers[op.table](op.indices(step.batch))
     return op.table.type.decode(rows).reshape(len(rows), op.table.columns)
 
 

@@ -20,10 +20,12 @@ class Rope:
 
     frequencies: NDArray[np.float64]
     magnitude: float = 1.0  # the pair is also scaled by this
+    # In M-RoPE, a token has three positions (see `plan/images.py`), and this says which one turns each pair.
+    axes: tuple[int, ...] | None = None
 
     def table(self, positions: NDArray[np.integer]) -> NDArray[np.float32]:
-        """Returns the cosines and then the sines: [positions, 2, pairs]."""
-        angles = positions[:, None] * self.frequencies
+        """Returns the cosines and then the sines: [tokens, 2, pairs]. M-RoPE takes [tokens, 3] positions."""
+        angles = (positions[:, self.axes] if self.axes else positions[:, None]) * self.frequencies
         cos = self.magnitude * np.cos(angles)
         sin = self.magnitude * np.sin(angles)
         return np.stack([cos, sin], axis=1, dtype=np.float32)
@@ -65,6 +67,7 @@ class Attention(Op):
     # [heads, 2 * reach + 1]: added to a score, by how far the key lies after the query, from -reach to reach.
     # A key that is further off takes the first or the last.
     position_bias: Tensor | None = None
+    whole_images: bool = False  # whether a causal query within an image also sees that image's later keys
 
     input_fields = ("q", "k", "v")
     weight_fields = {"sinks": WeightUse.UNQUANTIZED, "position_bias": WeightUse.UNQUANTIZED}

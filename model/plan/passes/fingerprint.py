@@ -66,7 +66,7 @@ def _describe_op(op: Op, ids: dict[Hashable, int]) -> object:
             case Tensor():
                 return ids.setdefault(value, len(ids)), value.type.name, value.shape
             case Rope():
-                return value.frequencies.tolist(), value.magnitude
+                return value.frequencies.tolist(), value.magnitude, *(value.axes or ())
             case tuple():
                 return list(map(describe, value))
             case None | int() | float() | str() | np.generic():

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from itertools import groupby
 from typing import cast
 
-from octavo.model.backends.cpu.lowering import attention, experts, mamba, mapped, recurrent, rowwise
+from octavo.model.backends.cpu.lowering import attention, experts, mamba, mapped, recurrent, rowwise, vision
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.lowering.collectives import Collectives
 from octavo.model.backends.cpu.lowering.linear import lower_linears
@@ -21,6 +21,7 @@ _LOWERINGS = (
     | recurrent.LOWERINGS
     | mamba.LOWERINGS
     | mapped.LOWERINGS
+    | vision.LOWERINGS
 )
 
 

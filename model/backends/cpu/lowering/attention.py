@@ -4,7 +4,13 @@ import numpy as np
 
 from octavo.model.backends.cpu.kernels.attention import kv_cache, paged, rope
 from octavo.model.backends.cpu.kernels.call import Call
-from octavo.model.backends.cpu.lowering.attention_inputs import AttentionJobs, OutputPositions, RopeTable
+from octavo.model.backends.cpu.lowering.attention_inputs import (
+    AttentionJobs,
+    LastKeys,
+    MropeTable,
+    OutputPositions,
+    RopeTable,
+)
 from octavo.model.backends.cpu.lowering.builder import Lowering, ProgramBuilder
 from octavo.model.backends.cpu.runtime.inputs import Inputs
 from octavo.model.backends.cpu.runtime.program import Phase
@@ -55,6 +61,7 @@ def _attend(builder: ProgramBuilder, out: Buffer, q: Buffer, op: ops.Attention, 
         split_states=jobs.split_states,
         positions=places.positions,
         chunk_ends=places.chunk_ends,
+        last_keys=builder.inputs.derive(LastKeys, q.rows).positions if op.whole_images else None,
         table_starts=places.table_starts[builder.capacity.kind_of(*op.caches)],
         page_tables=builder.inputs.page_tables,
         row_order=jobs.row_order,
@@ -97,12 +104,19 @@ def _padded_bias(builder: ProgramBuilder, bias: Tensor) -> Floats:
 
 
 def lower_rotary(builder: ProgramBuilder, op: ops.Rotary) -> None:
+    if op.rope.axes:
+        table = builder.inputs.derive(MropeTable, op.rope)
+        cos_sin = table.cos_sin
+        positions = table.rows if op.x.rows is Rows.TOKENS else builder.inputs.output_rows
+    else:
+        cos_sin = builder.inputs.derive(RopeTable, op.rope).cos_sin
+        positions = _places(builder, op.x.rows).positions
     call = Call(
         rope.rotary,
         out=op.out,
         x=op.x,
-        cos_sin=builder.inputs.derive(RopeTable, op.rope).cos_sin,
-        positions=_places(builder, op.x.rows).positions,
+        cos_sin=cos_sin,
+        positions=positions,
         width=op.x.width,
         head_size=op.head_size,
         pairs=len(op.rope.frequencies),

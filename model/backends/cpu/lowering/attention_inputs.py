@@ -100,3 +100,29 @@ class RopeTable:
             piece = self.cos_sin[self._filled : self._filled + _ROPE_PIECE]
             piece[...] = self._angles.table(self._filled + np.arange(len(piece)))
             self._filled += len(piece)
+
+
+class MropeTable:
+    """The cosines and sines of each row of the batch, [rows, 2, pairs], since no one position gives them."""
+
+    def __init__(self, inputs: Inputs, angles: Rope) -> None:
+        tokens = inputs.capacity.tokens
+        self._angles = angles
+        self.cos_sin = inputs.memory.zeros((tokens, 2, len(angles.frequencies)), np.float32)
+        self.rows = inputs.memory.zeros((tokens,), np.int32)
+        self.rows[:] = np.arange(tokens)
+
+    def fill(self, batch: Batch) -> None:
+        self.cos_sin[: len(batch.tokens)] = self._angles.table(batch.rope_positions())
+
+
+class LastKeys:
+    """The position of the last key that each row sees, where an image's rows see all of it."""
+
+    def __init__(self, inputs: Inputs, rows: Rows) -> None:
+        self._rows = rows
+        self.positions = inputs.memory.zeros((inputs.capacity.tokens,), np.int32)
+
+    def fill(self, batch: Batch) -> None:
+        last_keys = batch.last_keys() if self._rows is Rows.TOKENS else batch.last_keys()[batch.output_rows]
+        self.positions[: len(last_keys)] = last_keys

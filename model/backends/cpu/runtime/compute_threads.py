@@ -1,6 +1,7 @@
 """The threads that run steps. Several models may share them, and then take turns, a step each."""
 
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class ComputeThreads:
         dispatch.emit_dispatch(module)
         self._code = MachineCode(module, isa)
         self._lead = self._code.function("lead", 3)
+        self._lead_jobs = self._code.function("lead_jobs", 5)
         self._shared = memory.zeros((dispatch.QUEUES + count * dispatch.WORD_SPACING,), np.int64)
         self._shared[dispatch.THREADS] = count
         self._state = self._shared.ctypes.data
@@ -41,12 +43,19 @@ class ComputeThreads:
 
     def run(self, table: int, num_phases: int) -> None:
         """Runs one step of a program, in one native call."""
+        self._take_turn(self._lead, table, num_phases)
+
+    def run_jobs(self, table: int, phase: int, jobs: range) -> None:
+        """Runs some jobs of one phase of a program."""
+        self._take_turn(self._lead_jobs, table, phase, jobs.start, len(jobs))
+
+    def _take_turn(self, lead: Callable[..., None], *arguments: int) -> None:
         with self._turn:
             # Announced first: this thread may lose the GIL before the call, for longer than a worker waits.
             self._shared[dispatch.STEPPING] = 1
             try:
                 self._pool.wake()
-                self._lead(self._state, table, num_phases)
+                lead(self._state, *arguments)
             finally:
                 self._shared[dispatch.STEPPING] = 0  # or after a Ctrl-C here, the workers would wait for ever
 

@@ -40,9 +40,10 @@ _CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).v
 
 
 def emit_dispatch(module: Module) -> None:
-    """Defines `lead` for the calling thread, and `worker_loop` for the others."""
+    """Defines `lead` and `lead_jobs` for the calling thread, and `worker_loop` for the others."""
     run_jobs = _emit_run_jobs(module)
     _emit_lead(module, run_jobs)
+    _emit_lead_jobs(module, run_jobs)
     _emit_worker_loop(module, run_jobs)
 
 
@@ -51,27 +52,40 @@ def _emit_lead(module: Module, run_jobs: Function) -> None:
     f = Function(module, "lead", 3)
     state, table = (Pointer(address, I64) for address in f.parameters[:2])
     num_phases = f.parameters[2]
-    threads = state[THREADS]
     (state + TABLE).store_release(f.parameters[1])
     with f.loop(0, num_phases) as number:
         phase = table + number * PHASE_WORDS
         slices = (Pointer(phase[COUNT], I64)[0] + phase[PER_SLICE] - 1) // phase[PER_SLICE]
-        jobs = slices * phase[JOBS_PER_SLICE]
-        with f.if_(jobs.equals(1)):
-            _run_job(f, phase, f.index(0))
-        with f.if_(jobs > 1):
-            (state + UNFINISHED).store_release(jobs)
-            takers = jobs.min(threads)  # the other threads' queues stay empty, and their caches undisturbed
-            with f.loop(0, takers) as thread:
-                first, end = ((jobs * t + takers - 1) // takers for t in (thread, thread + 1))
-                _queue(state, thread).store_release((number << _JOB_BITS | end) << _JOB_BITS | first)
-            f.call(run_jobs, state.address, 0, _NEIGHBOURS)
-            turns = Variable(f.index(0))
-            with f.while_(lambda: (state + UNFINISHED).load_acquire() > 0):
-                spin_wait(f, turns)
-                with f.if_(turns.get().equals(_PATIENCE)):  # after this, no job is left unclaimed
-                    f.call(run_jobs, state.address, 0, threads)
+        _run_phase(f, run_jobs, number, f.index(0), slices * phase[JOBS_PER_SLICE])
     f.finish()
+
+
+def _emit_lead_jobs(module: Module, run_jobs: Function) -> None:
+    """Defines `lead_jobs(state, table, phase, first_job, jobs)`, which runs a part of one phase."""
+    f = Function(module, "lead_jobs", 5)
+    (Pointer(f.parameters[0], I64) + TABLE).store_release(f.parameters[1])
+    _run_phase(f, run_jobs, *f.parameters[2:])
+    f.finish()
+
+
+def _run_phase(f: Function, run_jobs: Function, number: Value, first_job: Value, jobs: Value) -> None:
+    """Shares some jobs of a phase among the threads, and waits until they are done."""
+    state, table = (Pointer(address, I64) for address in f.parameters[:2])
+    threads = state[THREADS]
+    with f.if_(jobs.equals(1)):
+        _run_job(f, table + number * PHASE_WORDS, first_job)
+    with f.if_(jobs > 1):
+        (state + UNFINISHED).store_release(jobs)
+        takers = jobs.min(threads)  # the other threads' queues stay empty, and their caches undisturbed
+        with f.loop(0, takers) as thread:
+            first, end = (first_job + (jobs * t + takers - 1) // takers for t in (thread, thread + 1))
+            _queue(state, thread).store_release((number << _JOB_BITS | end) << _JOB_BITS | first)
+        f.call(run_jobs, state.address, 0, _NEIGHBOURS)
+        turns = Variable(f.index(0))
+        with f.while_(lambda: (state + UNFINISHED).load_acquire() > 0):
+            spin_wait(f, turns)
+            with f.if_(turns.get().equals(_PATIENCE)):  # after this, no job is left unclaimed
+                f.call(run_jobs, state.address, 0, threads)
 
 
 def _emit_worker_loop(module: Module, run_jobs: Function) -> None:

@@ -55,6 +55,7 @@ def attend(
     split_states: F32Array,
     positions: I32Array,
     chunk_ends: I32Array,
+    last_keys: I32Array | None,
     table_starts: I32Array,
     page_tables: I32Array,
     row_order: I32Array,
@@ -70,7 +71,8 @@ def attend(
 
     Shapes: out and q [rows, heads * head size]; cache [pages, bytes];
         split_states [blocks, MAX_SPLIT_ROWS, heads, state words]; positions, chunk_ends and table_starts
-        [rows]; page_tables has every sequence's page table, end to end; row_order [rows];
+        [rows]; last_keys [rows], the last that each row sees, if a causal row may see past its own;
+        page_tables has every sequence's page table, end to end; row_order [rows];
         row_ranges [ranges, 3], as (start in row_order, rows, shared blocks);
         job_counts [2], as (jobs for each KV head, splits); sinks [heads];
         position_bias [heads, 2 * reach + 1], with its first and last columns repeated KEY_BLOCK times more.
@@ -102,6 +104,9 @@ def attend(
     def context_of(row: Value, head: Value, length: Value) -> Context:
         start = params.first_key(positions[row]) & -PAGE_SIZE if params.sliding_window else None
         return Context(cache, page_tables + table_starts[row], head, start, length)
+
+    def last_key_of(row: Value, chunk_end: Value) -> Value:
+        return last_keys[row] if last_keys else params.last_key(positions[row], chunk_end)
 
     def row_and_head(query: Value) -> tuple[Value, Value]:
         head = kv_head * heads.queries_per_kv + query % heads.queries_per_kv
@@ -136,7 +141,7 @@ def attend(
                 first_visible = (
                     params.first_key(position) - first_key if params.sliding_window else k.index(0)
                 )
-                last_visible = (params.last_key(position, chunk_end) - first_key).min(num_keys - 1)
+                last_visible = (last_key_of(row, chunk_end) - first_key).min(num_keys - 1)
                 products.softmax(query, num_keys, (first_visible, last_visible), params.softcap)
             products.weighted_values(first_key, num_keys)
             with k.loop(0, num_queries) as query:
@@ -163,7 +168,7 @@ def attend(
         chunk_end = chunk_ends[rows[done]]
         own_rows = (chunk_end - position).min(num_rows - done)
         # `merge_splits` reads every block up to the chunk's end, so splits must write them all.
-        own_length = (params.last_key(position + own_rows - 1, chunk_end) + 1).where(is_unsplit, chunk_end)
+        own_length = (last_key_of(rows[done + own_rows - 1], chunk_end) + 1).where(is_unsplit, chunk_end)
         attend_to_blocks(
             first_query=done * heads.queries_per_kv,
             num_queries=num_rows.where(is_shared, own_rows) * heads.queries_per_kv,
