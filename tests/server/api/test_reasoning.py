@@ -53,8 +53,8 @@ def test_a_reply_that_is_paused_after_every_delta_keeps_its_parts(model, monkeyp
     engine = model.runtime.engine
     step = model.runtime.engine.step
 
-    def interrupted():
-        events = step()
+    def interrupted(**options):
+        events = step(**options)
         for request, _ in events:
             engine.pause(request)
             engine.resume(request)
