@@ -32,6 +32,7 @@ ROWS = {
     "users": (Workload(16, 64, 64), [OUTPUT]),
     "prefix": (Workload(8, 8, 32, shared_tokens=512), [OUTPUT]),
     "long": (Workload(1, 4096, 64), [FIRST_TOKEN, DECODE]),
+    "agent": (Workload(1, 7680, 1), [INPUT]),
 }
 
 
