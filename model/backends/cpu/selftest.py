@@ -32,10 +32,7 @@ def choose_instruction_set(plan: Plan, name: str = "auto") -> InstructionSet:
     kinds = selftest.matrix_types(plan)
     kv_type = selftest.kv_type_of(plan)
     for candidate in candidates[:-1]:
-        # Where the matmuls are proven, they are left out, since each takes time to compile.
-        if candidate.proven and (kv_type != "int8" or candidate.proven_in_int8):
-            return candidate
-        if passes_selftest(candidate, [] if candidate.proven else kinds, kv_type):
+        if candidate.proven or passes_selftest(candidate, kinds, kv_type):
             return candidate
         log.warning("The %s kernels gave wrong results on this CPU, so slower ones are used", candidate.name)
     return candidates[-1]

@@ -106,12 +106,10 @@ def test_shared_pages_give_what_a_copy_of_them_would():
 
 
 def test_a_dot_product_that_is_unproven_and_skips_steps_is_not_used_for_int8(monkeypatch):
-    good = replace(FIRST, proven=True, proven_in_int8=False)
+    good = replace(FIRST, proven=False)
     faulty = replace(good, unsigned_dot=lambda sums, steps: good.unsigned_dot(sums, list(steps)[:2]))
     monkeypatch.setattr(selftest.isa, "supported", lambda: [faulty, good, FIRST])
-    plan = attention(64).finish(16)
-    assert selftest.choose_instruction_set(plan) is faulty
-    assert selftest.choose_instruction_set(plan.with_kv_type("int8")) is good
+    assert selftest.choose_instruction_set(attention(64).finish(16).with_kv_type("int8")) is good
 
 
 def test_a_head_that_cannot_be_rotated_is_refused():

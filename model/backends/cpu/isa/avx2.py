@@ -57,5 +57,4 @@ AVX2 = InstructionSet(
     signed_weights=True,
     signed_tiles={8: 1},  # so that more tokens share the work on the signs
     proven=True,
-    proven_in_int8=True,
 )

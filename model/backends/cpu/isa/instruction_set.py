@@ -59,7 +59,6 @@ class InstructionSet:
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
     slab_dot: SlabDot | None = None
     proven: bool = False  # whether the tests have run on a CPU that has it; if not, `selftest` checks it
-    proven_in_int8: bool = False  # the same for `unsigned_dot`, which only an int8 KV cache needs
 
     @property
     def group_panels(self) -> int:

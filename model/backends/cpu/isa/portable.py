@@ -84,5 +84,4 @@ PORTABLE = InstructionSet(
     look_up=_look_up,
     signed_weights=True,
     proven=True,
-    proven_in_int8=True,
 )

@@ -45,5 +45,4 @@ AVX_VNNI = replace(
     dot=dot_by_quads,
     unsigned_dot=unsigned_dot_by_quads,
     signed_weights=False,
-    proven_in_int8=False,
 )

@@ -8,6 +8,7 @@ The vectors here have sixteen lanes on every CPU. LLVM splits them into as many 
 """
 
 import math
+from collections.abc import Callable
 
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
@@ -30,29 +31,28 @@ def filled(k: Kernel, value: float, lanes: int = WIDTH) -> Value:
     return k.constant(vector(F32, lanes), value)
 
 
-def halves(x: Value) -> tuple[Value, Value]:
-    return x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes))
+def folded(x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+    """Combines the two halves of a vector, again and again, until it has this many lanes."""
+    while x.lanes > lanes:
+        x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
+    return x
 
 
 def sums_of_fours(x: Value) -> Value:
-    """Sums each four of sixteen floats. The result has eight lanes, so each sum comes twice."""
-    low, high = halves(x)
-    twos = low + high
-    return twos + twos.shuffle([i ^ 1 for i in range(twos.lanes)])
+    """Sums each four of every sixteen floats. The result has a quarter of the lanes."""
+    starts = [start + i for start in range(0, x.lanes, WIDTH) for i in range(WIDTH // 2)]
+    twos = x.shuffle(starts) + x.shuffle([i + WIDTH // 2 for i in starts])
+    return twos.shuffle(range(0, twos.lanes, 2)) + twos.shuffle(range(1, twos.lanes, 2))
 
 
 def largest(x: Value) -> Value:
     """Finds the largest lane, as a scalar."""
-    while x.lanes > 1:
-        x = Value.max(*halves(x))
-    return x.lane()
+    return folded(x, Value.max, 1).lane()
 
 
 def total(x: Value) -> Value:
     """Sums the lanes in a fixed order, to a scalar."""
-    while x.lanes > 1:
-        x = Value.__add__(*halves(x))
-    return x.lane()
+    return folded(x, Value.__add__, 1).lane()
 
 
 def rotate(k: Kernel, out: Pointer, source: Pointer, head_size: int) -> None:
@@ -121,7 +121,7 @@ def store(
 def _limit(k: Kernel, head: Pointer, head_size: int, *, as_key: bool) -> Value:
     """Finds the magnitude that becomes 127."""
     magnitudes = Variable(filled(k, 0).view(I32))
-    fours = Variable(filled(k, 0, WIDTH // 2))
+    fours = Variable(filled(k, 0, WIDTH // 4))
     with k.loop(0, head_size, WIDTH) as at:
         x = (head + at).load(WIDTH)
         magnitudes.set(magnitudes.get().max(x.abs_bits()))

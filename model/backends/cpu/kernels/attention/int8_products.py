@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from octavo.model.backends.cpu.alignment import CACHE_LINE
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
 from octavo.model.backends.cpu.kernels.attention import int8_heads, softmax
-from octavo.model.backends.cpu.kernels.attention.int8_heads import WIDTH, filled, halves, largest, total
+from octavo.model.backends.cpu.kernels.attention.int8_heads import WIDTH, folded, largest, total
 from octavo.model.backends.cpu.kernels.attention.key_blocks import SCORES_STRIDE, Context
 from octavo.model.backends.cpu.kernels.attention.kv_cache import HeadLayout
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, Kernel
@@ -53,6 +53,8 @@ class Int8Products:
         self._value_scales = k.scratch(F32, KEY_BLOCK)
         # A tile is some queries by a strip, which is whole pages of keys or some elements of the values.
         self._strip_width = k.lanes * (2 if k.lanes == 8 else 4)
+        # The softmax takes a run of keys at a time. One register's steps would each wait for the one before.
+        self._run = 8 * k.lanes
         most = max(k.isa.tiles)
         self._tile_sizes = sorted({most, heads.queries_per_kv % most or 1, 1}, reverse=True)
 
@@ -92,10 +94,10 @@ class Int8Products:
         """Masks a query's scores and finds their maximum. `weighted_values` does the rest."""
         k = self._k
         scores = self.scores + query * SCORES_STRIDE
-        softmax.cap_and_mask(k, scores, num_keys + (WIDTH - 1) & -WIDTH, *visible, cap)
-        maxima = Variable(filled(k, softmax.LOWEST_SCORE))
-        for at in self._pages(num_keys):
-            maxima.set(maxima.get().max((scores + at).load(WIDTH)))
+        softmax.cap_and_mask(k, scores, self._padded(num_keys), *visible, cap)
+        maxima = Variable(k.floats(softmax.LOWEST_SCORE))
+        for at in self._runs(num_keys):
+            maxima.set(maxima.get().max(folded((scores + at).load(self._run), Value.max, k.lanes)))
         (self.states + query * self._state_words + softmax.MAX_SCORE).store(largest(maxima.get()))
 
     def weighted_values(self, first_key: Value, num_keys: Value) -> None:
@@ -127,14 +129,17 @@ class Int8Products:
                         step = (self._prob_steps + first + i).broadcast(k.lanes)
                         (out + (i * self._state_words + at)).store(dot.to(F32) * step)
 
-    def _pages(self, num_keys: Value) -> Iterator[Value]:
-        with self._k.loop(0, num_keys, PAGE_SIZE) as at:
+    def _padded(self, num_keys: Value) -> Value:
+        return num_keys + (self._run - 1) & -self._run
+
+    def _runs(self, num_keys: Value) -> Iterator[Value]:
+        with self._k.loop(0, num_keys, self._run) as at:
             yield at
 
     def _find_values(self, first_key: Value, skipped: Value, num_keys: Value) -> None:
         """Notes each page's address and scales. A slot that is not the sequence's may hold any bits."""
         k = self._k
-        for key in self._pages(num_keys):
+        with k.loop(0, self._padded(num_keys), PAGE_SIZE) as key:
             block = self._context.keys_at(k, self._heads, first_key + key.max(skipped)).value_block()
             (self._value_blocks + key // PAGE_SIZE).store(block.start.address)
             for slot in range(0, PAGE_SIZE, k.lanes):
@@ -147,24 +152,25 @@ class Int8Products:
         k = self._k
         scores = self.scores + query * SCORES_STRIDE
         state = self.states + query * self._state_words
-        max_score = (state + softmax.MAX_SCORE).broadcast(WIDTH)
-        sums = Variable(filled(k, 0, WIDTH // 2))
-        fours = Variable(filled(k, TINY, WIDTH // 2))
-        for at in self._pages(num_keys):
-            probs = _short_exp(k, (scores + at).load(WIDTH) - max_score)
-            sums.set(sums.get() + Value.__add__(*halves(probs)))
-            scaled = probs * (self._value_scales + at).load(WIDTH)
-            fours.set(fours.get().max(int8_heads.sums_of_fours(scaled)))
+        max_score = (state + softmax.MAX_SCORE).broadcast(self._run)
+        sums = Variable(k.floats(0))
+        fours = Variable(k.floats(TINY))
+        for at in self._runs(num_keys):
+            probs = _short_exp(k, (scores + at).load(self._run) - max_score)
+            scaled = probs * (self._value_scales + at).load(self._run)
             (scores + at).store(scaled)
+            sums.set(sums.get() + folded(probs, Value.__add__, k.lanes))
+            fours.set(fours.get().max(folded(int8_heads.sums_of_fours(scaled), Value.max, k.lanes)))
         (state + softmax.PROB_SUM).store(total(sums.get()))
         (self._prob_steps + query).store(largest(fours.get()) * (1 / PROB_FOUR))
 
     def _round_probs(self, query: Value, num_keys: Value) -> None:
         k = self._k
         step = self._prob_steps[query]
-        inverse = (step.like(1) / step).splat(WIDTH)
-        for at in self._pages(num_keys):
-            levels = k.multiply_add((self.scores + query * SCORES_STRIDE + at).load(WIDTH), inverse, ROUNDER)
+        inverse = (step.like(1) / step).splat(self._run)
+        for at in self._runs(num_keys):
+            probs = (self.scores + query * SCORES_STRIDE + at).load(self._run)
+            levels = k.multiply_add(probs, inverse, ROUNDER)
             (self._probs + query * KEY_BLOCK + at).store(levels.view(I32).to(I8))
 
     def _prefetch_keys(self, first_key: Value, element: Value, width: int) -> None:
