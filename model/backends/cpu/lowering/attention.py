@@ -80,12 +80,11 @@ def _attend(builder: ProgramBuilder, out: Buffer, q: Buffer, op: ops.Attention, 
         split_states=jobs.split_states,
         positions=places.positions,
         chunk_ends=places.chunk_ends,
-        job_counts=jobs.job_counts,
         sinks=sinks,
         heads=heads,
         params=params,
     )
-    builder.add_rowwise(q.rows, merge)
+    builder.add_phase(Phase([merge], jobs.num_split_rows, jobs_per_slice=op.kv_heads))
 
 
 def _head_layout(op: ops.Attention) -> kv_cache.HeadLayout:

@@ -29,6 +29,7 @@ class AttentionJobs:
         self.row_order = zeros((inputs.capacity.tokens,), np.int32)
         self.row_ranges = zeros((inputs.capacity.tokens, 3), np.int32)  # as `attend` describes them
         self.job_counts = zeros((2,), np.int64)  # jobs for each KV head, and splits of each range
+        self.num_split_rows = zeros((1,), np.int64)  # all the rows if their keys are split, or else none
         max_blocks = ceil_div(inputs.capacity.context, KEY_BLOCK)
         shape = (max_blocks, MAX_SPLIT_ROWS, heads.num_heads, state_words(heads.head_size))
         self.split_states = zeros(shape, np.float32)
@@ -58,6 +59,7 @@ class AttentionJobs:
             self.row_order[: len(order)] = order
             self.row_ranges[: len(ranges)] = ranges
         self.job_counts[:] = (len(ranges) * num_splits, num_splits)
+        self.num_split_rows[0] = len(order) if num_splits > 1 else 0
 
 
 def _output_spans(batch: Batch) -> list[range]:

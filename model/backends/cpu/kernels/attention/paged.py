@@ -6,6 +6,7 @@ exactly zero. So a query's result is the same whichever other queries share its 
 are split among jobs.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from octavo.model.backends.cpu.kernels.attention import int8_heads, softmax
@@ -189,35 +190,37 @@ def merge_splits(
     split_states: F32Array,
     positions: I32Array,
     chunk_ends: I32Array,
-    job_counts: I64Array,
     sinks: F32Array | None,
     *,
     heads: HeadLayout,
     params: AttentionParams,
 ) -> None:
-    """Merges the softmax states that the splits of `attend` left. It does nothing if there was one split.
+    """Merges the softmax states that the splits of `attend` left. If there was one split, it has no jobs.
 
     Shapes: as in `attend`.
-    Job: one row.
+    Job: one row, and the heads that share one KV head.
     Loops: blocks of keys, in the order in which a single job would merge them, then heads.
     """
     head_size = heads.head_size
     state_words = softmax.state_words(head_size)
-    accumulators = k.scratch(F32, heads.num_heads * state_words)
-    num_splits = job_counts[1]
-    with k.if_(num_splits > 1):
-        with k.loop(0, heads.num_heads) as head:
-            sink = sinks[head] if sinks else None
-            softmax.clear_state(k, accumulators + head * state_words, head_size, sink)
-        first_block = params.first_block(positions[k.job])
-        end_block = (chunk_ends[k.job] + KEY_BLOCK - 1) // KEY_BLOCK
-        with k.loop(first_block, end_block) as block, k.loop(0, heads.num_heads) as head:
-            accumulator = accumulators + head * state_words
-            state = _split_state(split_states, heads, block, k.job, head)
-            softmax.merge_state(k, accumulator, state, head_size)
-        with k.loop(0, heads.num_heads) as head:
-            accumulator = accumulators + head * state_words
-            _write_head(k, heads, accumulator, out.row(k.job) + head * head_size)
+    row = k.job // heads.num_kv_heads
+    first_head = k.job % heads.num_kv_heads * heads.queries_per_kv
+    accumulators = k.scratch(F32, heads.queries_per_kv * state_words)
+
+    def each_head() -> Iterator[tuple[Value, Pointer]]:
+        with k.loop(0, heads.queries_per_kv) as query:
+            yield first_head + query, accumulators + query * state_words
+
+    for head, accumulator in each_head():
+        softmax.clear_state(k, accumulator, head_size, sinks[head] if sinks else None)
+    end_block = (chunk_ends[row] + KEY_BLOCK - 1) // KEY_BLOCK
+    with k.loop(params.first_block(positions[row]), end_block) as block:
+        for head, accumulator in each_head():
+            softmax.merge_state(
+                k, accumulator, _split_state(split_states, heads, block, row, head), head_size
+            )
+    for head, accumulator in each_head():
+        _write_head(k, heads, accumulator, out.row(row) + head * head_size)
 
 
 def _write_head(k: Kernel, heads: HeadLayout, accumulator: Pointer, out: Pointer) -> None:
