@@ -103,7 +103,9 @@ def expand_user(name: str) -> Path:
 def _quantized_plan(checkpoint: Checkpoint, quantization: str) -> Plan:
     plan = build_plan(checkpoint)
     if quantization == "auto":
-        return quantize(plan, Q8_0) if checkpoint.as_trained and plan.causal else plan
+        if not checkpoint.as_trained:
+            return plan
+        return quantize(plan, Q8_0) if plan.causal else replace(plan, allows_int16=True)
     return plan if quantization == "none" else quantize(plan, WEIGHT_TYPES[quantization.upper()])
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from octavo.model.plan.caches import Cache, KvCache
 from octavo.model.plan.head import Head
@@ -21,13 +22,14 @@ class Plan:
     # Back ends do not run these. They are for a text's pooled hidden states.
     embedding_head: Head | None = None
     label_head: Head | None = None
+    allows_int16: bool = False  # whether a back end may round the float matmuls' operands to 16-bit integers
 
     @property
     def output(self) -> Buffer:
         """The logits of the next token, or of a classifier's labels. With no head, it is `hidden`."""
         return self.ops[-1].out
 
-    @property
+    @cached_property
     def causal(self) -> bool:
         return all(op.causal for op in self.attentions())
 

@@ -26,8 +26,8 @@ class Pooling:
         """Adds a step's rows one after another, so that the sum does not depend on where a step ended."""
         if self.request.pooling == "mean" or not self._count:
             wanted = rows if self.request.pooling == "mean" else rows[:1]
-            earlier = np.broadcast_to(self._total, (1, rows.shape[1]))
-            self._total = np.vstack([earlier, wanted]).cumsum(axis=0)[-1]
+            terms = np.vstack([self._total, wanted]) if self._count else wanted
+            self._total = terms.sum(axis=0, dtype=np.float64)  # NumPy sums pairwise only along a row
             self._count += len(wanted)
         if self.sequence.num_uncomputed:
             return Delta(self._index)

@@ -74,6 +74,7 @@ WIDE = replace(
     dot=_unsigned_dot,
     unsigned_dot=_dot_of_unsigned_inputs,
     look_up=_look_up,
+    add_int16_products=None,
     tiles={2: 2, 1: 2},
     **_HOST,
 )

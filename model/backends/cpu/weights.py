@@ -21,14 +21,14 @@ class Weights:
     """Hands out the arrays at once, and fills the matrices during `loading`."""
 
     def __init__(self, isa: InstructionSet, memory: Allocator) -> None:
-        self._isa = isa
+        self.isa = isa
         self._memory = memory
         self._matrices: dict[tuple[Tensor, ...], Bytes] = {}
         self.arrays: list[Bytes | Floats] = []  # all that it has handed out
         self._pending: list[Callable[[], None]] = []
 
     def layout(self, tensor: Tensor) -> PanelLayout:
-        return PanelLayout(tensor.type, tensor.columns, self._isa)
+        return PanelLayout(tensor.type, tensor.columns, self.isa)
 
     def padded_rows(self, tensor: Tensor) -> int:
         return round_up(tensor.rows, self.layout(tensor).group_rows)

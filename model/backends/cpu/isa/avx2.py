@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from octavo.model.backends.cpu.isa import native
+from octavo.model.backends.cpu.isa import int16, native
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
 from octavo.model.backends.cpu.llvm.emit import Value
@@ -54,6 +54,7 @@ AVX2 = InstructionSet(
     dot=_dot,
     unsigned_dot=_unsigned_dot,
     look_up=partial(native.shuffle_bytes, "llvm.x86.avx2.pshuf.b"),
+    add_int16_products=int16.add_products_avx2,
     signed_weights=True,
     signed_tiles={8: 1},  # so that more tokens share the work on the signs
     proven=True,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from octavo.model.backends.cpu.isa import native
+from octavo.model.backends.cpu.isa import int16, native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import SIGNED, DotStep, Grid, InstructionSet
 from octavo.model.backends.cpu.isa.pair_sums import dot_by_pairs
@@ -69,5 +69,6 @@ AVX512_VNNI = replace(
     tiles={6: 2, 4: 2, 3: 2, 2: 2, 1: 2},
     dot=dot_by_quads,
     unsigned_dot=unsigned_dot_by_quads,
+    add_int16_products=int16.add_products_vnni,
     signed_weights=False,
 )

@@ -58,6 +58,9 @@ class InstructionSet:
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
     slab_dot: SlabDot | None = None
+    # add_int16_products(total, a, b) adds to each lane the products of its two 16-bit integers in a and in b.
+    # Only a set in which that is faster than floats has it.
+    add_int16_products: Callable[[Value, Value, Value], Value] | None = None
     proven: bool = False  # whether the tests have run on a CPU that has it; if not, `selftest` checks it
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from octavo.model.backends.cpu.isa import native
+from octavo.model.backends.cpu.isa import int16, native
 from octavo.model.backends.cpu.isa.avx2 import AVX2
 from octavo.model.backends.cpu.isa.instruction_set import DotStep, Grid
 from octavo.model.backends.cpu.llvm.emit import Value
@@ -44,5 +44,6 @@ AVX_VNNI = replace(
     features=(*AVX2.features, "avxvnni"),
     dot=dot_by_quads,
     unsigned_dot=unsigned_dot_by_quads,
+    add_int16_products=int16.add_products_vnni,
     signed_weights=False,
 )

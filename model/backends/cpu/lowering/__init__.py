@@ -7,7 +7,7 @@ from typing import cast
 from octavo.model.backends.cpu.lowering import attention, experts, mamba, mapped, recurrent, rowwise, vision
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.lowering.collectives import Collectives
-from octavo.model.backends.cpu.lowering.linear import lower_linears
+from octavo.model.backends.cpu.lowering.linear import lower_linears, with_int16_weights
 from octavo.model.backends.cpu.runtime.program import Program
 from octavo.model.backends.link import Link
 from octavo.model.plan import Plan, ops
@@ -27,6 +27,8 @@ _LOWERINGS = (
 
 def lower(plan: Plan, builder: ProgramBuilder, link: Link | None) -> Program:
     """Builds the program for a plan. An op that has no kernel here is refused by name."""
+    if plan.allows_int16 and builder.weights.isa.add_int16_products:
+        plan = with_int16_weights(plan)
     collectives = Collectives(builder, link) if link else None
     for _, neighbours in groupby(plan.ops, _fusion_key):
         group = list(neighbours)

@@ -51,7 +51,7 @@ class ProgramBuilder:
         """
         self._add_to_row_jobs(_RowJobs(rows), call)
 
-    def add_blockwise(self, x: Buffer, call_for: Callable[[int], Call]) -> None:
+    def add_blockwise(self, x: Buffer, call_for: Callable[[int], Call], block: int = quantize.BLOCK) -> None:
         """Adds `call_for(pieces)`, which takes each row of `x` in that many pieces of whole blocks.
 
         In a step of few rows, the other threads would idle while one did a wide row. But rows stay whole
@@ -60,7 +60,7 @@ class ProgramBuilder:
         jobs = _RowJobs(x.rows)
         if jobs != self._open_jobs:
             counts = range(x.width // _LEAST_PIECE, 1, -1)
-            if pieces := next((count for count in counts if x.width % (count * quantize.BLOCK) == 0), 0):
+            if pieces := next((count for count in counts if x.width % (count * block) == 0), 0):
                 jobs = _RowJobs(x.rows, pieces, x.width)
         self._add_to_row_jobs(jobs, call_for(jobs.pieces))
 
