@@ -1,10 +1,11 @@
 """Loads a path or a hub name as a plan and a tokenizer, and starts a back end on a plan."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from octavo.model.backends import Backend, SharedThreads
 from octavo.model.backends.link import Link
@@ -13,6 +14,7 @@ from octavo.model.backends.tower import Tower
 from octavo.model.errors import ModelError
 from octavo.model.families import build_plan, family_of
 from octavo.model.formats import read_checkpoint
+from octavo.model.formats.adapters import peft
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.kv_types import KvType
@@ -62,6 +64,7 @@ def load_model(
     *,
     revision: str | None = None,
     downloads: bool = True,
+    lora: Sequence[str] = (),
     vision: bool = False,
     mmproj: str | None = None,
     image_max_tokens: int | None = None,
@@ -69,30 +72,57 @@ def load_model(
     """Reads and checks a model, from a path or else from the hub.
 
     `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder. A `kv_type`
-    of "auto" is int8 for a model that keeps its accuracy with it, and f16 for any other.
+    of "auto" is int8 for a model that keeps its accuracy with it, and f16 for any other. `lora` names the
+    adapters to merge. A PEFT adapter may also be the model, and then it names its base.
     """
-    path = expand_user(name)
-    notes: tuple[str, ...] = ()
-    if name and os.path.lexists(path):
-        if revision is not None:
-            raise ModelError(name, "is on this disk, and --revision is only for a Hugging Face name")
-        name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
-    else:
-        from octavo.model import hub  # slow to import, and a local model has no need of it
-
-        locate = hub.fetch if downloads else hub.cached
-        located = locate(hub.parse_name(name, revision))
-        path = located.path
-        notes = located.notes
-    checkpoint = read_checkpoint(path, expand_user(tokenizer) if tokenizer else None)
-    checkpoint.notes.extend(notes)
+    located = _locate(name, revision, downloads)
+    adapters = [_locate(adapter, None, downloads) for adapter in lora]
+    base = located
+    if peft.is_adapter(located.path):
+        adapters.insert(0, located)
+        base = _locate_base(located, downloads)
+    paths = [adapter.path for adapter in adapters]
+    checkpoint = read_checkpoint(base.path, expand_user(tokenizer) if tokenizer else None, paths)
+    checkpoint.notes.extend(base.notes)
+    for adapter in adapters:
+        checkpoint.notes.extend((f"The adapter {adapter.name} is merged into {base.name}.", *adapter.notes))
     plan = _quantized_plan(checkpoint, quantization)
     if kv_type == "auto":
         kv_type = "int8" if family_of(checkpoint.config).int8_attention and suits_int8(plan) else "f16"
     plan = with_checked_kv_type(plan, kv_type)
-    return Model(
-        name, checkpoint, plan, Tokenizer(checkpoint.vocabulary, plan.vocab_size), quantization, kv_type
-    )
+    text_tokenizer = Tokenizer(checkpoint.vocabulary, plan.vocab_size)
+    return Model(located.name, checkpoint, plan, text_tokenizer, quantization, kv_type)
+
+
+class _Located(NamedTuple):
+    name: str  # a hub name, or a file's or folder's own name
+    path: Path
+    notes: tuple[str, ...] = ()
+
+
+def _locate(name: str, revision: str | None, downloads: bool) -> _Located:
+    """Finds a model or an adapter on this disk, or else on the hub."""
+    path = expand_user(name)
+    if name and os.path.lexists(path):
+        if revision is not None:
+            raise ModelError(name, "is on this disk, and --revision is only for a Hugging Face name")
+        own_name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow links into a cache)
+        return _Located(own_name, path)
+    from octavo.model import hub  # slow to import, and a local model has no need of it
+
+    locate = hub.fetch if downloads else hub.cached
+    located = locate(hub.parse_name(name, revision))
+    return _Located(name, located.path, located.notes)
+
+
+def _locate_base(adapter: _Located, downloads: bool) -> _Located:
+    """Finds the model that a PEFT adapter names as its base."""
+    name, revision = peft.base_of(adapter.path)
+    try:
+        return _locate(name, None if os.path.lexists(expand_user(name)) else revision, downloads)
+    except ModelError as error:
+        remedy = "To use another copy, give that as MODEL, and the adapter as --lora"
+        raise ModelError(adapter.name, f"needs its base model, {error}. {remedy}") from None
 
 
 def expand_user(name: str) -> Path:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REVISION_HELP = "The branch, tag or commit of a Hugging Face model. Default: main."
+LORA_HELP = "A LoRA adapter to merge into the model: a PEFT folder or repository, or a GGUF file. Repeatable."
 
 
 def _setting(
@@ -84,6 +85,7 @@ class ModelSettings:
         None, "A small model with the same vocabulary, which guesses tokens. The answers are the same."
     )
     revision: str | None = _setting(None, REVISION_HELP)
+    lora: tuple[str, ...] = _setting((), LORA_HELP)
     tokenizer: str | None = _setting(
         None, "A tokenizer file, or a folder that has one, to use instead of the model's."
     )

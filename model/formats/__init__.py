@@ -1,9 +1,12 @@
 """Each reader turns one kind of file into a checkpoint, and does nothing else."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from octavo.model.errors import ModelError
 from octavo.model.families import family_of
+from octavo.model.formats.adapters import with_adapters
 from octavo.model.formats.files import opened
 from octavo.model.formats.gguf import choice, container
 from octavo.model.formats.gguf import reader as gguf_reader
@@ -17,9 +20,16 @@ from octavo.model.weights.checkpoint import Checkpoint
 _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 
 
-def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
-    """Reads a model, whose format is told by its content. `tokenizer` replaces the model's own."""
-    checkpoint = _read_any_format(path, _read_vocabulary(tokenizer) if tokenizer else None)
+def read_checkpoint(path: Path, tokenizer: Path | None = None, adapters: Sequence[Path] = ()) -> Checkpoint:
+    """Reads a model, whose format is told by its content, and merges any LoRA adapters into it.
+
+    `tokenizer` replaces the model's own, and the adapters'.
+    """
+    vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
+    checkpoint = _read_any_format(path, vocabulary)
+    if adapters:
+        checkpoint = with_adapters(checkpoint, adapters)
+        checkpoint = replace(checkpoint, vocabulary=vocabulary or checkpoint.vocabulary)
     return family_of(checkpoint.config).fix_checkpoint(checkpoint)
 
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Mapping
 
-_VISION = "vision tower"
+VISION = "vision tower"
 _AUDIO = "audio tower"
 _DRAFT = "draft head"
 
 # The start of the names of each part's tensors.
 HUGGING_FACE = {
-    _VISION: r"^(model\.)?(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector)\.",
+    VISION: r"^(model\.)?(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector)\.",
     _AUDIO: r"^(model\.)?(audio_tower|embed_audio)\.",
     _DRAFT: r"^(model\.)?mtp\.",
 }
@@ -18,7 +18,7 @@ HUGGING_FACE = {
 def in_gguf(draft_layers: Collection[int]) -> dict[str, str]:
     """Gives the same patterns for a GGUF, whose draft head may be the layers after the model's own."""
     draft = ["mtp", *(rf"blk\.{layer}" for layer in draft_layers)]
-    return {_VISION: r"^(v|mm(?!\.a\.))\.", _AUDIO: r"^(mm\.)?a\.", _DRAFT: rf"^({'|'.join(draft)})\."}
+    return {VISION: r"^(v|mm(?!\.a\.))\.", _AUDIO: r"^(mm\.)?a\.", _DRAFT: rf"^({'|'.join(draft)})\."}
 
 
 def notes_on(names: Collection[str], patterns: Mapping[str, str]) -> list[str]:

@@ -19,6 +19,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_cached_repo_tree, try_to_load_from_cache
 
 from octavo.model.errors import ModelError
+from octavo.model.formats.adapters import peft
 from octavo.model.formats.huggingface.config import read_config
 from octavo.model.formats.huggingface.sentence_transformers import TRANSFORMER_SETTINGS
 from octavo.model.hub.contents import INDEX, OPTIONAL, WEIGHTS, Located, gather
@@ -152,7 +153,7 @@ def _locate(name: HubName, snapshot: Path) -> Located:
     try:
         listed = {file.path for file in get_cached_repo_tree(name.repository, revision=snapshot.name)}
     except errors.CachedRepoTreeNotFoundError:  # only a program that fetches whole snapshots leaves a listing
-        return replace(located, notes=_check_unlisted(name, snapshot))
+        return replace(located, notes=() if peft.is_adapter(snapshot) else _check_unlisted(name, snapshot))
     # Octavo 0.1 did not fetch these two, and what it downloaded must still open.
     for file in sorted(filter(OPTIONAL.fullmatch, listed - {"chat_template.json", TRANSFORMER_SETTINGS})):
         need(file)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from octavo.model.errors import ModelError
+from octavo.model.formats.adapters import peft, peft_config
 from octavo.model.formats.gguf import choice as gguf_choice
 from octavo.model.formats.huggingface.config import read_config
 from octavo.model.formats.huggingface.reader import pickled, shard_names
@@ -14,7 +14,6 @@ from octavo.model.hub.names import HubName
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
 # A model loads without any of these, but answers differently if its repository has one.
 OPTIONAL = re.compile(
     r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|chat_template|adapter_config)\.json"
@@ -32,12 +31,12 @@ class Located:
 def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
     """Calls `need` for each file of the model. That gives the file's place on this machine, or raises."""
     has_safetensors = WEIGHTS in files or INDEX in files
-    if name.tag or (not has_safetensors and gguf_choice.models(files)):
+    is_adapter = peft.CONFIG in files and not has_safetensors
+    has_only_gguf = not has_safetensors and peft.WEIGHTS not in files and gguf_choice.models(files)
+    if name.tag or has_only_gguf:
         return _gather_gguf(name, files, need)
-    if ADAPTER in files and not has_safetensors:
-        need(ADAPTER)
-        cause = f"unsupported: it is an adapter ({ADAPTER}); merge it into its base model"
-        raise ModelError(name.text, cause)
+    if is_adapter:
+        return _gather_adapter(name, files, need)
     folder = need("config.json").parent
     read_config(folder)  # refuses before the long download
     if not has_safetensors and any(file.startswith("pytorch_model") for file in files):
@@ -51,6 +50,18 @@ def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -
     for file in (*(weight for weight in weights if weight not in files), *needed):
         need(file)
     return Located(folder)
+
+
+def _gather_adapter(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
+    """Gathers a PEFT adapter, with the tokenizer and the template that training may have saved beside it."""
+    config = need(peft.CONFIG)
+    peft_config.read_config(config)  # refuses before the download
+    if peft.WEIGHTS not in files and peft.PICKLED_WEIGHTS in files:
+        raise pickled(name.text)
+    definitions = [file for file in DEFINITIONS if file in files]
+    for file in (*definitions[:1], *sorted(filter(OPTIONAL.fullmatch, files)), peft.WEIGHTS):
+        need(file)
+    return Located(config.parent)
 
 
 def _gather_gguf(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:

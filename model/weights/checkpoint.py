@@ -122,6 +122,8 @@ class Checkpoint:
     readout: Readout = field(default_factory=Readout)
     notes: list[str] = field(default_factory=list)  # what the user should know of how the file was read
     context_limit: int | None = None  # the longest sequence that will be run, if that is known
+    adapters: tuple[Path, ...] = ()  # those that are merged into the tensors
+    has_stale_tower: bool = False  # an adapter also changes the vision tower, where it is not merged
     _used: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:

@@ -51,7 +51,9 @@ def launch(name: str, settings: EngineSettings, layout: Layout) -> NoReturn:
     if mpiexec is None:
         raise SettingsError(f"there is no mpiexec beside Python or on PATH; {_INSTALL_HINT}")
     # Loading the model here means that it is downloaded once, with a progress bar, and an error shows once.
-    model = load_model(name, settings.quantization, settings.tokenizer, revision=settings.revision)
+    model = load_model(
+        name, settings.quantization, settings.tokenizer, revision=settings.revision, lora=settings.lora
+    )
     check_layout(model.plan, layout)
     options = []
     shell = []

@@ -56,13 +56,16 @@ def settings_from(settings_class: type[Any], keywords: Mapping[str, Any]) -> Any
             continue
         value = keywords[setting.name]
         setting_type = cast(Any, setting.type)
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        elif get_origin(setting_type) is tuple and isinstance(value, str):  # a repeatable flag, given once
-            value = (value,)
+        if get_origin(setting_type) is tuple and isinstance(value, str | os.PathLike):
+            value = (value,)  # a repeatable flag, given once
+        value = list(map(_path_as_text, value)) if isinstance(value, list | tuple) else _path_as_text(value)
         try:
             values[setting.name] = TypeAdapter(setting_type).validate_python(value)
         except ValidationError as error:
             problem = error.errors()[0]["msg"].replace("Input should", "must")
             raise SettingsError(f"{setting.name} {problem}") from None
     return settings_class(**values)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

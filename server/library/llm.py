@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeAlias, Unpack
 
@@ -50,6 +50,7 @@ class _Arguments(EngineSettings):
 
     model: str | os.PathLike[str] = DEFAULT_MODEL
     progress: bool = True
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = field(default=(), kw_only=True)  # type: ignore[assignment]
 
 
 def _with_signature_of(

@@ -61,6 +61,7 @@ def _start(
             settings.tokenizer,
             "f16" if "f16" in kv_types else wanted_kv_type(settings),
             revision=settings.revision,
+            lora=settings.lora,
         )
     cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
     must_match: dict[str, object] = {

@@ -122,6 +122,7 @@ def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -
         wanted_kv_type(settings),
         revision=settings.revision,
         downloads=downloads,
+        lora=settings.lora,
     )
 
 

@@ -170,7 +170,7 @@ def test_a_classifier_with_no_pooler(tmp_path):
 
 def test_an_adapter_beside_the_weights(folder):
     tiny.write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 8})
-    assert refusal(folder).startswith(f"{folder / 'adapter_config.json'}: unsupported: Octavo cannot apply")
+    assert refusal(folder).startswith(f"{folder / 'adapter_config.json'}: unsupported: the weights beside")
 
 
 def test_a_scalar_is_no_damage(folder):

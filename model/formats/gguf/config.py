@@ -16,7 +16,8 @@ _MAX_DRAFT_LAYERS = 64
 def read_config(metadata: Config, tensors: dict[str, Tensor]) -> Config:
     """Reads the settings, and refuses a file that is sound but holds no model that Octavo runs."""
     if (kind := metadata.text("general.type", "model")) != "model":
-        raise ModelError(metadata.source, f"unsupported: this GGUF is of type {kind}, not a model")
+        remedy = "; give its base as MODEL, and this file as --lora" if kind == "adapter" else ""
+        raise ModelError(metadata.source, f"unsupported: this GGUF is of type {kind}, not a model{remedy}")
     # The family comes first, since the sound settings of an unknown one may look damaged.
     architecture = metadata.text("general.architecture")
     family = family_in_gguf(architecture)

@@ -45,7 +45,7 @@ def export(model: LoadedModel, path: Path, report: Callable[[int, int], object])
     """Writes a GGUF that appears whole or not at all. `report` is told the bytes so far, and the total."""
     source = model.checkpoint
     writer.architecture_of(source)
-    _check_replaceable(path, source.source)
+    _check_replaceable(path, source)
     vocabulary = replace(
         source.vocabulary,
         definition=as_piece_table(source.vocabulary, model.plan.vocab_size),
@@ -72,12 +72,14 @@ def export(model: LoadedModel, path: Path, report: Callable[[int, int], object])
             partial.unlink()
 
 
-def _check_replaceable(path: Path, source: Path) -> None:
+def _check_replaceable(path: Path, source: Checkpoint) -> None:
     if os.path.lexists(path):
         with opened(path) as file:
             is_whole_gguf = file.read(4) == container.MAGIC and not container.PART_NAME.fullmatch(path.name)
-        if path.samefile(source):
+        if path.samefile(source.source):
             raise ModelError(path, "is the model itself; write to another file")
+        if any(map(path.samefile, source.adapters)):
+            raise ModelError(path, "is the adapter itself; write to another file")
         if not is_whole_gguf:
             raise ModelError(path, "exists, and is not a whole GGUF file; write to another file")
 

@@ -19,7 +19,7 @@ def read_config(folder: Path) -> Config:
 
     It refuses what they alone show that Octavo cannot run, which spares a download of the weights.
     """
-    refuse_adapter(folder)
+    _refuse_adapter(folder)
     path = folder / "config.json"
     stated = Config(path, read_json(path))
     # The family comes first, since the sound settings of an unknown one may look damaged.
@@ -54,12 +54,12 @@ def quantization_of(config: Config) -> str | None:
     return config.section("quantization_config").text("quant_method", "unknown")
 
 
-def refuse_adapter(folder: Path) -> None:
-    """Refuses a folder with a PEFT adapter, which transformers would apply to the weights."""
+def _refuse_adapter(folder: Path) -> None:
+    """Refuses weights that have a PEFT adapter beside them. Nothing says whether it was merged into them."""
     if (path := folder / "adapter_config.json").exists():
         cause = (
-            "unsupported: Octavo cannot apply an adapter; merge it with PEFT's merge_and_unload, "
-            "or remove this file to run the weights without it"
+            "unsupported: the weights beside this adapter may already have it; move the adapter's files "
+            "to another folder, and give that as --lora if they do not"
         )
         raise ModelError(path, cause)
 

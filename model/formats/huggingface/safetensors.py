@@ -20,13 +20,13 @@ _TYPES = {kind.name: kind for kind in (F32, F16, BF16, *PACKED_TYPES)} | jlama.T
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
-def read_tensors(path: Path, ignored: re.Pattern[str]) -> dict[str, Tensor]:
+def read_tensors(path: Path, ignored: re.Pattern[str] | None) -> dict[str, Tensor]:
     """Reads a file's tensors by name. Those that match `ignored` are left out, whatever their type."""
     header, data_start = _read_header(path)
     return {
         name: _tensor(path, data_start, name, entry)
         for name, entry in header.items()
-        if not ignored.search(name)
+        if ignored is None or not ignored.search(name)
     }
 
 

@@ -1,6 +1,5 @@
 """Reads how a folder's model pools its embeddings and scores its labels, and the layers that do so."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from octavo.model.weights.tensor import Tensor
 TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _ORDER = ("Transformer", "LogitScore", "Pooling", "Dense", "Normalize")  # in which Octavo applies them
-_NO_NAME = re.compile("(?!)")
 
 
 class _Module(NamedTuple):
@@ -110,7 +108,7 @@ def _dense_tensors(folder: Path) -> dict[str, Tensor]:
     if not path.exists():
         cause = "missing: no such file; if the module's weights are pickled, convert them to safetensors"
         raise ModelError(path, cause)
-    tensors = safetensors.read_tensors(path, _NO_NAME)
+    tensors = safetensors.read_tensors(path, None)
     has_bias = optional_json(folder / "config.json").flag("bias", True)
     expected = ["linear.bias", "linear.weight"] if has_bias else ["linear.weight"]
     if sorted(tensors) != expected:

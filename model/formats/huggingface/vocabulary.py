@@ -48,7 +48,7 @@ def read_vocabulary(folder: Path, path: Path | None = None) -> Vocabulary:
             for each in (config, text_config(config), generation)
             for token in _ids(each, "eos_token_id")
         ),
-        chat_templates=_chat_templates(folder, settings),
+        chat_templates=read_chat_templates(folder),
     )
 
 
@@ -101,13 +101,14 @@ def _ids(config: Config, key: str) -> list[int]:
     return [value] if type(value) is int else config.items(key, int, [])
 
 
-def _chat_templates(folder: Path, settings: Config) -> dict[str, str]:
+def read_chat_templates(folder: Path) -> dict[str, str]:
     """Reads the templates by name, from chat_template.jinja, or chat_template.json, or the settings."""
     if (path := folder / "chat_template.jinja").exists():
         others = sorted(folder.glob("additional_chat_templates/*.jinja"))
         return {"default": read_text(path)} | {other.stem: read_text(other) for other in others}
-    if "chat_template" in (legacy := optional_json(folder / "chat_template.json")):
-        settings = legacy
+    settings = optional_json(folder / "chat_template.json")
+    if "chat_template" not in settings:
+        settings = optional_json(folder / "tokenizer_config.json")
     if isinstance(settings.values.get("chat_template"), list):
         entries = (Config(settings.source, entry) for entry in settings.items("chat_template", dict))
         return {entry.text("name"): entry.text("template") for entry in entries}

@@ -26,13 +26,15 @@ def pull(names: NamesArgument, revision: RevisionOption = None) -> None:
       octavo pull OWNER/NAME --revision v1.0
     """
     from octavo.model import hub
+    from octavo.model.formats.adapters import llama_cpp
     from octavo.model.loader import load_model
 
     for name in names:
         if name.startswith((".", "/")) and Path(name).exists():
             raise ModelError(name, "is on this disk already; pull takes a Hugging Face name")
         located = hub.download(hub.parse_name(name, revision))
-        load_model(str(located.path))  # so that a model that cannot run says so now
+        if not llama_cpp.is_adapter(located.path):  # which names no base to try it on
+            load_model(str(located.path))  # so that a model that cannot run says so now
         for note in located.notes:
             print_note(note)
         print(f"{name} is in {located.path}")

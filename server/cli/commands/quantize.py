@@ -7,6 +7,7 @@ import typer
 
 from octavo.server.cli.options import RevisionOption
 from octavo.server.errors import SettingsError
+from octavo.server.settings import LORA_HELP
 
 _WEIGHT_TYPES = ("q8_0", "q4_0")
 
@@ -21,12 +22,14 @@ def quantize(
     ] = "q8_0",
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
     revision: RevisionOption = None,
+    lora: Annotated[list[str] | None, typer.Option(metavar="ADAPTER", help=LORA_HELP)] = None,
 ) -> None:
     """Write a model as one GGUF file, which llama.cpp reads too.
 
     \b
-    Example:
+    Examples:
       octavo quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type q4_0
+      octavo quantize BASE merged.gguf --lora ./my-adapter
     """
     from octavo.model.formats.gguf.export import export
     from octavo.model.loader import load_model
@@ -35,7 +38,7 @@ def quantize(
 
     if weight_type.lower() not in _WEIGHT_TYPES:
         raise SettingsError(f"--type must be one of {', '.join(_WEIGHT_TYPES)}, not {weight_type!r}")
-    loaded = load_model(model, weight_type.lower(), tokenizer, revision=revision)
+    loaded = load_model(model, weight_type.lower(), tokenizer, revision=revision, lora=lora or ())
     with progress_bar("Quantizing") as report:
         export(loaded, out, report)
     print(f"Wrote {out}, {format_bytes(out.stat().st_size)}")

@@ -78,11 +78,8 @@ def test_an_adapter_is_not_passed_over(hub, folder):
     tiny.write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
     hub.publish(NAME, folder)
     assert (download(parse_name(NAME)).path / "adapter_config.json").exists()
-    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
-    hub.publish("owner/adapter", folder)
-    for downloads in (True, False):
-        with pytest.raises(ModelError, match=r"unsupported.*adapter_config\.json"):
-            load_model("owner/adapter", downloads=downloads)
+    with pytest.raises(ModelError, match="the weights beside this adapter"):
+        load_model(NAME)
 
 
 @pytest.mark.parametrize("cause", ["unsupported architecture mamba", "unsupported.*pickled"])
