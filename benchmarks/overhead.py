@@ -27,6 +27,7 @@ from octavo.server.api.transport.listener import HttpServer
 from octavo.server.api.transport.sockets import listen, local_url
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Sampler
+from octavo.server.runtime.registry import Registry
 from octavo.server.runtime.startup import start_runtime
 from octavo.server.settings import EngineSettings, HttpSettings
 
@@ -53,7 +54,7 @@ def measure_step(model: str, threads: int) -> None:
             calls.append(NativeCall(started, time.perf_counter(), time.clock_gettime(loop_clock)))
 
         compute.run = timed_run
-        server = HttpServer(build_app(runtime, settings), settings)
+        server = HttpServer(build_app(Registry.of(runtime), settings), settings)
         listener = listen("127.0.0.1", 0)
         loop = threading.Thread(target=server.run, args=([listener],))
         loop.start()

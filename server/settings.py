@@ -173,6 +173,15 @@ class RegistrySettings:
     def __post_init__(self) -> None:
         _validate(self)
 
+    @property
+    def loads_on_demand(self) -> bool:
+        return self.on_demand or bool(self.models_dir)
+
+    @property
+    def default_models(self) -> list[str]:
+        """The models to start with if none is named. A server that loads them on demand needs none."""
+        return [] if self.loads_on_demand else [DEFAULT_MODEL]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings:

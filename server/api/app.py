@@ -20,9 +20,8 @@ from octavo.server.api.routes import anthropic, page, pooling, render, stats, st
 from octavo.server.api.routes.openai import chat, completions, embeddings, responses
 from octavo.server.api.service import Service
 from octavo.server.api.thread_pools import ThreadPools
-from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.protocol.openai.response_store import ResponseStore
-from octavo.server.runtime.startup import Runtime
+from octavo.server.runtime.registry import Registry
 from octavo.server.settings import HttpSettings
 
 _ROUTES = (
@@ -42,25 +41,24 @@ _PUBLIC_PATHS = page.PAGE_PATHS | {"/health"}  # these need no API key
 _EXPIRY_INTERVAL_SECONDS = 60
 
 
-def build_app(runtime: Runtime, settings: HttpSettings) -> FastAPI:
-    """Assembles the middleware and the routes. The engine's thread runs for the application's lifespan."""
-    metrics = Metrics()
+def build_app(registry: Registry, settings: HttpSettings) -> FastAPI:
+    """Assembles the middleware and the routes. The engines' threads run for the application's lifespan."""
+    metrics = Metrics(by_model=registry.has_several)
     response_store = ResponseStore(settings.response_store_bytes, settings.response_store_seconds)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async_engine = AsyncEngine(runtime.engine, settings.stall_seconds)
-        thread_pools = ThreadPools(async_engine)
-        app.state.service = Service(runtime, async_engine, thread_pools, settings)
-        metrics.watch(app.state.service)
-        interval = min(settings.response_store_seconds, _EXPIRY_INTERVAL_SECONDS)
-        expiring = asyncio.create_task(_keep_expiring(response_store, interval))
-        try:
-            yield
-        finally:
-            expiring.cancel()
-            thread_pools.close()
-            await async_engine.close()
+        async with registry.running(settings.stall_seconds):
+            thread_pools = ThreadPools(registry)
+            app.state.service = Service(registry, thread_pools, settings)
+            metrics.watch(app.state.service)
+            interval = min(settings.response_store_seconds, _EXPIRY_INTERVAL_SECONDS)
+            expiring = asyncio.create_task(_keep_expiring(response_store, interval))
+            try:
+                yield
+            finally:
+                expiring.cancel()
+                thread_pools.close()
 
     # FastAPI's documentation pages would load their scripts from another host.
     app = FastAPI(title="Octavo", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)

@@ -32,7 +32,7 @@ async def read_body(http_request: Request, schema: type[M]) -> M:
     """
     service: Service = http_request.app.state.service
     try:
-        raw = await while_serving(service.async_engine, http_request.body())
+        raw = await while_serving(service.registry, http_request.body())
     except ClientDisconnect:
         raise RequestError("The connection closed before the whole body came.", status=CLIENT_LEFT) from None
     _refuse_compressed(raw, http_request.headers.get("content-encoding", "").lower())

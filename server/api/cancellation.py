@@ -1,4 +1,4 @@
-"""Cancels a request's work when its client disconnects, or when the engine stops."""
+"""Cancels a request's work when its client disconnects, or when the server stops."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.errors import CLIENT_LEFT, RequestError
+from octavo.server.runtime.registry import Registry
 
 T = TypeVar("T")
 
@@ -17,9 +17,9 @@ async def while_connected(http_request: Request, work: Awaitable[T]) -> T:
     return await _race(work, _wait_for_disconnect(http_request))
 
 
-async def while_serving(async_engine: AsyncEngine, work: Awaitable[T]) -> T:
-    """Awaits `work`, unless the engine stops or dies first."""
-    return await _race(work, async_engine.ending())
+async def while_serving(registry: Registry, work: Awaitable[T]) -> T:
+    """Awaits `work`, unless the server stops first."""
+    return await _race(work, registry.ending())
 
 
 async def _wait_for_disconnect(http_request: Request) -> RequestError:

@@ -27,6 +27,7 @@ from octavo.server.protocol.openai.chat import ChatBody
 from octavo.server.protocol.openai.responses import ResponsesBody
 from octavo.server.protocol.pooling import PoolingBody
 from octavo.server.protocol.replies import Json, ReplyEncoder
+from octavo.server.runtime.registry.served import Lease, Task
 from octavo.server.settings import AppSettings
 
 Steps: TypeAlias = AsyncGenerator[list[Delta]]  # a request's deltas from each step of the engine
@@ -43,17 +44,18 @@ async def conversation_response(
     ping_data: str = "",
 ) -> Response:
     """Answers a conversation, in the protocol of its body."""
-    model_name = service.accept(body)
-    request = await service.thread_pools.run(http_request, body.to_request, service.runtime.request_builder)
-    encoder = body.reply_encoder(request, model_name, service.runtime.model.tokenizer)
+    lease = await service.lease(http_request, body, "chat")
+    request = await service.thread_pools.run(http_request, body.to_request, lease.runtime.request_builder)
+    encoder = body.reply_encoder(request, lease.name, lease.runtime.model.tokenizer)
     return await generation_response(
-        http_request, service, request, encoder, stream=body.stream, ping_data=ping_data
+        http_request, service, lease, request, encoder, stream=body.stream, ping_data=ping_data
     )
 
 
 async def generation_response(
     http_request: Request,
     service: Service,
+    lease: Lease,
     request: EngineRequest,
     encoder: ReplyEncoder,
     *,
@@ -67,8 +69,8 @@ async def generation_response(
     if request.grammar:
         await service.thread_pools.compile_grammar(http_request, request.grammar)
     if not stream:
-        return await _full_response(http_request, service, request, encoder.full_reply)
-    events = _stream_events(service.async_engine.generate(request), encoder, trace_of(http_request.scope))
+        return await _full_response(http_request, service, lease, request, encoder.full_reply)
+    events = _stream_events(lease.async_engine.generate(request), encoder, trace_of(http_request.scope))
 
     async def abort() -> None:  # for a client that left while the events were waiting to be sent
         await events.aclose()
@@ -84,14 +86,16 @@ async def generation_response(
     )
 
 
-async def pooling_response(http_request: Request, service: Service, body: PoolingBody) -> Response:
+async def pooling_response(
+    http_request: Request, service: Service, body: PoolingBody, task: Task
+) -> Response:
     """Answers a request for embeddings or scores."""
-    model_name = service.accept(body)
-    model = service.runtime.model
+    lease = await service.lease(http_request, body, task)
+    model = lease.runtime.model
     body.check_model(model)
-    request_builder = service.runtime.request_builder
+    request_builder = lease.runtime.request_builder
     request = await service.thread_pools.run(http_request, body.to_request, request_builder, model)
-    return await _full_response(http_request, service, request, partial(body.reply, model, model_name))
+    return await _full_response(http_request, service, lease, request, partial(body.reply, model, lease.name))
 
 
 async def json_response(http_request: Request, service: Service, build: Callable[[], object]) -> Response:
@@ -100,9 +104,13 @@ async def json_response(http_request: Request, service: Service, build: Callable
 
 
 async def _full_response(
-    http_request: Request, service: Service, request: EngineRequest, build: Callable[[list[Delta]], Json]
+    http_request: Request,
+    service: Service,
+    lease: Lease,
+    request: EngineRequest,
+    build: Callable[[list[Delta]], Json],
 ) -> Response:
-    steps = service.async_engine.generate(request)
+    steps = lease.async_engine.generate(request)
     collecting = _collect(steps, trace_of(http_request.scope), service.settings)
     choices = await while_connected(http_request, collecting)
 

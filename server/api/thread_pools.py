@@ -12,7 +12,7 @@ from fastapi import Request
 from octavo.server.api.cancellation import while_connected, while_serving
 from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.grammar.workers import busy_with_grammars
-from octavo.server.engine.async_engine import AsyncEngine
+from octavo.server.runtime.registry import Registry
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ class ThreadPools:
     Quick and slow grammars are kept apart in the same way. Their threads only wait for a worker process.
     """
 
-    def __init__(self, async_engine: AsyncEngine) -> None:
-        self._async_engine = async_engine
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._small_requests = ThreadPoolExecutor(16, "octavo-request")
         self._large_requests = ThreadPoolExecutor(2, "octavo-request")
         self._quick_grammars = ThreadPoolExecutor(32, "octavo-grammar")
@@ -61,4 +61,4 @@ class ThreadPools:
 
     async def _run_in(self, pool: ThreadPoolExecutor, http_request: Request, function: Callable[[], T]) -> T:
         work = asyncio.get_running_loop().run_in_executor(pool, function)
-        return await while_connected(http_request, while_serving(self._async_engine, work))
+        return await while_connected(http_request, while_serving(self._registry, work))

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from starlette.types import Scope
 
 from octavo.server.api.metrics import Metrics
+from octavo.server.api.service import MODEL_KEY
 from octavo.server.engine.request import Delta, Usage
 
 log = logging.getLogger("octavo.requests")
@@ -61,6 +62,11 @@ class RequestTrace:
             "status": self.status,
             "ms": round(seconds * 1000, 1),
         }
+        if (model := scope.get(MODEL_KEY)) is not None:
+            fields["model"] = _escape(model)
+            self._metrics.model_requests.labels(model, self.status).inc()
+            if self._time_to_first_token is not None:
+                self._metrics.model_time_to_first_token.labels(model).observe(self._time_to_first_token)
         if self._time_to_first_token is not None:
             fields["first_token_ms"] = round(self._time_to_first_token * 1000, 1)
         if self._usage.prompt_tokens:

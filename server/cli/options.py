@@ -13,10 +13,6 @@ from octavo.server.errors import SettingsError
 from octavo.server.settings import DEFAULT_MODEL, REVISION_HELP, flag_name
 
 MODEL_HELP = f"A Hugging Face name, a folder or a model file. Default: {DEFAULT_MODEL}."
-ModelArgument = Annotated[
-    str,
-    typer.Argument(metavar="[MODEL]", envvar="OCTAVO_MODEL", show_default=False, help=MODEL_HELP),
-]
 ModelFlag = Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")]
 ModelOption = Annotated[str | None, typer.Option("--model", "-m", envvar="OCTAVO_MODEL", help=MODEL_HELP)]
 UrlOption = Annotated[
@@ -33,14 +29,16 @@ RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", he
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def chosen_model(context: typer.Context, argument: str, flag: str | None) -> str:
+def chosen_models(context: typer.Context, arguments: list[str], flag: str | None) -> list[str]:
     """Picks between MODEL and --model. The flag wins over OCTAVO_MODEL, as any flag does over a variable."""
-    if flag is None:
-        return argument
-    source = context.get_parameter_source("model")
-    if source is not None and source.name == "COMMANDLINE" and argument != flag:
-        raise SettingsError(f"give one model: the argument is {argument!r}, but --model is {flag!r}")
-    return flag
+    source = context.get_parameter_source("models")
+    if source is not None and source.name == "ENVIRONMENT":
+        # The variable is one model. Typer would split a path at its spaces.
+        return [os.environ["OCTAVO_MODEL"] if flag is None else flag]
+    if flag is not None and arguments not in ([], [flag]):
+        given = " and ".join(map(repr, arguments))
+        raise SettingsError(f"give one model: the argument is {given}, but --model is {flag!r}")
+    return arguments if flag is None else [flag]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

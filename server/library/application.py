@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import weakref
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
@@ -12,25 +12,25 @@ from typing import Any, TypeAlias
 from octavo.server.api.app import build_app
 from octavo.server.library.arguments import refuse_unknown_keywords, settings_from
 from octavo.server.library.errors import in_python_terms
-from octavo.server.runtime.startup import Runtime, start_runtime
-from octavo.server.settings import DEFAULT_MODEL, AppSettings, EngineSettings, HttpSettings
+from octavo.server.runtime.registry import Registry, start_registry
+from octavo.server.runtime.registry.specs import model_specs
+from octavo.server.settings import AppSettings, EngineSettings, HttpSettings, RegistrySettings
 
 Message: TypeAlias = MutableMapping[str, Any]
+ModelSource: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass
 class _Resources:
     """What an application must close. It is a separate object, so that a finalizer can still reach it."""
 
-    runtime: Runtime | None
-    halt: Callable[[], None] = lambda: None  # stops the engine's thread, once there is one
+    registry: Registry | None
 
     def close(self) -> None:
-        runtime = self.runtime
-        self.runtime = None
-        self.halt()
-        if runtime is not None:
-            runtime.close()
+        registry = self.registry
+        self.registry = None
+        if registry is not None:
+            registry.close()
 
 
 class Application:
@@ -40,8 +40,8 @@ class Application:
     event loop, and stops it when the loop ends and cancels every task.
     """
 
-    def __init__(self, runtime: Runtime, settings: HttpSettings) -> None:
-        self._resources = _Resources(runtime)
+    def __init__(self, registry: Registry, settings: HttpSettings) -> None:
+        self._resources = _Resources(registry)
         self._settings = settings
         self._loop: asyncio.AbstractEventLoop | None = None
         # This also runs at exit, when no thread may be in compiled code.
@@ -71,17 +71,16 @@ class Application:
 
     async def _start(self) -> None:
         """Starts the engine on this event loop. It never suspends, so two requests cannot both do so."""
-        if self._resources.runtime is None:
+        if self._resources.registry is None:
             raise RuntimeError("This application has been closed.")
         if self._loop is not None and self._loop.is_running():
             raise RuntimeError("This application already runs on another event loop.")
-        self._resources.halt()
-        app = build_app(self._resources.runtime, self._settings)
+        self._resources.registry.halt()
+        app = build_app(self._resources.registry, self._settings)
         self._app = app
         self._loop = asyncio.get_running_loop()
         self._lifespan = AsyncExitStack()
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
-        self._resources.halt = app.state.service.async_engine.halt
         self._lifespan_task = asyncio.create_task(_close_when_cancelled(self._lifespan))
 
 
@@ -96,16 +95,25 @@ async def _close_when_cancelled(lifespan: AsyncExitStack) -> None:
 
 
 def create_app(
-    model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = True, **settings: Any
+    model: ModelSource | Sequence[ModelSource] | None = None,
+    *more_models: ModelSource,
+    progress: bool = True,
+    **settings: Any,
 ) -> Application:
-    """Loads `model`, and returns all that `octavo serve` serves, as an ASGI application.
+    """Loads one model or several, and returns all that `octavo serve` serves, as an ASGI application.
 
     The keyword arguments are the command's flags, but for those of the listener and the log.
     """
-    known = [setting.name for setting in (*fields(EngineSettings), *fields(AppSettings))]
-    refuse_unknown_keywords(settings, known)
+    groups = (EngineSettings, RegistrySettings, AppSettings)
+    refuse_unknown_keywords(settings, [setting.name for group in groups for setting in fields(group)])
+    first = [model] if isinstance(model, str | os.PathLike) else model or []
+    sources = [os.fspath(source) for source in (*first, *more_models)]
     with in_python_terms():
         # The caller chooses where to listen, so Host is checked only if `allowed_host` names some.
         http_settings = settings_from(HttpSettings, {"host": "0.0.0.0", **settings})
-        runtime = start_runtime(os.fspath(model), settings_from(EngineSettings, settings), progress=progress)
-    return Application(runtime, http_settings)
+        engine_settings = settings_from(EngineSettings, settings)
+        registry_settings = settings_from(RegistrySettings, settings)
+        sources = sources or registry_settings.default_models
+        specs = model_specs(sources, engine_settings, http_settings.served_model_name)
+        registry = start_registry(specs, registry_settings, engine_settings, progress=progress)
+    return Application(registry, http_settings)

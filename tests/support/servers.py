@@ -14,6 +14,7 @@ import pytest
 from octavo.server.api.app import build_app
 from octavo.server.api.transport.listener import HttpServer
 from octavo.server.api.transport.sockets import listen, local_url, tls_context
+from octavo.server.runtime.registry import Registry
 from octavo.server.settings import HttpSettings
 from tests.support.engines import running
 
@@ -59,6 +60,10 @@ class Server:
     def service(self):
         eventually(lambda: hasattr(self.app.state, "service"))
         return self.app.state.service
+
+    @property
+    def async_engine(self):
+        return self.service.registry.listed[0].async_engine
 
     def connect(self, sent):
         connection = socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60)
@@ -135,7 +140,7 @@ def eventually(condition):
 def hosting(runtime, **settings):
     with listen("127.0.0.1", 0) as listener:
         http = HttpSettings(**settings)
-        app = build_app(runtime, http)
+        app = build_app(Registry.of(runtime, http.served_model_name), http)
         tls = tls_context(http)
         server = Server(local_url(listener, tls=bool(tls)), runtime, app)
         http_server = HttpServer(app, http, tls)

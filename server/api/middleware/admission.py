@@ -1,10 +1,12 @@
 """Refuses work that the server cannot take on, before its body is read or as soon as it is too large."""
 
+from contextlib import AsyncExitStack
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.server.api.errors import error_response
-from octavo.server.api.service import Service
+from octavo.server.api.service import LEASES_KEY, Service
 from octavo.server.errors import RequestError
 
 # All the open requests' bodies together may be this many times the largest one allowed. Without that limit,
@@ -41,20 +43,26 @@ class AdmissionMiddleware:
             return message
 
         service.open_requests += 1
+        leases = scope[LEASES_KEY] = AsyncExitStack()
         try:
             return await self._app(scope, counted_receive, send)
         finally:
             service.open_requests -= 1
             self._total_body_bytes -= received
+            await leases.aclose()
 
 
 def _refusal(service: Service, content_length: str) -> RequestError | None:
     settings = service.settings
     if content_length.isdecimal() and int(content_length) > settings.max_body_bytes:
         return _too_large(settings.max_body_bytes)
-    if service.open_requests - service.async_engine.load.room >= settings.max_waiting_requests:
+    registry = service.registry
+    # A model that is not loaded has no room, and it is a request that loads it.
+    room = max(1, sum(model.load.room for model in registry.known()))
+    if service.open_requests - room >= settings.max_waiting_requests:
         return _overloaded(f"The queue is full, with {settings.max_waiting_requests:,} requests waiting.")
-    return service.async_engine.fault
+    # Among several models, one's fault is no reason to refuse a request that may be for another.
+    return registry.fault if registry.has_stopped or not registry.has_several else None
 
 
 def _too_large(max_bytes: int) -> RequestError:

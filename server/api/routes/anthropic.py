@@ -22,5 +22,5 @@ async def create_message(http_request: Request, service: ServiceDep) -> Response
 async def count_tokens(http_request: Request, service: ServiceDep) -> Response:
     """Counts the tokens of a conversation's prompt, even if they would not fit the context."""
     body = await read_body(http_request, CountTokensBody)
-    service.accept(body)
-    return await json_response(http_request, service, lambda: body.count(service.runtime.request_builder))
+    runtime = (await service.lease(http_request, body, "chat")).runtime
+    return await json_response(http_request, service, lambda: body.count(runtime.request_builder))

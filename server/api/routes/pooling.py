@@ -18,14 +18,14 @@ async def rerank(http_request: Request, service: ServiceDep) -> Response:
     """Sorts documents by relevance: by a cross-encoder's score, or else by the cosine of embeddings."""
     body = await read_body(http_request, RerankBody)
     if not body.documents:  # a search that found nothing; the engine has nothing to do
-        model_name = service.accept(body)
-        body.check_model(service.runtime.model)
-        return JSONResponse(body.reply(service.runtime.model, model_name, []))
-    return await pooling_response(http_request, service, body)
+        lease = await service.lease(http_request, body, "rerank")
+        body.check_model(lease.runtime.model)
+        return JSONResponse(body.reply(lease.runtime.model, lease.name, []))
+    return await pooling_response(http_request, service, body, "rerank")
 
 
 @router.post("/classify", openapi_extra=openapi_body(ClassifyBody))
 async def classify(http_request: Request, service: ServiceDep) -> Response:
     """Returns the likeliest label of each input, and the probability of every label."""
     body = await read_body(http_request, ClassifyBody)
-    return await pooling_response(http_request, service, body)
+    return await pooling_response(http_request, service, body, "classify")

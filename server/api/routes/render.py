@@ -54,5 +54,5 @@ async def _respond(
 ) -> Response:
     service.is_behind_router = True
     body = await read_body(http_request, schema)
-    service.accept(body)
-    return await json_response(http_request, service, partial(render, body, service.runtime.request_builder))
+    lease = await service.lease(http_request, body, "completion" if schema is CompletionBody else "chat")
+    return await json_response(http_request, service, partial(render, body, lease.runtime.request_builder))

@@ -8,11 +8,9 @@ from fastapi import APIRouter
 
 from octavo import __version__
 from octavo.model.plan.batch import EMPTY_PAGE_BYTES, PAGE_SIZE
-from octavo.model.plan.passes.quantize import weight_types
-from octavo.server.api.service import Service, ServiceDep
-from octavo.server.decoding.sampling.params import SamplingParams
+from octavo.server.api.service import ServiceDep
 from octavo.server.protocol.replies import Json
-from octavo.server.runtime.startup import Runtime
+from octavo.server.runtime.registry.served import Description, ServedModel
 from octavo.server.scheduling.caches.pool import MemoryBudget, SlotPool
 
 router = APIRouter()
@@ -24,31 +22,45 @@ _STATE_LETTERS = ".cus"
 
 
 @router.get("/stats")
-async def stats(service: ServiceDep) -> Json:
-    """Returns the model, the load and a map of each kind of cache, for the page at /."""
-    engine = service.runtime.engine
-    load = service.async_engine.load
-    fault = service.async_engine.fault
-    caches = engine.scheduler.caches
-    maps = [
-        slot_map(pool, caches.budget) for pool in caches.pools.values() if pool.slot_bytes != EMPTY_PAGE_BYTES
-    ]
-    return {
+async def stats(service: ServiceDep, model: str | None = None) -> Json:
+    """Returns a model, its load and a map of each kind of its caches, for the page at /. That loads nothing.
+
+    By default it is the model that a chat would go to.
+    """
+    registry = service.registry
+    served, name = await registry.find(model, "chat")
+    description = await registry.describe(served)
+    fault = served.async_engine.fault if served.async_engine else None
+    counts = served.counts()
+    maps = _slot_maps(served)
+    reply = {
         "version": __version__,
         "clock": time.monotonic(),
         "fault": fault.message if fault else None,
-        "model": _model_info(service),
-        "requests": {"running": load.running, "waiting": max(0, service.open_requests - load.running)},
+        "model": _model_info(served, description, name),
+        "requests": {"running": served.load.running, "waiting": service.waiting_requests(served)},
         "tokens": {
-            "prompt": engine.scheduler.prompt_tokens,
-            "cached": engine.scheduler.cached_tokens,
-            "generated": engine.generated,
-            "drafted": engine.drafted,
-            "accepted": engine.accepted,
+            "prompt": counts["prompt_tokens"],
+            "cached": counts["prefix_hit_tokens"],
+            "generated": counts["generated_tokens"],
+            "drafted": counts["draft_tokens"],
+            "accepted": counts["draft_tokens_accepted"],
         },
-        "pages": maps[0],
+        "pages": maps[0] if maps else None,
         "caches": maps,
     }
+    if registry.has_several:
+        loaded = {each.name: each.memory for each in registry.known() if each.runtime is not None}
+        reply["memory"] = {"budget": registry.loader.budget, "models": loaded}
+    return reply
+
+
+def _slot_maps(model: ServedModel) -> list[Json]:
+    if model.runtime is None:
+        return []
+    caches = model.runtime.engine.scheduler.caches
+    pools = [pool for pool in caches.pools.values() if pool.slot_bytes != EMPTY_PAGE_BYTES]
+    return [slot_map(pool, caches.budget) for pool in pools]
 
 
 def slot_map(pool: SlotPool, budget: MemoryBudget) -> Json:
@@ -81,23 +93,12 @@ def slot_map(pool: SlotPool, budget: MemoryBudget) -> Json:
     }
 
 
-def _model_info(service: Service) -> Json:
-    runtime = service.runtime
-    defaults = runtime.model.checkpoint.sampling_defaults
+def _model_info(model: ServedModel, description: Description, name: str) -> Json:
     return {
-        "id": service.model_name(None),
-        "tasks": _tasks(runtime),
-        "backend": runtime.engine.backend.description,
-        "weight_type": weight_types(runtime.model.plan)[0],
-        "context": runtime.request_builder.context,
-        "defaults": {name: defaults.values[name] for name in SamplingParams.model_fields if name in defaults},
+        "id": name,
+        "tasks": description.tasks,
+        "backend": model.runtime.engine.backend.description if model.runtime else None,
+        "weight_type": description.weight_type,
+        "context": description.context,
+        "defaults": description.sampling_defaults,
     }
-
-
-def _tasks(runtime: Runtime) -> list[str]:
-    """Lists what the model is made for, with the most fitting first."""
-    model = runtime.model
-    tasks = ["rerank" if model.label_count == 1 else "classify"] if model.label_count else []
-    if model.plan.generates:
-        tasks += ["chat", "completion"] if runtime.request_builder.chat_format else ["completion"]
-    return tasks or ["embed"]

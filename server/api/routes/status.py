@@ -3,12 +3,12 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
-from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.api.errors import speaks_anthropic
-from octavo.server.api.service import Service, ServiceDep, served_names
+from octavo.server.api.service import Service, ServiceDep
 from octavo.server.errors import RequestError
 from octavo.server.protocol.anthropic import models as anthropic_models
 from octavo.server.protocol.replies import Json
+from octavo.server.runtime.registry.served import Description, ServedModel
 
 router = APIRouter()
 
@@ -16,23 +16,30 @@ router = APIRouter()
 @router.get("/v1/models")
 @router.get("/v1/models/", include_in_schema=False)
 async def list_models(http_request: Request, service: ServiceDep) -> Json:
-    """Lists the model, under each name that it is served as."""
-    names = served_names(service.runtime, service.settings)
-    page: Json = {"object": "list", "data": [_model_card(http_request, service, name) for name in names]}
+    """Lists the models, each under every name that it is served as."""
+    cards = [
+        _model_card(http_request, service, model, model.description, name)
+        for model in await service.registry.available()
+        for name in model.names
+        if model.description
+    ]
+    names = [card["id"] for card in cards]
+    page: Json = {"object": "list", "data": cards}
     return page | anthropic_models.page_fields(names) if speaks_anthropic(http_request.scope) else page
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, http_request: Request, service: ServiceDep) -> Json:
-    """Returns the model, with its context length and weight type."""
-    return _model_card(http_request, service, service.model_name(name))
+    """Returns a model, with its tasks, context length and weight type. That does not load it."""
+    model, name = await service.registry.find(name, "chat")
+    return _model_card(http_request, service, model, await service.registry.describe(model), name)
 
 
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
 async def health(service: ServiceDep) -> Json:
-    """Answers 200 while the engine can take requests, and 503 otherwise."""
-    if fault := service.async_engine.fault:
+    """Answers 200 while every engine can take requests, and 503 otherwise."""
+    if fault := service.registry.fault:
         raise fault
     if service.is_stopping:
         raise RequestError("The server is about to stop.", status=503)
@@ -46,15 +53,19 @@ async def metrics(http_request: Request) -> Response:
     return Response(encode(http_request.app.state.metrics.registry), media_type=media_type)
 
 
-def _model_card(http_request: Request, service: Service, name: str) -> Json:
-    context = service.runtime.request_builder.context
+def _model_card(
+    http_request: Request, service: Service, model: ServedModel, description: Description, name: str
+) -> Json:
+    context = description.context
     card = {
         "id": name,
         "object": "model",
         "created": service.start_time,
         "owned_by": "octavo",
         "max_model_len": context,
-        "weight_type": weight_types(service.runtime.model.plan)[0],
+        "weight_type": description.weight_type,
+        "tasks": description.tasks,
+        "loaded": model.runtime is not None,
     }
     if speaks_anthropic(http_request.scope):
         return card | anthropic_models.model_fields(name, service.start_time, context)

@@ -14,13 +14,13 @@ router = APIRouter()
 async def tokenize(http_request: Request, service: ServiceDep) -> Response:
     """Returns the tokens that the generating routes make of a prompt or of messages."""
     body = await read_body(http_request, TokenizeBody)
-    service.accept(body)
-    return await json_response(http_request, service, lambda: body.reply(service.runtime))
+    lease = await service.lease(http_request, body, "chat" if body.messages else "completion")
+    return await json_response(http_request, service, lambda: body.reply(lease.runtime))
 
 
 @router.post("/detokenize", openapi_extra=openapi_body(DetokenizeBody))
 async def detokenize(http_request: Request, service: ServiceDep) -> Response:
     """Returns the text of some tokens, with control tokens spelt out."""
     body = await read_body(http_request, DetokenizeBody)
-    service.accept(body)
-    return await json_response(http_request, service, lambda: body.reply(service.runtime))
+    lease = await service.lease(http_request, body, "completion")
+    return await json_response(http_request, service, lambda: body.reply(lease.runtime))

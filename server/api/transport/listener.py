@@ -82,7 +82,7 @@ class HttpServer(uvicorn.Server):
                 "Stopping in at most %d s, when running requests end. Signal again to stop now.",
                 self._drain_seconds,
             )
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.async_engine.stop)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._app.state.service.registry.stop)
         await super().shutdown(sockets)
 
     def _log_router_once(self) -> None:

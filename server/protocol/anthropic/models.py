@@ -18,4 +18,4 @@ def model_fields(name: str, created: int, context: int) -> Json:
 
 def page_fields(names: list[str]) -> Json:
     """The one page has all the names."""
-    return {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return {"has_more": False, "first_id": next(iter(names), None), "last_id": next(reversed(names), None)}

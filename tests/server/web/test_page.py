@@ -72,7 +72,7 @@ def test_the_live_panel_shows_a_crowd_sharing_pages(visit, server, monkeypatch):
     with Turnstile(server.runtime, monkeypatch) as turnstile:
         page.click("#crowd")
         eventually(lambda: server.service.open_requests == 4)
-        while server.service.async_engine.load.running < 4:
+        while server.async_engine.load.running < 4:
             turnstile.let_through(1)
         expect(page.locator("#running")).to_have_text("4")
         expect(page.locator("#map .shared").first).to_be_visible()

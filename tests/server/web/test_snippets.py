@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from octavo.server.api.app import build_app
 from octavo.server.api.transport.sockets import listen, local_url
+from octavo.server.runtime.registry import Registry
 from octavo.server.settings import HttpSettings
 from tests.server.web.driving import button, fill, finish_copying, finished, pasted, send
 from tests.support import tiny
@@ -77,7 +78,7 @@ def printed(snippets, capsys):
 @contextmanager
 def mounted(runtime, **settings):
     """Serves under /llm. Yields the address, and a list of the bodies that are posted to it."""
-    octavo = build_app(runtime, HttpSettings(**settings))
+    octavo = build_app(Registry.of(runtime), HttpSettings(**settings))
     app = FastAPI(lifespan=lambda _: octavo.router.lifespan_context(octavo))
     bodies = []
 

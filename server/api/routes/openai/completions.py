@@ -14,9 +14,9 @@ router = APIRouter()
 async def create_completion(http_request: Request, service: ServiceDep) -> Response:
     """Continues a text."""
     body = await read_body(http_request, CompletionBody)
-    model_name = service.accept(body)
+    lease = await service.lease(http_request, body, "completion")
     request = await service.thread_pools.run(
-        http_request, body.to_request, service.runtime.request_builder, service.settings
+        http_request, body.to_request, lease.runtime.request_builder, service.settings
     )
-    encoder = body.reply_encoder(request, model_name, service.runtime.model.tokenizer)
-    return await generation_response(http_request, service, request, encoder, stream=body.stream)
+    encoder = body.reply_encoder(request, lease.name, lease.runtime.model.tokenizer)
+    return await generation_response(http_request, service, lease, request, encoder, stream=body.stream)

@@ -14,4 +14,4 @@ router = APIRouter()
 async def create_embeddings(http_request: Request, service: ServiceDep) -> Response:
     """Returns a vector for each input."""
     body = await read_body(http_request, EmbeddingsBody)
-    return await pooling_response(http_request, service, body)
+    return await pooling_response(http_request, service, body, "embed")

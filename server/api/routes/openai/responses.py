@@ -26,10 +26,10 @@ async def create_response(http_request: Request, service: ServiceDep) -> Respons
 async def count_input_tokens(http_request: Request, service: ServiceDep) -> Response:
     """Counts the tokens of the prompt that a request would have."""
     body = await read_body(http_request, ResponsesBody)
-    service.accept(body)
+    runtime = (await service.lease(http_request, body, "chat")).runtime
 
     def count() -> Json:
-        tokens = service.runtime.request_builder.chat_tokens(body.to_chat())
+        tokens = runtime.request_builder.chat_tokens(body.to_chat())
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     return await json_response(http_request, service, count)

@@ -23,7 +23,7 @@ MIX = [
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
 def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monkeypatch, stage, stream):
-    monkeypatch.setattr(TokenBudget, "prompt_tokens", lambda *_: 16)
+    monkeypatch.setattr(TokenBudget, "prompt_tokens", lambda *_, **__: 16)
     endless = {"prompt": [5], "max_tokens": 200, "ignore_eos": True}
     with (
         serving(tiny_llama, backend="numpy", max_num_seqs=1 if stage == "queued" else 2) as server,
@@ -31,7 +31,7 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(tiny_llama, monke
         server.posting(endless),  # so that steps go on
     ):
         scheduler = server.runtime.engine.scheduler
-        commands = server.service.async_engine._commands
+        commands = server.async_engine._commands
         turnstile.let_through(0)
         with server.posting(endless | {"prompt": tiny.tokens(100), "stream": stream}):
             eventually(lambda: commands.qsize() == 1)

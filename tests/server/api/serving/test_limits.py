@@ -177,7 +177,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
     budget = tiny_runtime.engine.scheduler.caches.budget
     body = FLOOD | {"stream": True}
     with hosting(tiny_runtime) as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
-        eventually(lambda: server.service.async_engine.load.paused and not budget.held)
+        eventually(lambda: server.async_engine.load.paused and not budget.held)
         expected = server.complete(**FLOOD | {"logprobs": None, "temperature": 1}).choices
         for line in reply.iter_lines():
             for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
@@ -188,7 +188,7 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tiny_runtime):
 def test_a_client_that_never_reads_is_dropped(tiny_runtime):
     with hosting(tiny_runtime, client_timeout_seconds=1) as server, server.posting(FLOOD | {"stream": True}):
         eventually(lambda: 'status="499"' in server.http.get("/metrics").text)
-        eventually(lambda: server.service.async_engine.load[:2] == (0, 0))
+        eventually(lambda: server.async_engine.load[:2] == (0, 0))
 
 
 def test_large_uploads_do_not_shut_out_small_ones(tiny_runtime, monkeypatch):

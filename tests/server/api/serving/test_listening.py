@@ -11,6 +11,7 @@ from octavo.server.api.app import build_app
 from octavo.server.api.transport import sockets
 from octavo.server.api.transport.listener import HttpServer
 from octavo.server.errors import SettingsError
+from octavo.server.runtime.registry import Registry
 from octavo.server.settings import HttpSettings
 from tests.support.servers import eventually, hosting, needs_ipv6
 
@@ -100,7 +101,7 @@ class SkippingLoop(asyncio.SelectorEventLoop):
 
 def test_an_idle_connection_outlasts_a_pool_of_120_seconds(tiny_runtime):
     settings = HttpSettings()
-    server = HttpServer(build_app(tiny_runtime, settings), settings)
+    server = HttpServer(build_app(Registry.of(tiny_runtime), settings), settings)
 
     async def converse(listener):
         serving = asyncio.create_task(server.serve([listener]))
