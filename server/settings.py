@@ -84,6 +84,13 @@ class ModelSettings:
     draft_model: str | None = _setting(
         None, "A small model with the same vocabulary, which guesses tokens. The answers are the same."
     )
+    mmproj: str | None = _setting(
+        None, "The GGUF file of the model's vision tower. Default: the one that comes with the model."
+    )
+    no_vision: bool = _setting(False, "Leave the model's vision tower out, and refuse images.")
+    image_max_tokens: int | None = _setting(
+        None, "The most tokens for an image. Fewer are faster. Default: the model's own.", within=(1, 16384)
+    )
     revision: str | None = _setting(None, REVISION_HELP)
     lora: tuple[str, ...] = _setting((), LORA_HELP)
     tokenizer: str | None = _setting(
@@ -113,6 +120,15 @@ class ModelSettings:
             raise SettingsError("--draft-model is for speculative decoding, which --no-speculation turns off")
         if self.kv_cache_dir and self.no_prefix_cache:
             raise SettingsError("--kv-cache-dir keeps the prefix cache, which --no-prefix-cache turns off")
+        if self.mmproj and self.why_no_vision:
+            raise SettingsError(f"--mmproj is of no use, because {self.why_no_vision}")
+
+    @property
+    def why_no_vision(self) -> str:
+        """Says why a vision tower is left out, or is empty if it is not."""
+        if self.no_vision:
+            return "--no-vision leaves the vision tower out"
+        return "the webgpu back end runs no vision tower" if self.backend == "webgpu" else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +156,34 @@ class EngineSettings(ModelSettings):
     max_template_seconds: int = _setting(
         3, "How long the chat template may compute for a request.", within=(1, 3600)
     )
+    allowed_media_domains: tuple[str, ...] = _setting(
+        (), "A host, or a host:port, from which images' URLs may be fetched. Repeatable. Default: none."
+    )
+    max_images: int = _setting(100, "The most images in a request.", within=(0, 10**4))
+    # Above this range, Pillow itself takes an image for a decompression bomb.
+    max_image_pixels: int = _setting(8192 * 8192, "The most pixels in an image.", within=(1, 89_000_000))
+    max_image_bytes: int = _setting(
+        32 << 20, "The most bytes in all the image files of a request.", within=(1, 10**12)
+    )
+    max_image_fetch_seconds: int = _setting(
+        20, "How long it may take to fetch all the images of a request.", within=(1, 3600)
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.media_hosts
+
+    @property
+    def media_hosts(self) -> set[tuple[str, int | None]]:
+        """The hosts in --allowed-media-domains, each with its port, or with None if any port will do."""
+        hosts = set()
+        for entry in " ".join(self.allowed_media_domains).replace(",", " ").lower().split():
+            if not (match := re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-f:.]+)\])(?::([0-9]{1,5}))?", entry)):
+                fault = "--allowed-media-domains must be like example.com or example.com:8443, not"
+                raise SettingsError(fault, repr(entry))
+            name, address, port = match.groups()
+            hosts.add((name or address, int(port) if port else None))
+        return hosts
 
 
 @dataclass(frozen=True)

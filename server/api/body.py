@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect
 
 from octavo.server.api.cancellation import while_serving
 from octavo.server.api.service import Service
-from octavo.server.api.thread_pools import LARGE_BODY_BYTES, STORED_BYTES_KEY
+from octavo.server.api.thread_pools import HAS_IMAGES_KEY, LARGE_BODY_BYTES, STORED_BYTES_KEY
 from octavo.server.errors import CLIENT_LEFT, RequestError
 from octavo.server.protocol.aliases.rewriting import validate_body
+from octavo.server.protocol.fields import ModelBody
 from octavo.server.protocol.json_limits import parse_body
 from octavo.server.protocol.openai.responses import ResponsesBody
 from octavo.server.protocol.validation import RequestModel
@@ -53,6 +54,7 @@ async def read_body(http_request: Request, schema: type[M]) -> M:
         if history.stored_bytes:
             http_request.scope[STORED_BYTES_KEY] = history.stored_bytes
             await service.thread_pools.run(http_request, history.read, service.settings)
+    http_request.scope[HAS_IMAGES_KEY] = isinstance(body, ModelBody) and body.has_images
     return body
 
 

@@ -53,6 +53,9 @@ def _model_rows(model: ServedModel) -> list[Row]:
         ("Context", f"{backend.capacity.context:,} tokens"),
         ("KV cache", _describe_caches(runtime)),
     ]
+    if vision := runtime.model.vision:
+        tower_size = format_bytes(sum(tensor.nbytes for tensor in vision.plan.resident_tensors()))
+        rows.append(("Images", f"up to {vision.max_tokens:,} tokens each, by a tower of {tower_size}"))
     if draft := runtime.engine.draft_model:
         draft_size = format_bytes(sum(tensor.nbytes for tensor in draft.model.plan.resident_tensors()))
         rows.append(("Drafts", f"by {draft.model.name}, {draft_size}"))

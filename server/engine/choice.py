@@ -40,6 +40,8 @@ class Choice:
         self.sequence = Sequence(
             self._prompt, logits_start=0 if scored else None, salt=params.cache_salt, group=request
         )
+        tiles = request.tiles
+        self.sequence.set_spans((tile.span for tile in tiles), (tile.digest for tile in tiles))
         if request.chat:
             self.sequence.likely_prefix = _first_turn_length(self._prompt, tokenizer)
         wanted = context if params.max_tokens is None else len(self._prompt) + params.max_tokens

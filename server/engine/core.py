@@ -18,6 +18,7 @@ from octavo.server.engine.choice import Choice
 from octavo.server.engine.draft_model import DraftModel
 from octavo.server.engine.pooling import Pooling
 from octavo.server.engine.request import Delta, Event, Request
+from octavo.server.engine.tower_runner import TowerRunner
 from octavo.server.errors import RequestError
 from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.caches.pool import SlotStore
@@ -55,10 +56,12 @@ class Engine:
         speculates: bool = True,
         store: SlotStore | None = None,
         draft_model: DraftModel | None = None,
+        tower: TowerRunner | None = None,
     ) -> None:
         self.backend = backend
         self._model = model
         self.draft_model = draft_model
+        self.tower = tower
         self.speculates = speculates
         # Counts of tokens, since the start.
         self.generated = 0
@@ -69,7 +72,11 @@ class Engine:
         slot_bytes = capacity.slot_bytes(plan.caches)
         caches = CacheManager(capacity, slot_bytes, prefix_cache and plan.causal, store, backend.discard_slot)
         self.scheduler = Scheduler(
-            capacity, caches, encoder_only=not plan.causal, doubling_depth=plan.doubling_depth
+            capacity,
+            caches,
+            encoder_only=not plan.causal,
+            whole_spans=bool(model.vision and model.vision.two_sided),
+            doubling_depth=plan.doubling_depth,
         )
         self._choices: dict[Sequence, Choice | Pooling] = {}
         self._requests: dict[Request, _RequestState] = {}
@@ -126,6 +133,8 @@ class Engine:
         """
         self.scheduler.is_hurried = is_hurried
         events = self._start_choices() + self._unblock(self._blocked.answered())
+        if self.tower:
+            events += self._read_images(self.tower)
         if self.draft_model and self.speculates:
             self.draft_model.propose(self._draftable())
         step = self.scheduler.schedule()
@@ -159,6 +168,13 @@ class Engine:
             self._accept_drafts(sequence)
         self._drafting.clear()
         return events
+
+    def _read_images(self, tower: TowerRunner) -> list[Event]:
+        """Gives the vision tower its share of the step."""
+        sequences, seconds = self.scheduler.tower_work()
+        failures = tower.supply({each: self._choices[each].request.tiles for each in sequences}, seconds)
+        errors = {self._choices[sequence].request: error for sequence, error in failures}
+        return [self._fail(request, error) for request, error in errors.items()]
 
     def _draftable(self) -> list[Choice]:
         """Lists the choices of the next step, if that is only a few decodes."""

@@ -9,6 +9,7 @@ from octavo.server.decoding.grammar.matcher import Grammar
 from octavo.server.decoding.sampling.logprobs import Logprobs
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.errors import RequestError
+from octavo.server.images.spans import PromptTile
 from octavo.server.text.reply_formats.call_parser import ToolCallDelta
 from octavo.server.text.reply_formats.reply_form import ReplyForm
 
@@ -33,6 +34,7 @@ class Request:
     params: SamplingParams
     chat: bool = False  # the reply is a message, which may have reasoning and tool calls
     continues: bool = False  # that message began in the prompt
+    tiles: list[PromptTile] = field(default_factory=list)  # of the images in a chat's one prompt
     form: ReplyForm = field(default_factory=ReplyForm)
     reasoning_budget: ReasoningBudget | None = None
     grammar: Grammar | None = None  # holds the reply to its form

@@ -41,7 +41,7 @@ Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 # The limits on prompts guard a server against its clients, and here there are none.
-_UNLIMITED_PROMPTS = {"max_prompts": 10**6, "max_prompt_tokens": 10**12}
+_UNLIMITED_PROMPTS = {"max_prompts": 10**6, "max_prompt_tokens": 10**12, "max_image_bytes": 10**12}
 
 
 @dataclass(frozen=True)

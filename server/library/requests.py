@@ -13,6 +13,7 @@ from octavo.server.engine.request import Request
 from octavo.server.errors import RequestError
 from octavo.server.library.arguments import validate_arguments
 from octavo.server.library.errors import error_prefix
+from octavo.server.library.images import with_images_as_urls
 from octavo.server.library.options import ValidatedOptions
 from octavo.server.protocol.fields import Prompts
 from octavo.server.protocol.messages import ChatMessage, template_messages
@@ -92,7 +93,7 @@ def chat_request(
 ) -> Request:
     if isinstance(messages, str):
         raise RequestError('messages must be a list, like [{"role": "user", "content": ...}].', "messages")
-    conversation = validate_arguments(_MessagesArgument, messages=messages).messages
+    conversation = validate_arguments(_MessagesArgument, messages=with_images_as_urls(messages)).messages
     chat = options.build_chat(template_messages(conversation), options.reasoning_effort)
     request = builder.chat(
         chat, _params_or_default(params), content=options.to_rule(), logprobs=options.logprobs

@@ -33,6 +33,10 @@ class ModelBody(RequestModel):
 
     model: str | None = None
 
+    @property
+    def has_images(self) -> bool:
+        return False
+
 
 class StreamOptions(RequestModel):
     include_usage: bool = False

@@ -1,74 +1,17 @@
 """Chat messages as clients send them, and their conversion to what chat templates expect."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import PlainValidator, model_validator
+from pydantic import Field, model_validator
 
+from octavo.server.protocol.content import Parts, base64_url, located, with_media_as_notes
 from octavo.server.protocol.json_limits import from_json
 from octavo.server.protocol.refusals import REFUSED_IN_MESSAGES, refuse_extras
 from octavo.server.protocol.toolbox import FREE_TEXT_KEY
 from octavo.server.protocol.validation import RequestModel, required
-from octavo.server.text.chat import Message
+from octavo.server.text.chat import ImagePart, Message, Part, content_of
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
-_MEDIA_PARTS = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
-    **dict.fromkeys(("file", "input_file", "document"), "file"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio clip"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
-}
-
-
-def left_out_note(kind: str) -> str:
-    """Tells the model that a tool's result had something that it cannot be shown, such as an "image"."""
-    article = "An" if kind[0] in "aeiou" else "A"
-    return f"[{article} {kind} was left out here, because the model reads only text.]"
-
-
-def with_media_as_notes(result: Any) -> Any:
-    """Puts a note in place of each part of a tool's result that is not text.
-
-    A user who attaches an image can be refused and leave it out. An agent whose tool returned one would send
-    it with every later turn, and never recover.
-    """
-    if not isinstance(result, list):
-        return result
-    return [_as_note(part) for part in result]
-
-
-def _as_note(part: Any) -> Any:
-    match part:
-        case {"type": str(kind)} if kind in _MEDIA_PARTS:
-            return {"type": "text", "text": left_out_note(_MEDIA_PARTS[kind])}
-    return part
-
-
-def content_texts(content: Any) -> list[str]:
-    """Lists the texts of a message's content, which is a string or a list of parts."""
-    if isinstance(content, str):
-        return [content]
-    if not isinstance(content, list):
-        raise ValueError("must be a string or a list of text parts")
-    return [_part_text(part) for part in content]
-
-
-def _content_text(content: Any) -> str:
-    return "\n".join(content_texts(content))
-
-
-def _part_text(part: Any) -> str:
-    match part:
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind), "text": str(text)} if kind in _TEXT_PARTS:
-            return text
-        case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise ValueError(f"parts of type {kind!r:.40} are not supported; send text only")
-    raise ValueError('each part must look like {"type": "text", "text": "..."}')
-
-
-Content = Annotated[str, PlainValidator(_content_text, json_schema_input_type=str | list[dict[str, str]])]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
@@ -116,7 +59,8 @@ class ToolCall(RequestModel):
 
 class ChatMessage(RequestModel):
     role: Role
-    content: Content | None = None
+    content: Parts | None = None
+    images: list[str] = Field([], description="Images in base64, to go before the content, as in Ollama.")
     name: str | None = None
     refusal: str = ""
     reasoning_content: str | None = None
@@ -132,6 +76,10 @@ class ChatMessage(RequestModel):
                 return message | {"content": with_media_as_notes(parts)}
         return message
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images) or any(isinstance(part, ImagePart) for part in self.content or ())
+
     def for_template(self, param: str) -> Message:
         """Converts the message for a chat template. `param` is its path in the body, for errors.
 
@@ -139,13 +87,16 @@ class ChatMessage(RequestModel):
         """
         refuse_extras(self, REFUSED_IN_MESSAGES, f"{param}.")
         message: Message = {"role": "system" if self.role == "developer" else self.role}
+        attached: list[Part] = [ImagePart(base64_url(image)) for image in self.images]
+        parts = located(attached, f"{param}.images", self.role)
+        parts += located(self.content or [], f"{param}.content", self.role)
         if self.role == "assistant":
-            message["content"] = self.content or self.refusal
+            message["content"] = content_of(parts) or self.refusal
             calls = [call.for_template(f"{param}.tool_calls[{n}]") for n, call in enumerate(self.tool_calls)]
             extras = {"reasoning_content": self.reasoning_content or self.reasoning, "tool_calls": calls}
             message |= {key: value for key, value in extras.items() if value}
         else:
-            message["content"] = required(self.content, f"{param}.content")
+            message["content"] = content_of(parts or required(self.content, f"{param}.content"))
         if self.role == "tool":
             message["tool_call_id"] = required(self.tool_call_id, f"{param}.tool_call_id")
         if self.name:

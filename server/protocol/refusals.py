@@ -82,7 +82,7 @@ REFUSED_IN_POOLING: Refusals = {
 }
 REFUSED_IN_TOKENIZE: Refusals = {"chat_template": REFUSED_IN_GENERATION["chat_template"]}
 REFUSED_IN_MESSAGES: Refusals = {
-    **dict.fromkeys(("audio", "images"), Refusal(([],), "Send text only.")),
+    "audio": Refusal(([],), "Send text only."),
     "function_call": Refusal((), "Give an assistant's message this or tool_calls, not both."),
     **dict.fromkeys(
         ("prefix", "partial"), Refusal((False,), "To continue the last message, use continue_final_message.")

@@ -20,6 +20,10 @@ class TokenizeBody(ModelBody, ChatFields):
     reasoning_effort: ReasoningEffort | None = None
     return_token_strs: bool = False
 
+    @property
+    def has_images(self) -> bool:
+        return any(message.has_images for message in self.messages or ())
+
     def reply(self, runtime: Runtime) -> Json:
         refuse_extras(self, REFUSED_IN_TOKENIZE)
         tokens = self._token_ids(runtime)

@@ -53,6 +53,12 @@ class PromptEncoder:
             self.check_countable(self._most_counted + 1, param)
         return text
 
+    def check_image_tokens(self, tokens: int, param: str) -> None:
+        if tokens > self.context:
+            error = self._exceeds_context(f", but the images alone take {tokens}", param)
+            hint = 'Send fewer, or use detail: "low" or --image-max-tokens.'
+            raise RequestError(error.fault, param, error.code, hint=hint)
+
     def check_countable(self, tokens: int, param: str) -> None:
         if tokens > self._most_counted:
             raise RequestError(f"{param} has over {self._most_counted:,} tokens. Split it.", param)

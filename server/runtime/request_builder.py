@@ -10,6 +10,7 @@ from octavo.server.decoding.grammar.messages import Rule
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import ReasoningBudget, Request
 from octavo.server.errors import RequestError
+from octavo.server.images.chat_images import ChatImages
 from octavo.server.runtime.constraints import GrammarBuilder, allowed_tools, reply_form
 from octavo.server.runtime.params import ParamsResolver, check_count
 from octavo.server.runtime.pooling_inputs import PoolingEncoder
@@ -37,6 +38,7 @@ class RequestBuilder:
     ) -> None:
         self._limits = limits
         self.prompts = PromptEncoder(model, context, limits.max_prompt_tokens)
+        self._images = ChatImages(model, limits)
         self._tokenizer = model.tokenizer
         self._vocab_size = model.plan.vocab_size
         self.chat_format = chat_format
@@ -95,8 +97,11 @@ class RequestBuilder:
         if len(chat.messages) > self.context:
             raise self.prompts.far_too_long("messages")
         params = self._params.resolve(params)
+        chat = self._images.fitted(chat)
         prompt = self.prompts.reject_if_too_long(self._rendered(chat), "messages")
-        ids = self._tokenizer.encode_escaped(prompt)
+        images = self._images.read(chat, params.cache_salt)
+        self.prompts.check_image_tokens(sum(image.layout.tokens for image in images), "messages")
+        ids = self._tokenizer.encode_escaped(self._images.with_tokens(prompt, images))
         ids = self.prompts.checked(ids, "messages", has_reply=params.max_tokens != 0)
         start = chat_format.start_of_reply(
             chat, prompt, forced=bool(content) or chat.tool_choice == "required"
@@ -107,6 +112,7 @@ class RequestBuilder:
             params,
             chat=True,
             continues=chat.continues,
+            tiles=self._images.tiles(ids, images),
             form=form,
             reasoning_budget=self._reasoning_budget(chat, form),
             visible_tokens=frozenset(chat_format.text_markers.values()),
@@ -169,9 +175,12 @@ class RequestBuilder:
         return Request(prompts, params, task=task, pooling=pooling, head=runner, second_texts=second_texts)
 
     def chat_tokens(self, chat: Chat) -> list[int]:
-        return self._tokenizer.encode_escaped(
-            self.prompts.reject_if_uncountable(self._rendered(chat), "messages")
-        )
+        """Tokenizes a chat, even one that would not fit the context. It decodes no image."""
+        chat = self._images.fitted(chat)
+        prompt = self.prompts.reject_if_uncountable(self._rendered(chat), "messages")
+        images = self._images.read(chat, salt="")
+        self.prompts.check_countable(sum(image.layout.tokens for image in images), "messages")
+        return self._tokenizer.encode_escaped(self._images.with_tokens(prompt, images))
 
     def close(self) -> None:
         self._grammars.close()

@@ -55,6 +55,8 @@ def _start(
             raise SettingsError(f"the number of ranks is {ranks.size}, but {flags} is {layout.size}")
         if settings.draft_model:
             raise SettingsError("--draft-model cannot be used with shards")
+        if settings.mmproj:
+            raise SettingsError("--mmproj cannot be used with shards, which run no vision tower")
         model = load_model(
             name,
             settings.quantization,
@@ -81,7 +83,7 @@ def _start(
         offer = plan_capacity(model.plan, settings, memory, shard_of(model.plan, layout, ranks.rank).plan)
     # A slot is spread over all the ranks, so the budget is as large as the smallest can hold.
     capacity = _smallest_capacity(ranks.share(offer), model.plan)
-    model = model.limited_to(capacity.context)
+    model = replace(model.limited_to(capacity.context), why_no_vision="shards run no vision tower")
     with _failing_together(ranks):
         engine_config = None if ranks.rank else engine_config_for(model, capacity, settings)
 

@@ -26,6 +26,7 @@ def plan_capacity(
     shard: Plan | None = None,
     *,
     address_space: int | None = None,
+    shortest_step: int = 0,
 ) -> Capacity:
     """Sizes the caches and the batch for `memory` bytes. One sequence of the whole context always fits.
 
@@ -33,19 +34,29 @@ def plan_capacity(
 
     Each kind of cache reserves addresses for the whole budget. Where `address_space` has too few, the kinds
     are sized as on a GPU, whose buffers take all that they reserve.
+
+    A step has room for at least `shortest_step` prompt tokens.
     """
-    capacity = _capacity(plan, settings, memory, shard, shares_memory=settings.backend != "webgpu")
+    capacity = _capacity(
+        plan, settings, memory, shard, shortest_step, shares_memory=settings.backend != "webgpu"
+    )
     if address_space is None:
         return capacity
     held = shard or plan
     reserved = sum(cache.slot_bytes * capacity.slots(capacity.kind_of(cache)) for cache in held.caches)
     if resident_weight_bytes(held, settings.backend) + reserved <= address_space:
         return capacity
-    return _capacity(plan, settings, memory, shard, shares_memory=False)
+    return _capacity(plan, settings, memory, shard, shortest_step, shares_memory=False)
 
 
 def _capacity(
-    plan: Plan, settings: EngineSettings, memory: int, shard: Plan | None, *, shares_memory: bool
+    plan: Plan,
+    settings: EngineSettings,
+    memory: int,
+    shard: Plan | None,
+    shortest_step: int,
+    *,
+    shares_memory: bool,
 ) -> Capacity:
     """`shares_memory` says whether a slot that one kind of cache gives back makes room for another's."""
     context = settings.max_model_len or plan.context_length
@@ -57,7 +68,7 @@ def _capacity(
         context = min(context, _longest_input(plan, memory))
     frees_windows = plan.causal and shares_memory  # or a pool of window pages would cost as much again
     window = _longest_window(plan, context) if frees_windows else None
-    batch = _batch_capacity(plan, settings, context, window)
+    batch = _batch_capacity(plan, settings, context, window, shortest_step)
     sizes = CacheSizes(plan, batch)
     weight_bytes = resident_weight_bytes(shard or plan, settings.backend)
     footprint = _footprint(shard or plan, batch, sizes, shares_memory)
@@ -80,7 +91,7 @@ def _capacity(
         raise SettingsError(
             f"--max-model-len {context:,} exceeds --kv-cache-tokens {settings.kv_cache_tokens:,}"
         )
-    batch = _batch_capacity(plan, settings, sizes.longest_sequence(budget, context), window)
+    batch = _batch_capacity(plan, settings, sizes.longest_sequence(budget, context), window, shortest_step)
     return batch.with_budget(budget, sizes.slot_bytes)
 
 
@@ -107,13 +118,14 @@ class CacheSizes:
         return bisect_right(range(1, most + 1), budget, key=self.of_sequence)
 
 
-def _batch_capacity(plan: Plan, settings: EngineSettings, context: int, window: int | None) -> Capacity:
+def _batch_capacity(
+    plan: Plan, settings: EngineSettings, context: int, window: int | None, shortest_step: int
+) -> Capacity:
     """Gives a capacity that has no slots yet."""
     sequences = settings.max_num_seqs
     # An encoder's input cannot be chunked, and each of its rows may be pooled.
-    tokens = (
-        _step_tokens(plan, window, sequences) if plan.causal else max(_STEP_TOKENS, context)
-    ) + sequences
+    tokens = _step_tokens(plan, window, sequences) if plan.causal else max(_STEP_TOKENS, context)
+    tokens = max(tokens, shortest_step) + sequences
     outputs = _SPARE_OUTPUTS + sequences if plan.causal else tokens
     return Capacity(tokens, outputs, sequences, context, pages=0, window=window)
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from octavo.model.backends import Backend, SharedThreads
+from octavo.model.backends.tower import Tower
 from octavo.model.formats.files import read_text
-from octavo.model.loader import Model, expand_user, load_model, start_backend
+from octavo.model.loader import Model, expand_user, load_model, start_backend, start_tower
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.weights.tensor import Tensor
@@ -24,6 +25,7 @@ from octavo.server.runtime.draft import DraftConfig, prepare_draft
 from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
+from octavo.server.runtime.vision import shortest_step, tower_runner, vision_bytes
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
 from octavo.server.settings import EngineSettings
@@ -48,6 +50,8 @@ class Runtime:
         if self.disk is not None:
             self.disk.close()
         self.request_builder.close()
+        if self.engine.tower:
+            self.engine.tower.close()
         if self.engine.draft_model:
             self.engine.draft_model.backend.close()
         self.engine.backend.close()
@@ -69,7 +73,7 @@ class EngineConfig:
         """The bytes that the runtime's weights and caches take when the caches are full."""
         plan = self.model.plan
         own = resident_weight_bytes(plan, self.settings.backend) + cache_bytes(plan, self.capacity)
-        return own + (self.draft.memory if self.draft else 0)
+        return own + vision_bytes(self.model.vision, self.settings) + (self.draft.memory if self.draft else 0)
 
     def start(self, *, progress: bool = False, beside: SharedThreads | None = None) -> Runtime:
         """Starts the back end, which reads the weights, and builds the runtime on it.
@@ -84,26 +88,46 @@ class EngineConfig:
             backend = start_backend(
                 settings.backend, plan, self.capacity, threads, settings.instruction_set, beside
             )
+        tower = None
+        if model.vision:
+            with progress_bar("Loading the vision tower", shown=progress) as report:
+                plan = _with_progress(model.vision.plan, report)
+                tower = start_tower(replace(model.vision, plan=plan), backend)
         if self.draft is None:
-            return self.build(backend)
+            return self.build(backend, tower=tower)
         with progress_bar("Loading the draft model", shown=progress) as report:
             plan = _with_progress(self.draft.model.plan, report)
             capacity = self.draft.capacity
             drafter = start_backend(
                 settings.backend, plan, capacity, threads, settings.instruction_set, backend
             )
-        return self.build(backend, DraftModel(drafter, self.draft.model, model.plan.vocab_size))
+        return self.build(backend, DraftModel(drafter, self.draft.model, model.plan.vocab_size), tower)
 
-    def build(self, backend: Backend, draft_model: DraftModel | None = None) -> Runtime:
+    def build(
+        self, backend: Backend, draft_model: DraftModel | None = None, tower: Tower | None = None
+    ) -> Runtime:
         """Builds the runtime on a back end that has started."""
         model = self.model
         settings = self.settings
         if backend.warning:
             log.warning("%s", backend.warning)
-        cap = settings.kv_cache_dir_mb * 10**6
-        disk = DiskCache(self.page_folder, cap, backend) if self.page_folder else None
+        disk = None
+        if self.page_folder:
+            cap = settings.kv_cache_dir_mb * 10**6
+            disk = DiskCache(self.page_folder, cap, backend, tower.fingerprint() if tower else b"")
+        runner = (
+            tower_runner(tower, model.vision, self.capacity, settings, disk)
+            if tower and model.vision
+            else None
+        )
         engine = Engine(
-            backend, model, not settings.no_prefix_cache, not settings.no_speculation, disk, draft_model
+            backend,
+            model,
+            not settings.no_prefix_cache,
+            not settings.no_speculation,
+            disk,
+            draft_model,
+            runner,
         )
         return Runtime(model, self.request_builder, engine, disk)
 
@@ -115,7 +139,7 @@ def prepare_runtime(name: str, settings: EngineSettings) -> EngineConfig:
 
 def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -> Model:
     """Reads and checks a model as the settings say, short of reading its weights."""
-    return load_model(
+    model = load_model(
         name,
         settings.quantization,
         settings.tokenizer,
@@ -123,7 +147,11 @@ def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -
         revision=settings.revision,
         downloads=downloads,
         lora=settings.lora,
+        vision=not settings.why_no_vision,
+        mmproj=settings.mmproj,
+        image_max_tokens=settings.image_max_tokens,
     )
+    return replace(model, why_no_vision=settings.why_no_vision or model.why_no_vision)
 
 
 def size_runtime(
@@ -131,10 +159,17 @@ def size_runtime(
 ) -> EngineConfig:
     """Sizes a model, and any that drafts for it, for `memory` bytes."""
     draft = None
+    taken = vision_bytes(model.vision, settings)
     if settings.draft_model:
-        draft = prepare_draft(settings.draft_model, model, settings, memory, downloads=downloads)
-    taken = draft.memory if draft else 0
-    capacity = plan_capacity(model.plan, settings, memory - taken, address_space=_free_address_space(taken))
+        draft = prepare_draft(settings.draft_model, model, settings, memory - taken, downloads=downloads)
+        taken += draft.memory
+    capacity = plan_capacity(
+        model.plan,
+        settings,
+        max(0, memory - taken),
+        address_space=_free_address_space(taken),
+        shortest_step=shortest_step(model.vision),
+    )
     return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
 
 
@@ -192,7 +227,10 @@ def chat_format(model: Model, settings: EngineSettings) -> ChatFormat | None:
     sources = tokenizer.chat_templates if own is None else {"default": own}
     try:
         templates = {name: ChatTemplate(source, tokenizer.roles, seconds) for name, source in sources.items()}
-        return ChatFormat(templates, tokenizer, settings.reply_format) if "default" in templates else None
+        if "default" not in templates:
+            return None
+        placeholder = model.vision.placeholder if model.vision else ""
+        return ChatFormat(templates, tokenizer, settings.reply_format, placeholder)
     except TemplateSyntaxError as error:
         fault = f"not valid Jinja at line {error.lineno}: {error.message}"
         if own is not None:

@@ -22,6 +22,7 @@ class TokenBudget:
         """A token at `doubling_depth` costs twice what the first does, because of attention."""
         self._doubling_depth = doubling_depth
         self._seconds_per_token: float | None = None  # at no depth
+        self._last_step_seconds = 0.0
 
     def prompt_tokens(self, decodes: list[int], depth: int, *, is_hurried: bool = False) -> int:
         """Returns the tokens left for prompt chunks at some depth, beside decodes at these depths.
@@ -37,8 +38,17 @@ class TokenBudget:
         shallow = max(_EFFICIENT_TOKENS, _SECONDS_FOR_ONE_REQUEST / (self._seconds_per_token or _FIRST_GUESS))
         return max(_FEWEST_PROMPT_TOKENS, int(shallow / self._cost(depth)))
 
+    def tower_seconds(self, *, is_hurried: bool) -> float:
+        """Returns how long a vision tower may work before a step. It `is_hurried` if any stream waits.
+
+        Otherwise it gets as long as the last step took, so that images and long prompts share the time.
+        """
+        longest = _SECONDS_WHILE_DECODING if is_hurried else _SECONDS_OTHERWISE
+        return min(max(self._last_step_seconds, _SECONDS_WHILE_DECODING), longest)
+
     def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
         """Updates the measured speed. A small step is bound by memory, and so says nothing of prefill."""
+        self._last_step_seconds = seconds
         sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]
         if sum(count for count, _ in sizes) >= _FEWEST_PROMPT_TOKENS:
             latest = seconds / sum(count * self._cost(start + count // 2) for count, start in sizes)

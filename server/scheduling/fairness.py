@@ -46,7 +46,7 @@ def prefill_chunks(
     together get at most one cap for each such request.
     """
     groups = by_request(prompts)
-    demands = {key: sum(sequence.num_uncomputed for sequence in group) for key, group in groups.items()}
+    demands = {key: sum(sequence.num_ready for sequence in group) for key, group in groups.items()}
     caps = {key: cap_at(max(sequence.num_computed for sequence in group)) for key, group in groups.items()}
     short = {key for key in groups if demands[key] <= caps[key]}
     awaiting_token = decoding | short
@@ -54,7 +54,7 @@ def prefill_chunks(
     caps |= _ration({key: cap for key, cap in caps.items() if key not in short}, demands, len(awaiting_token))
     shares: dict[Sequence, int] = {}
     for key, share in _divide(demands, tokens, caps).items():
-        shares |= _divide({sequence: sequence.num_uncomputed for sequence in groups[key]}, share, {})
+        shares |= _divide({sequence: sequence.num_ready for sequence in groups[key]}, share, {})
     return shares
 
 

@@ -34,7 +34,7 @@ class Scheduler:
 
     Call `schedule`, run the chunks, and call `complete`. Then, where all of a sequence's tokens are computed,
     append the next one or remove the sequence. A chunk with draft tokens may yield several. Append them all,
-    and then call `accept_drafts`.
+    and then call `accept_drafts`. A prompt stops at an image's span until it is given the rows for that.
 
     Requests share the slots evenly, and a sequence may pass an older one that does not fit yet. The oldest
     running sequence gives way only to one that is older still, and one sequence always fits the caches. So
@@ -47,18 +47,24 @@ class Scheduler:
         caches: CacheManager,
         *,
         encoder_only: bool = False,
+        whole_spans: bool = False,
         doubling_depth: float = math.inf,
     ) -> None:
-        """With `encoder_only`, each sequence runs in one step, and `caches` must share no prefix."""
+        """With `encoder_only`, each sequence runs in one step, and `caches` must share no prefix.
+
+        With `whole_spans`, no chunk ends inside an image's span, whose rows attend to each other both ways.
+        """
         assert not encoder_only or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity = capacity
         self._budget = TokenBudget(doubling_depth)
         self._encoder_only = encoder_only
+        self._whole_spans = whole_spans
         self.caches = caches
         self.is_hurried = False  # another model waits for the cores, so steps are to be short
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: list[Sequence] = []  # likewise, so the preempted keep their places
+        self._before_images: list[Sequence] = []  # the last step's prompts that had spans still to compute
         self._arrivals = self._steps = 0
         self._last_steps: dict[Hashable, int] = {}  # of an encoder's running requests
         self._spare_bytes = 0  # of the caches, once the running sequences have room for all their tokens
@@ -74,11 +80,12 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self.caches.release(sequence)
+            sequence.drop_rows(len(sequence.tokens))
         else:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[ScheduledChunk]:
-        """Plans a step. It is empty only while every sequence is blocked, or is loading stored pages."""
+        """Plans a step. It is empty only while every sequence is blocked, or waits for pages or for rows."""
         self.caches.load_from_store()
         self._preempt_for_running()
         self._admit_waiting()
@@ -105,7 +112,20 @@ class Scheduler:
         for sequence, chunk, drafts in step:
             self.caches.advance(sequence, len(chunk.tokens) - drafts)
             sequence.logits_start += chunk.outputs - drafts
+            if sequence.spans:
+                sequence.drop_rows(sequence.num_computed)
         self._budget.record([scheduled.chunk for scheduled in step], seconds)
+
+    def tower_work(self) -> tuple[list[Sequence], float]:
+        """Returns the prompts that may want images' rows for the next step, and the seconds to spend on them.
+
+        Those are not the prompts that will find the images' pages in the prefix cache.
+        """
+        prompts = [sequence for sequence in self._before_images if sequence in self.running]
+        if not prompts:
+            return [], 0
+        has_streams = any(sequence.num_uncomputed == 1 for sequence in self.running)
+        return prompts, self._budget.tower_seconds(is_hurried=has_streams or self.is_hurried)
 
     def accept_drafts(self, sequence: Sequence) -> None:
         """Counts all but the last of the new tokens as computed, since they matched their drafts."""
@@ -212,13 +232,18 @@ class Scheduler:
         ready = self._ready()
         decodes = fairness.decodes(ready)
         counts = dict.fromkeys(decodes, 1)
-        if prompts := [sequence for sequence in ready if sequence.num_uncomputed > 1]:
+        prompts = [sequence for sequence in ready if sequence.num_uncomputed > 1]
+        if self._whole_spans:
+            counts |= _first_whole_span(prompts)
+            prompts = [sequence for sequence in prompts if not sequence.span_at(sequence.num_computed)]
+        if prompts:
             depth = max(sequence.num_computed for sequence in prompts)
             depths = [sequence.num_computed for sequence in decodes]
             tokens = self._budget.prompt_tokens(depths, depth, is_hurried=self.is_hurried)
-            tokens = min(tokens, self._capacity.tokens - len(counts))
+            tokens = min(tokens, self._capacity.tokens - sum(counts.values()))
             decoding = {sequence.group for sequence in decodes}
-            counts |= fairness.prefill_chunks(prompts, tokens, self._budget.request_tokens, decoding)
+            chunks = fairness.prefill_chunks(prompts, tokens, self._budget.request_tokens, decoding)
+            counts |= _cut_before_spans(chunks) if self._whole_spans else chunks
         return counts
 
     def _encoder_token_counts(self) -> dict[Sequence, int]:
@@ -239,6 +264,7 @@ class Scheduler:
         """
         ready = []
         leaders: list[Sequence] = []
+        self._before_images = []
         for sequence in self.running:
             if sequence.blocked or self.caches.is_loading(sequence):
                 continue
@@ -246,8 +272,26 @@ class Scheduler:
                 if any(self.caches.follow(sequence, leader) for leader in leaders):
                     continue
                 leaders.append(sequence)
+            if sequence.spans and sequence.spans[-1].stop > sequence.num_computed:
+                self._before_images.append(sequence)
+                if not sequence.num_ready:
+                    continue
             ready.append(sequence)
         return ready
+
+
+def _first_whole_span(prompts: list[Sequence]) -> dict[Sequence, int]:
+    """Gives the oldest prompt that has come to a span all of it, whatever the budget."""
+    for sequence in prompts:
+        if span := sequence.span_at(sequence.num_computed):
+            return {sequence: span.stop - sequence.num_computed}
+    return {}
+
+
+def _cut_before_spans(counts: dict[Sequence, int]) -> dict[Sequence, int]:
+    """Ends each chunk that would end inside a span at that span's start. The chunks start outside any."""
+    spans = {sequence: sequence.span_at(sequence.num_computed + count) for sequence, count in counts.items()}
+    return counts | {sequence: span.start - sequence.num_computed for sequence, span in spans.items() if span}
 
 
 def _chunk(sequence: Sequence, tokens: list[int], outputs: int) -> Chunk:
@@ -260,4 +304,5 @@ def _chunk(sequence: Sequence, tokens: list[int], outputs: int) -> Chunk:
         sequence.window_pages,
         sequence.state,
         sequence.saves,
+        images=sequence.spans,
     )

@@ -1,6 +1,7 @@
 // The turns of one mode, and the sending of them. A chat keeps all its turns, and a completion its last.
 
 import { stream } from "./api.js";
+import { thumbnailOf } from "./attachments.js";
 import { announce, element } from "./dom.js";
 import { Reply } from "./reply.js";
 import { ReplyView } from "./reply-view.js";
@@ -13,7 +14,7 @@ const REST = 2; // after a draw, this many times as long is left for the reader'
 export class Conversation {
   node = element("div");
   #draft;
-  #turns = []; // each has the user's text, the reply to it, the replies that it continues, and their node
+  #turns = []; // each has the user's text and images, the reply, the replies that it continues, and a node
 
   // `change` is given each function that alters the page, so that it can look after the scrolling.
   constructor(mode, change, actions) {
@@ -44,28 +45,29 @@ export class Conversation {
   }
 
   // Throws if a setting is invalid.
-  request(model, text, replacesLast = false) {
+  request(model, { text, images = [], replacesLast = false }) {
     const settings = readSettings(this.mode);
     if (this.mode === "completion") {
       return { route: "v1/completions", body: { model: model.id, prompt: text, ...settings } };
     }
     const messages = systemPrompt() ? [{ role: "system", content: systemPrompt() }] : [];
     for (const turn of this.#kept(replacesLast)) {
-      messages.push({ role: "user", content: turn.text }, { role: "assistant", content: turn.reply.text });
+      messages.push(userMessage(turn), { role: "assistant", content: turn.reply.text });
     }
-    messages.push({ role: "user", content: text });
+    messages.push(userMessage({ text, images }));
     return { route: "v1/chat/completions", body: { model: model.id, messages, ...settings } };
   }
 
   // If it fails or is stopped before anything is written, it puts the turns back as they were, and throws.
-  async send(model, { text, replacesLast = false, earlier = [] }, signal) {
-    const reply = new Reply(this.request(model, text, replacesLast));
+  async send(model, { text, images = [], replacesLast = false, earlier = [] }, signal) {
+    const reply = new Reply(this.request(model, { text, images, replacesLast }));
     const view = new ReplyView(reply, earlier);
     const before = this.#turns;
     const node = element("div", { className: "turn" }, view.node);
-    if (this.mode === "chat") node.prepend(bubbleOf(text));
+    if (this.mode === "chat" && text.trim()) node.prepend(bubbleOf(text));
+    if (images.length) node.prepend(element("div", { className: "shown" }, ...images.map(thumbnailOf)));
     view.draw();
-    this.#show([...this.#kept(replacesLast), { text, reply, earlier, node }]);
+    this.#show([...this.#kept(replacesLast), { text, images, reply, earlier, node }]);
 
     const redraw = throttled(() => this.change(() => view.draw()));
     try {
@@ -98,6 +100,12 @@ export class Conversation {
       this.#turns = turns;
     });
   }
+}
+
+function userMessage({ text, images }) {
+  if (!images.length) return { role: "user", content: text };
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts };
 }
 
 function bubbleOf(text) {

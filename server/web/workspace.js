@@ -1,6 +1,7 @@
 // The middle of the page: the choice of mode, the conversation, and the box that the user types in.
 
 import { closeAlternatives, watchTokens } from "./alternatives.js";
+import { attachedImages, putBackImages, setImageRefusal, takeImages, watchAttachments } from "./attachments.js";
 import { showCode } from "./code-dialog.js";
 import { Conversation } from "./conversation.js";
 import { byId, element, setNotice } from "./dom.js";
@@ -39,6 +40,7 @@ let reported = null; // the error that is shown above the box
 export function startWorkspace() {
   watchTokens();
   watchScrolling();
+  watchAttachments({ change, report });
   watchSendButton({ send: sendDraft, stop: () => running?.abort() });
   byId("modes").onchange = (event) => setMode(event.target.value);
   byId("clear").onclick = () => {
@@ -97,6 +99,8 @@ function setMode(mode) {
   byId("transcript").replaceChildren(conversation.node);
   Object.assign(draft, { value: conversation.draft, placeholder: label, ariaLabel: label });
   showSettings(mode, model.defaults);
+  if (!model.vision) setImageRefusal("This model cannot see images.");
+  else setImageRefusal(mode === "chat" ? "" : "Images go only in a chat.");
   report(null);
   change(fitDraft);
   scrollToEnd();
@@ -121,17 +125,20 @@ function onDraftKey(event) {
 }
 
 async function sendDraft() {
+  const images = await takeImages();
   const text = draft.value;
   const sender = conversation;
-  if (!text.trim()) return draft.focus();
+  if (!text.trim() && !images.length) return draft.focus();
   if (sender.mode === "completion") return send({ text }); // the prompt stays, to be edited and tried again
   setDraft(sender, "");
-  if (!(await send({ text }))) setDraft(sender, sender.draft ? `${text}\n${sender.draft}` : text);
+  if (await send({ text, images })) return;
+  setDraft(sender, sender.draft ? `${text}\n${sender.draft}` : text);
+  putBackImages(images);
 }
 
 function regenerate() {
-  const { text, earlier } = conversation.last;
-  send({ text, earlier, replacesLast: true });
+  const { text, images, earlier } = conversation.last;
+  send({ text, images, earlier, replacesLast: true });
 }
 
 function extend() {
@@ -160,10 +167,11 @@ async function send(turn) {
 }
 
 function showDraftAsCode() {
-  const repeats = !draft.value && Boolean(conversation.last);
-  const text = repeats ? conversation.last.text : draft.value || WORDS[conversation.mode].examples[0];
+  const images = attachedImages();
+  const repeats = !draft.value && !images.length && Boolean(conversation.last);
+  const typed = { text: draft.value || WORDS[conversation.mode].examples[0], images };
   try {
-    showCode(conversation.request(model, text, repeats));
+    showCode(conversation.request(model, repeats ? { ...conversation.last, replacesLast: true } : typed));
   } catch (error) {
     report(error);
   }

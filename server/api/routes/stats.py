@@ -97,6 +97,7 @@ def _model_info(model: ServedModel, description: Description, name: str) -> Json
     return {
         "id": name,
         "tasks": description.tasks,
+        "vision": description.vision,
         "backend": model.runtime.engine.backend.description if model.runtime else None,
         "weight_type": description.weight_type,
         "context": description.context,

@@ -13,7 +13,7 @@ from octavo.server.cli.options import variable_name
 from octavo.server.errors import SettingsError
 from octavo.server.settings import DEFAULT_MODEL, EngineSettings, ModelSettings, ReplySettings, flag_name
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 class TokenUsage(NamedTuple):
@@ -101,6 +101,7 @@ class _LocalClient:
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[ReplyDelta]:
         from octavo.server.decoding.grammar.rules import json_rule
         from octavo.server.decoding.sampling.params import SamplingParams
+        from octavo.server.protocol.messages import ChatMessage, template_messages
         from octavo.server.text.chat import Chat
 
         request_builder = self._engine.runtime.request_builder
@@ -110,7 +111,8 @@ class _LocalClient:
         if isinstance(prompt, str):
             request = request_builder.completion([prompt], params, content=content)
         else:
-            request = request_builder.chat(Chat(list(prompt)), params, content=content)
+            messages = template_messages([ChatMessage.model_validate(message) for message in prompt])
+            request = request_builder.chat(Chat(messages), params, content=content)
         with closing(self._engine.generate([request.compiled()])) as steps:
             for _, deltas in steps:
                 for delta in deltas:

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from typing import Any, get_args
 
+from octavo.server.cli.chat.attachments import file_names, image_part
 from octavo.server.cli.chat.client import ChatClient, Messages
 from octavo.server.cli.chat.printing import ReplyPrinter
 from octavo.server.cli.console import print_note
@@ -11,6 +12,7 @@ from octavo.server.errors import SettingsError
 from octavo.server.settings import ReplySettings
 
 COMMANDS = {
+    "/image": "/image FILE sends an image with the next message, and /image - takes it back.",
     "/retry": "Answer the last message again.",
     "/undo": "Forget the last message and its reply.",
     "/clear": "Start a new conversation.",
@@ -36,14 +38,17 @@ class Conversation:
         self._settings = settings
         self._system = system
         self._history: Messages = []  # the user's and the assistant's messages, alternating
+        self.images: list[dict[str, Any]] = []  # the parts that go before the next message's text
 
     def send(self, text: str) -> None:
         """Sends the user's next message, and prints the reply."""
-        self._answer([*self._history, {"role": "user", "content": text}])
+        content = [*self.images, {"type": "text", "text": text}] if self.images else text
+        self.images = []  # even if they are refused, or so would every later message be
+        self._answer([*self._history, {"role": "user", "content": content}])
 
     def run_command(self, command: str, argument: str) -> None:
         """Runs a slash command. /exit raises EOFError, as Ctrl-D does."""
-        if argument and command not in ("/system", "/set"):
+        if argument and command not in ("/image", "/system", "/set"):
             raise SettingsError(f"{command} takes nothing after it")
         match command:
             case "/retry" | "/undo" if not self._history:
@@ -55,7 +60,10 @@ class Conversation:
                 print_note("The last message and its reply are forgotten.")
             case "/clear":
                 self._history = []
+                self.images = []
                 print_note("This is a new conversation.")
+            case "/image":
+                self._attach(argument)
             case "/system":
                 if argument:
                     self._system = None if argument == "-" else argument
@@ -89,6 +97,12 @@ class Conversation:
                     print_note(printer.timing_summary())
         if printer.was_truncated:
             print_note("The reply was cut short, by max_tokens or by the end of the context.")
+
+    def _attach(self, argument: str) -> None:
+        if argument:
+            self.images = [] if argument == "-" else [*self.images, *map(image_part, file_names(argument))]
+        count = {0: "no image", 1: "1 image"}.get(len(self.images), f"{len(self.images)} images")
+        print_note(f"The next message will have {count}.")
 
     def _set(self, name: str = "", value: str = "") -> None:
         """Runs /set, which lists the settings. It first changes any named one, or with no value resets it."""

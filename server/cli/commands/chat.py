@@ -23,6 +23,10 @@ def chat(
     ] = None,
     model_flag: ModelFlag = None,
     system: Annotated[str | None, typer.Option("--system", "-s", help="A system prompt.")] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="FILE", help="An image to send with the first message. Repeatable."),
+    ] = None,
     url: UrlOption = None,
     api_key: ClientKeyOption = None,
     no_history: Annotated[
@@ -39,8 +43,10 @@ def chat(
       octavo chat
       octavo chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer in French."
       octavo chat --url http://127.0.0.1:8000
+      octavo chat HuggingFaceTB/SmolVLM-256M-Instruct --image photo.jpg
       echo "Name three rivers." | octavo chat
     """
+    from octavo.server.cli.chat.attachments import image_part
     from octavo.server.cli.chat.client import open_client, with_schema_loaded
     from octavo.server.cli.chat.conversation import Conversation
 
@@ -55,8 +61,10 @@ def chat(
     if reply.temperature is None:
         reply = replace(reply, temperature=_DEFAULT_TEMPERATURE)
     reply = with_schema_loaded(reply)  # so that a bad schema is reported before the model loads
+    images = [image_part(name) for name in image or ()]
     with open_client(model_flag or model, url, api_key, engine, for_chat=True) as client:
         conversation = Conversation(client, reply, system)
+        conversation.images = images
         if message is not None:
             conversation.send(message.removesuffix("\n"))
             return

@@ -80,6 +80,10 @@ class CountTokensBody(GenerationBody):
         """The types of the tools that are left out."""
         return [tool.type for tool in self.tools if tool.is_hosted]
 
+    @property
+    def has_images(self) -> bool:
+        return any(block.has_images for turn in self.messages for block in turn.content or ())
+
     def to_chat(self) -> Chat:
         toolbox = Toolbox(self.tools, self.tool_choice)
         messages = template_messages(self.system, self.messages, toolbox)

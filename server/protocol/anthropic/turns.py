@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, Field
 from octavo.server.errors import RequestError
 from octavo.server.protocol.anthropic.signatures import reasoning_in
 from octavo.server.protocol.anthropic.tools import Toolbox, ToolDefinition
-from octavo.server.protocol.messages import left_out_note
+from octavo.server.protocol.content import base64_url
 from octavo.server.protocol.refusals import unsupported
 from octavo.server.protocol.validation import RequestModel, required
-from octavo.server.text.chat import Message
+from octavo.server.text.chat import ImagePart, Message, Part, content_of, left_out_note
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -98,6 +98,11 @@ class Block(RequestModel):
     tool_name: str | None = None
     tool: ToolReference | None = None
 
+    @property
+    def has_images(self) -> bool:
+        inner = [*self.content, *(self.source.content if self.source else ())]
+        return self.type == "image" or any(block.has_images for block in inner)
+
 
 class TurnConfig(RequestModel):
     effort: Effort | None = None
@@ -168,22 +173,25 @@ def _system_text(block: Block, param: str, toolbox: Toolbox) -> str:
 def _user_messages(blocks: _Located, toolbox: Toolbox) -> list[Message]:
     """Makes a message of each result, and then one of the rest. Templates want results right after calls."""
     messages = [_result(block, param, toolbox) for param, block in blocks if block.type == "tool_result"]
-    texts = [_text(block, param) for param, block in blocks if block.type != "tool_result"]
-    if texts or not messages:
-        messages.append({"role": "user", "content": "\n".join(texts)})
+    others = [(param, block) for param, block in blocks if block.type != "tool_result"]
+    if others or not messages:
+        parts = [part for param, block in others for part in _parts(block, param, in_result=False)]
+        messages.append({"role": "user", "content": content_of(parts)})
     return messages
 
 
 def _result(result: Block, param: str, toolbox: Toolbox) -> Message:
-    texts = []
-    for part_param, part in _located(result.content, f"{param}.content"):
-        if part.type == "tool_reference":
-            texts.append(toolbox.load(required(part.tool_name, f"{part_param}.tool_name")))
+    parts: list[Part] = (
+        ["The call failed."] if result.is_error else []
+    )  # no template has a place for the flag
+    for block_param, block in _located(result.content, f"{param}.content"):
+        if block.type == "tool_reference":
+            parts.append(toolbox.load(required(block.tool_name, f"{block_param}.tool_name")))
         else:
-            texts.append(_text(part, part_param, in_result=True))
-    content = "\n".join(texts)
-    if result.is_error:  # no template has a place for the flag
-        content = f"The call failed.\n{content}".rstrip()
+            parts += _parts(block, block_param, in_result=True)
+    content = content_of(parts)
+    if result.is_error and isinstance(content, str):
+        content = content.rstrip()
     call_id = required(result.tool_use_id, f"{param}.tool_use_id")
     return {"role": "tool", "content": content, "tool_call_id": call_id}
 
@@ -208,40 +216,45 @@ def _assistant_message(blocks: _Located) -> Message:
     return message | {key: value for key, value in extras.items() if value}
 
 
-def _text(block: Block, param: str, *, in_result: bool = False) -> str:
-    """Returns the text of a block that the user or a tool gave."""
+def _parts(block: Block, param: str, *, in_result: bool) -> list[Part]:
+    """Returns the texts and images of a block that the user or a tool gave."""
     if block.type == "text":
-        return required(block.text, f"{param}.text")
+        return [required(block.text, f"{param}.text")]
     if block.type == "image":
-        return _not_text("image", param, in_result)
+        source = block.source or Source(type="url")
+        url = source.url if source.data is None else base64_url(source.data)
+        return [ImagePart(url, path=param, is_result=in_result)]
     if block.type not in ("document", "search_result"):
         raise _misplaced(block, param)
     if isinstance(block.citations, Citations) and block.citations.enabled:
         raise unsupported(f"{param}.citations", "Leave it out, and ask for quotations in the prompt.")
     source = required(block.source, f"{param}.source")
+    parts: list[Part]
     if block.type == "search_result":
-        texts = [source.url, *_texts(block.content, f"{param}.content", in_result)]
+        parts = [source.url, *_inner_parts(block.content, f"{param}.content", in_result)]
     elif source.type == "content":
-        texts = _texts(source.content, f"{param}.source.content", in_result)
+        parts = _inner_parts(source.content, f"{param}.source.content", in_result)
     elif source.type == "text":
-        texts = [required(source.data, f"{param}.source.data")]
+        parts = [required(source.data, f"{param}.source.data")]
     else:
-        texts = [_not_text("file", param, in_result)]
-    return "\n".join(filter(None, [block.title, block.context, *texts]))
+        parts = [_file_note(param, in_result)]
+    return [part for part in (block.title, block.context, *parts) if part] or [""]
 
 
-def _texts(blocks: list[Block], param: str, in_result: bool) -> list[str]:
-    return [_text(block, path, in_result=in_result) for path, block in _located(blocks, param)]
+def _inner_parts(blocks: list[Block], param: str, in_result: bool) -> list[Part]:
+    return [
+        part for path, block in _located(blocks, param) for part in _parts(block, path, in_result=in_result)
+    ]
 
 
-def _not_text(kind: str, param: str, in_result: bool) -> str:
-    """Refuses what the model cannot read, or returns a note in its place if a tool gave it.
+def _file_note(param: str, in_result: bool) -> str:
+    """Refuses a file such as a PDF, or returns a note in its place if a tool gave it.
 
     An agent sends a result again with every later turn, so refusing one would end its session.
     """
     if in_result:
-        return left_out_note(kind)
-    fault = f"{param}: this model reads only text, and cannot be shown this {kind}."
+        return left_out_note("file")
+    fault = f"{param}: a document may have only text, so the model cannot be shown this file."
     raise RequestError(fault, param, hint="Leave it out, or send its text.")
 
 

@@ -11,9 +11,10 @@ from octavo.model.tokenizer import Tokenizer
 from octavo.server.decoding.sampling.params import Integer
 from octavo.server.engine.request import Delta, Request
 from octavo.server.errors import RequestError
+from octavo.server.protocol.content import Text
 from octavo.server.protocol.fields import GenerationBody
 from octavo.server.protocol.logprobs import MAX_TOP_LOGPROBS, chat_logprobs
-from octavo.server.protocol.messages import ChatMessage, Content, template_messages
+from octavo.server.protocol.messages import ChatMessage, template_messages
 from octavo.server.protocol.openai.calls import CallTranslator
 from octavo.server.protocol.openai.choices import ChoiceFormat, ChoicesEncoder
 from octavo.server.protocol.replies import Json, ReplyEncoder
@@ -25,7 +26,7 @@ from octavo.server.text.chat import Chat
 
 
 class Prediction(RequestModel):
-    content: Content = ""
+    content: Text = ""
 
 
 class ChatBody(GenerationBody, ChatFields):
@@ -38,7 +39,7 @@ class ChatBody(GenerationBody, ChatFields):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     reasoning_effort: ReasoningEffort | None = None
     prediction: Prediction = Prediction()
-    system: Content = Field("", description="A system message to put before the others.")
+    system: Text = Field("", description="A system message to put before the others.")
     _offers_functions: bool = PrivateAttr(False)  # it has OpenAI's older `functions`, in place of `tools`
 
     def as_spelt(self, spellings: Mapping[str, str]) -> Self:
@@ -46,6 +47,10 @@ class ChatBody(GenerationBody, ChatFields):
         if self._offers_functions and any(spec.type != "function" for spec in self.tools):
             raise RequestError("functions takes only functions. Use tools for other kinds.", "functions")
         return self
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.has_images for message in self.messages)
 
     def to_chat(self) -> Chat:
         system = [{"role": "system", "content": self.system}] if self.system else []

@@ -53,7 +53,7 @@ class History:
         for number, item in zip(self._referred, items[len(self._chain) :], strict=True):
             self.inputs[number] = item
 
-    def stored_inputs(self) -> list[StoredItem]:
+    def stored_inputs(self, *, keeps_images: bool) -> list[StoredItem]:
         """Encodes the request's items, which must be valid. Paging needs each to have an id of its own."""
         taken = {item.id for item in self.earlier}
         stored = []
@@ -62,7 +62,7 @@ class History:
                 is_usable = item.id not in taken and len(item.id or "") <= _LONGEST_ID
                 item_id = item.id if item.id and is_usable else self.store.new_id(_id_prefix(item))
                 taken.add(item_id)
-                stored.append(_encoded(item, item_id))
+                stored.append(_encoded(item, item_id, keeps_images=keeps_images))
         return stored
 
 
@@ -126,8 +126,8 @@ def _json_array(items: Iterable[StoredItem]) -> bytes:
     return b"[" + b",".join(item.json for item in items) + b"]"
 
 
-def _encoded(item: Item, item_id: str) -> StoredItem:
-    return StoredItem(item_id, pydantic_core.to_json(item.as_resource(item_id)))
+def _encoded(item: Item, item_id: str, *, keeps_images: bool = True) -> StoredItem:
+    return StoredItem(item_id, pydantic_core.to_json(item.as_resource(item_id, keeps_images=keeps_images)))
 
 
 def _id_prefix(item: Item) -> str:

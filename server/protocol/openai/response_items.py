@@ -6,21 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from octavo.server.protocol.messages import (
-    ChatMessage,
-    CustomCall,
-    FunctionCall,
-    ToolCall,
-    content_texts,
-    with_media_as_notes,
-)
+from octavo.server.protocol.content import Parts, ResultParts, located
+from octavo.server.protocol.messages import ChatMessage, CustomCall, FunctionCall, ToolCall
 from octavo.server.protocol.replies import Json
 from octavo.server.protocol.toolbox import MAX_TOOLS, OfferedTool, Toolbox
 from octavo.server.protocol.tools import ToolSpec
 from octavo.server.protocol.validation import RequestModel, required
-from octavo.server.text.chat import Message
+from octavo.server.text.chat import ImagePart, Message, Part, content_of, left_out_note
 
 _HOSTED_CALLS = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "computer", "mcp"),
@@ -34,10 +28,6 @@ _HOSTED_ITEMS = (
 )
 _BRING_TOOLS = ("additional_tools", "tool_search_output")
 _PACKED_PREFIX = "octavo:"
-
-_PARTS_SCHEMA = str | list[dict[str, str]]
-Texts = Annotated[list[str], PlainValidator(content_texts, json_schema_input_type=_PARTS_SCHEMA)]
-ResultTexts = Annotated[Texts, BeforeValidator(with_media_as_notes, json_schema_input_type=_PARTS_SCHEMA)]
 
 
 def _summary_texts(summary: Any) -> list[str]:
@@ -64,7 +54,7 @@ class Item(RequestModel):
     ] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Texts | None = None
+    content: Parts | None = None
     summary: Annotated[list[str], BeforeValidator(_summary_texts, json_schema_input_type=list[Any])] = []
     encrypted_content: str = ""
     call_id: str | None = None
@@ -72,7 +62,7 @@ class Item(RequestModel):
     namespace: str | None = None
     arguments: str | dict[str, Any] = ""
     input: str = ""
-    output: ResultTexts | None = None
+    output: ResultParts | None = None
     execution: Literal["client", "server"] = "client"
     tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
 
@@ -92,6 +82,10 @@ class Item(RequestModel):
         """Whether it only records the work of a hosted tool."""
         return self.type == "tool_search_call" and self.execution == "server"
 
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(part, ImagePart) for part in (*(self.content or ()), *(self.output or ())))
+
     def tool_specs(self, param: str) -> Iterator[tuple[str, ToolSpec]]:
         """Yields the tools that the item brings, each after its path in the body."""
         if self.type in _BRING_TOOLS:
@@ -108,31 +102,34 @@ class Item(RequestModel):
         if self.type in _BRING_TOOLS:
             return self._about_tools(param, toolbox)
         if self.type == "message":
-            content = None if self.content is None else "\n".join(self.content)
-            message = ChatMessage(role=required(self.role, f"{param}.role"), content=content)
-        elif self.type == "reasoning":
-            if not (reasoning := self._reasoning()):
-                return None
-            message = ChatMessage(role="assistant", reasoning_content=reasoning)
-        elif self.type.endswith("_call"):
-            call = ToolCall(id=required(self.call_id, f"{param}.call_id"), function=self._function(param))
-            message = ChatMessage(role="assistant", tool_calls=[call])
-        elif self.call_id is None and self.name:  # a result that no call asked for, such as a notification
-            message = ChatMessage(
-                role="user", content=f"The tool {self.name} reports:\n{self._result(param)}"
+            role = required(self.role, f"{param}.role")
+            parts = (
+                (self.content or []) if role == "assistant" else required(self.content, f"{param}.content")
             )
-        else:
-            call_id = required(self.call_id, f"{param}.call_id")
-            message = ChatMessage(role="tool", tool_call_id=call_id, content=self._result(param))
-        return message.for_template(param)
+            content = content_of(located(parts, f"{param}.content", role))
+            return {"role": "system" if role == "developer" else role, "content": content}
+        if self.type == "reasoning":
+            reasoning = self._reasoning(param) or "\n".join(self.summary)
+            return {"role": "assistant", "content": "", "reasoning_content": reasoning} if reasoning else None
+        if self.type.endswith("_call"):
+            call = ToolCall(id=required(self.call_id, f"{param}.call_id"), function=self._function(param))
+            return ChatMessage(role="assistant", tool_calls=[call]).for_template(param)
+        if self.call_id is None and self.name:  # a result that no call asked for, such as a notification
+            report = [f"The tool {self.name} reports:", *self._result(param)]
+            return {"role": "user", "content": content_of(report)}
+        call_id = required(self.call_id, f"{param}.call_id")
+        return {"role": "tool", "content": content_of(self._result(param)), "tool_call_id": call_id}
 
-    def as_resource(self, item_id: str) -> Json:
-        """Writes a valid item as OpenAI lists it. Read as an item again, it gives the same message."""
+    def as_resource(self, item_id: str, *, keeps_images: bool = True) -> Json:
+        """Writes a valid item as OpenAI lists it. Read as an item again, it gives the same message.
+
+        Without `keeps_images`, a result has the notes that a model which reads only text gets for them.
+        """
         fields: Json
         if self.type == "message":
             fields = {"role": self.role, "content": _message_parts(self.role, self.content or [])}
         elif self.type == "reasoning":
-            reasoning = "\n".join(self.content or []) or _unpacked(self.encrypted_content)
+            reasoning = self._reasoning(item_id)
             summary = [{"type": "summary_text", "text": text} for text in self.summary]
             content = [{"type": "reasoning_text", "text": reasoning}] if reasoning else []
             fields = {"summary": summary, "content": content}
@@ -143,7 +140,11 @@ class Item(RequestModel):
                 {"call_id": self.call_id, "execution": self.execution} if is_search else {"role": "developer"}
             )
         elif self.type.endswith("_output"):
-            output = "\n".join(self.output or [])
+            parts = self.output or []
+            if not keeps_images:
+                parts = [part if isinstance(part, str) else left_out_note("image") for part in parts]
+            joined = content_of(parts)
+            output = joined if isinstance(joined, str) else _message_parts("user", joined)
             fields = self.model_dump(include={"call_id", "name"}, exclude_none=True) | {"output": output}
         elif self.type == "tool_search_call":
             fields = {"call_id": self.call_id, "execution": self.execution, "arguments": self.arguments}
@@ -152,8 +153,9 @@ class Item(RequestModel):
             fields = self.model_dump(include={"call_id", "name", "namespace", text_key}, exclude_none=True)
         return {"id": item_id, "type": self.type, "status": "completed", **fields}
 
-    def _reasoning(self) -> str:
-        return "\n".join(self.content or []) or _unpacked(self.encrypted_content) or "\n".join(self.summary)
+    def _reasoning(self, param: str) -> str:
+        parts = located(self.content or [], f"{param}.content", "assistant")
+        return "\n".join(map(str, parts)) or _unpacked(self.encrypted_content)
 
     def _function(self, param: str) -> FunctionCall:
         if self.type == "tool_search_call":
@@ -163,8 +165,8 @@ class Item(RequestModel):
             return CustomCall(name=name, namespace=self.namespace, input=self.input).as_function()
         return FunctionCall(name=name, namespace=self.namespace, arguments=self.arguments)
 
-    def _result(self, param: str) -> str:
-        return "\n".join(required(self.output, f"{param}.output"))
+    def _result(self, param: str) -> list[Part]:
+        return located(required(self.output, f"{param}.output"), f"{param}.output", "tool")
 
     def _about_tools(self, param: str, toolbox: Toolbox) -> Message | None:
         """Answers the model's search, or announces the tools that the start of the prompt does not list."""
@@ -232,7 +234,12 @@ def _merged(parts: list[Message]) -> Message:
     }
 
 
-def _message_parts(role: str | None, texts: list[str]) -> list[Json]:
+def _message_parts(role: str | None, parts: list[Part]) -> list[Json]:
     if role == "assistant":
-        return [{"type": "output_text", "text": text, "annotations": [], "logprobs": []} for text in texts]
-    return [{"type": "input_text", "text": text} for text in texts]
+        return [{"type": "output_text", "text": text, "annotations": [], "logprobs": []} for text in parts]
+    return [
+        {"type": "input_text", "text": part}
+        if isinstance(part, str)
+        else {"type": "input_image", "image_url": part.url, "detail": part.detail}
+        for part in parts
+    ]

@@ -62,6 +62,10 @@ class ResponsesBody(GenerationBody, ChatFields):
         self._history = History(store, owner, self.previous_response_id, self.input)
         return self._history
 
+    @property
+    def has_images(self) -> bool:
+        return any(item.has_images for _, item in self._items())
+
     def tool_specs(self) -> Iterator[tuple[str, ToolSpec]]:
         yield from super().tool_specs()
         for param, item in self._items():
@@ -114,7 +118,7 @@ class ResponsesBody(GenerationBody, ChatFields):
                 error.param = "input"
             raise
         if self.store and self._history.store.is_enabled:  # here, because this is off the event loop
-            self._stored_inputs = self._history.stored_inputs()
+            self._stored_inputs = self._history.stored_inputs(keeps_images=bool(request.tiles))
         return request
 
     def reply_encoder(self, request: Request, model_name: str, tokenizer: Tokenizer) -> ReplyEncoder:

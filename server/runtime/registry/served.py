@@ -27,6 +27,7 @@ class Description(NamedTuple):
     weight_type: str
     context: int
     sampling_defaults: dict[str, Any]
+    vision: bool  # whether it takes images
 
 
 def describe(model: Model, request_builder: RequestBuilder) -> Description:
@@ -46,7 +47,9 @@ def _describe(model: Model, context: int, *, can_chat: bool) -> Description:
         tasks += ["chat", "completion"] if can_chat else ["completion"]
     defaults = model.checkpoint.sampling_defaults
     sampling = {name: defaults.values[name] for name in SamplingParams.model_fields if name in defaults}
-    return Description(tasks or ["embed"], weight_types(model.plan)[0], context, sampling)
+    return Description(
+        tasks or ["embed"], weight_types(model.plan)[0], context, sampling, model.vision is not None
+    )
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from octavo.server.settings import EngineSettings, ModelSpec, flag_name
 
 ANY_NAME = "*"
 # The settings that describe one model, and would be wrong for any other.
-_OF_ONE_MODEL = ("revision", "tokenizer", "chat_template", "reply_format", "draft_model")
+_OF_ONE_MODEL = ("revision", "tokenizer", "chat_template", "reply_format", "draft_model", "mmproj")
 
 
 def model_specs(sources: Sequence[str], settings: EngineSettings, names: Sequence[str]) -> list[ModelSpec]:

@@ -13,17 +13,17 @@ _BYTES_LOADED_IN_A_STEP = 32 << 20  # some tens of milliseconds
 
 
 class DiskCache:
-    """A `SlotStore`, for the engine's thread.
+    """A `SlotStore` and a `RowStore`, for the engine's thread.
 
     A file's name stands for the tokens and for all else that made its bits. So the files of another model
     or version are never asked for. They count against the cap, and are evicted like any unused file.
     """
 
-    def __init__(self, folder: Path, cap: int, backend: Backend) -> None:
+    def __init__(self, folder: Path, cap: int, backend: Backend, tower_fingerprint: bytes = b"") -> None:
         self._backend = backend
         self._cap = cap
         self._slot_bytes: dict[CacheKind, int] = {}
-        self._identity = __version__.encode() + backend.fingerprint()
+        self._identity = __version__.encode() + backend.fingerprint() + tower_fingerprint
         self.bytes_per_step = _BYTES_LOADED_IN_A_STEP
         self._files = PageFiles(folder)
         self._sizes = self._files.scan()
@@ -61,6 +61,30 @@ class DiskCache:
             self._idle[name] = None
             self._files.touch(name)
 
+    def read_rows(self, key: bytes, size: int) -> bytes | None:
+        if (name := self._name_of_rows(key)) not in self._sizes:
+            return None
+        if (rows := self._files.read(name, size)) is None:
+            self._remove(name)
+        else:
+            self._idle.move_to_end(name)
+            self._files.touch(name)
+        return rows
+
+    def write_rows(self, key: bytes, rows: bytes) -> None:
+        name = self._name_of_rows(key)
+        size = HEADER_BYTES + len(rows)
+        if (
+            name not in self._sizes
+            and size <= self._cap
+            and self._files.can_queue()
+            and self._make_room(size)
+        ):
+            self._files.write(name, rows)
+            self._sizes[name] = size
+            self._idle[name] = None
+            self.bytes += size
+
     def close(self) -> None:
         self._files.close()
 
@@ -68,6 +92,9 @@ class DiskCache:
         # The window decides which layers have which kind, and so what a slot holds.
         layout = f"{kind} {self._backend.capacity.window}".encode()
         return sha256(self._identity + layout + key).hexdigest()
+
+    def _name_of_rows(self, key: bytes) -> str:
+        return sha256(self._identity + b"rows" + key).hexdigest()
 
     def _bytes_of(self, kind: CacheKind) -> int:
         if kind not in self._slot_bytes:

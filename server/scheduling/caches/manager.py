@@ -158,6 +158,8 @@ class CacheManager:
             self._known_pages(sequence, stored=True),  # a prefix that two prompts share may have a third
             sequence.likely_prefix // PAGE_SIZE,
         ]
+        if sequence.spans:  # where another question about the same images starts
+            ahead.append(sequence.spans[-1].stop // PAGE_SIZE)
         if "recurrent" in self.pools:
             ahead += range(0, last, _PAGES_BETWEEN_SNAPSHOTS)
         sequence.resume_points |= {each for each in ahead if each > sequence.boundary} | {sequence.boundary}

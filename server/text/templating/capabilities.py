@@ -8,6 +8,7 @@ from typing import Any, Literal
 from octavo.server.errors import RequestError
 from octavo.server.text.chat import REASONING_EFFORTS, Message, Tool
 from octavo.server.text.reply_formats.patterns import tags
+from octavo.server.text.templating.parts import ContentShape
 from octavo.server.text.templating.template import ChatTemplate, TemplateRefusal
 
 ReasoningKey = Literal["reasoning_content", "thinking", "reasoning", "blocks"]
@@ -54,10 +55,13 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
 class Capabilities:
     """What one template renders whole and in its place. It drops or refuses the rest."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, image_placeholder: str = "") -> None:
         self.template = template
         self._runaways = 0
         self.shape = ReplyShape()
+        self.tools_variable = ""
+        self.content = ContentShape()
+        self._find_content_shape()
         self.tools_variable = self._find_tools_variable()  # empty if it lists no tools
 
         system = _turn("system")
@@ -99,6 +103,11 @@ class Capabilities:
         # Gemma 4's puts a message's text after its calls' results, and then opens no turn for a reply.
         self.text_follows_results = self._shows([user, talker, _result(0)], "?thought", "?tool", "?assistant")
 
+        if image_placeholder:
+            self._find_roles_with_images(
+                image_placeholder, {"user": [user], "tool": [user, caller, _result(0)]}
+            )
+
         # Some templates call their switch for reasoning `thinking`.
         switches = (name for name in ("enable_thinking", "thinking") if self._depends_on(name))
         self.thinking_variable = next(switches, "enable_thinking")
@@ -111,7 +120,8 @@ class Capabilities:
         if self.tools_variable:
             variables[self.tools_variable] = tools
         try:
-            return self.template.render([self.shape.apply(message) for message in messages], variables)
+            shaped = [self.content.apply(self.shape.apply(message)) for message in messages]
+            return self.template.render(shaped, variables)
         except TemplateRefusal:
             return ""
         except RequestError:
@@ -124,6 +134,22 @@ class Capabilities:
 
     def _depends_on(self, switch: str) -> bool:
         return len({self.render([_turn("user")], _TOOLS, **{switch: state}) for state in (False, True)}) > 1
+
+    def _find_content_shape(self) -> None:
+        if not self._shows([_turn("user")], "?user"):
+            self.content = ContentShape(needs_parts=True)
+            self.content = ContentShape(needs_parts=self._shows([_turn("user")], "?user"))
+
+    def _find_roles_with_images(self, placeholder: str, chats: dict[str, list[Message]]) -> None:
+        """Finds the roles whose images the template writes in their places. Each chat ends with its role."""
+        self.content = replace(self.content, placeholder=placeholder, roles_with_images=tuple(chats))
+        texts = ("?before", placeholder, "?after")
+        roles = [
+            role
+            for role, (*earlier, last) in chats.items()
+            if self._shows([*earlier, last | {"content": "".join(texts)}], *texts)
+        ]
+        self.content = replace(self.content, roles_with_images=tuple(roles))
 
     def _find_tools_variable(self) -> str:
         for name in dict.fromkeys(["tools", *re.findall(r"\b\w+_tools\b", self.template.source)]):

@@ -18,6 +18,7 @@ from octavo.server.text.reply_formats.reply_form import Start
 from octavo.server.text.reply_formats.reply_format import THINK
 from octavo.server.text.templating import tools_as_text, turns
 from octavo.server.text.templating.capabilities import Capabilities
+from octavo.server.text.templating.parts import with_placeholders
 from octavo.server.text.templating.template import ChatTemplate, TemplateRefusal
 
 log = logging.getLogger("octavo")
@@ -27,12 +28,21 @@ class ChatFormat:
     """One model's chat templates, what they can render, and the format of its replies."""
 
     def __init__(
-        self, templates: Mapping[str, ChatTemplate], tokenizer: Tokenizer, reply_format: str = "auto"
+        self,
+        templates: Mapping[str, ChatTemplate],
+        tokenizer: Tokenizer,
+        reply_format: str = "auto",
+        image_placeholder: str = "",
     ) -> None:
-        """`reply_format` may name one of `KNOWN_FORMATS`, in place of what the template shows."""
+        """`reply_format` may name one of `KNOWN_FORMATS`, in place of what the template shows.
+
+        A model that sees has an `image_placeholder`, which stands for each image in a rendered prompt.
+        """
         self._escape = tokenizer.escape  # which keeps the user's text from being tokenized as control tokens
-        self._plain = Capabilities(templates["default"])
-        self._with_tools = Capabilities(templates["tool_use"]) if "tool_use" in templates else self._plain
+        self._image_placeholder = image_placeholder
+        self._plain = self._with_tools = Capabilities(templates["default"], image_placeholder)
+        if "tool_use" in templates:
+            self._with_tools = Capabilities(templates["tool_use"], image_placeholder)
         self._has_warned = False
 
         can = self._with_tools
@@ -96,7 +106,7 @@ class ChatFormat:
         messages = chat.messages
         if self.reply_format.tools.members:
             messages = [turns.with_arguments_as_objects(message) for message in messages]
-        messages = self._escape_all(messages)
+        messages = [with_placeholders(each, self._image_placeholder) for each in self._escape_all(messages)]
         variables = self._fitted_variables(self._escape_all(chat.variables), can)
         if not chat.continues:
             return self._render(messages, self._escape_all(tools), variables, can)
@@ -218,6 +228,7 @@ def _applied(
     can: Capabilities, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
 ) -> str:
     """No tools are None, as in transformers, but some templates for tool use then need an empty list."""
+    messages = [can.content.apply(message) for message in messages]
     if not tools:
         try:
             return can.template.render(messages, variables)

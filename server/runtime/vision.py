@@ -1,0 +1,31 @@
+"""Sizes and starts the vision tower of a model that has one."""
+
+from octavo.model.backends.tower import Tower
+from octavo.model.plan.batch import PAGE_SIZE, Capacity
+from octavo.model.vision import Vision
+from octavo.server.engine.tower_runner import TowerRunner
+from octavo.server.images.reader import TILE_CACHE_BYTES
+from octavo.server.images.row_cache import ROW_CACHE_BYTES, RowCache
+from octavo.server.runtime.sizing import resident_weight_bytes
+from octavo.server.scheduling.caches.disk import DiskCache
+from octavo.server.settings import ModelSettings
+
+
+def vision_bytes(vision: Vision | None, settings: ModelSettings) -> int:
+    """Counts the bytes for the tower's weights and work, and for the caches of tiles and of their rows."""
+    if vision is None:
+        return 0
+    tower = resident_weight_bytes(vision.plan, settings.backend) + vision.working_bytes
+    return tower + TILE_CACHE_BYTES + ROW_CACHE_BYTES
+
+
+def shortest_step(vision: Vision | None) -> int:
+    """Counts the prompt tokens that a step must have room for: a span that runs whole, and some text."""
+    return vision.max_tokens + PAGE_SIZE if vision and vision.two_sided else 0
+
+
+def tower_runner(
+    tower: Tower, vision: Vision, capacity: Capacity, settings: ModelSettings, disk: DiskCache | None
+) -> TowerRunner:
+    cache = None if settings.no_prefix_cache else RowCache(vision.row_width, disk)
+    return TowerRunner(tower, cache, lookahead=capacity.tokens)
