@@ -42,15 +42,17 @@ class Simulation:
     """A full page takes one byte. `pages` is the budget, and a `window` or `state_bytes` adds that kind."""
 
     def __init__(self, prefix_cache=True, store=None, *, pages=64, window_bytes=2, state_bytes=0, **limits):
+        self.whole_spans = limits.pop("whole_spans", False)
         usual = {"tokens": 512, "outputs": 16, "sequences": 8, "context": 512}
         sizes = {"full": 1, "window": window_bytes if limits.get("window") else 0, "recurrent": state_bytes}
         self.slot_bytes = {kind: size for kind, size in sizes.items() if size}
         self.capacity = Capacity(**usual | limits, pages=0).with_budget(pages, self.slot_bytes)
         self.memory = {}  # (kind, slot) -> {row: what was written there}
         self.caches = CacheManager(self.capacity, self.slot_bytes, prefix_cache, store, self._discard)
-        self.scheduler = Scheduler(self.capacity, self.caches)
+        self.scheduler = Scheduler(self.capacity, self.caches, whole_spans=self.whole_spans)
         self.lengths = {}
         self.salts = {}
+        self.images = {}  # for a sequence that has any, the digest of the one at each position
         self.next_output = {}
         self.num_computed = 0
         if store is not None:
@@ -112,8 +114,9 @@ class Simulation:
         used = []
         for number, (sequence, chunk, _) in enumerate(step):
             digests = [hash(self.salts[sequence])]
-            for token in (*sequence.tokens[: chunk.start], *chunk.tokens):
-                digests.append(hash((digests[-1], token)))
+            images = self.images.get(sequence, {})
+            for position, token in enumerate((*sequence.tokens[: chunk.start], *chunk.tokens)):
+                digests.append(hash((digests[-1], token, images.get(position))))
             read, written = set(), set()
             for kind in self.slot_bytes.keys() - {"recurrent"}:
                 table = batch.pages[batch.table_starts(kind)[batch.spans[number].start] :].tolist()
