@@ -17,6 +17,9 @@ class BlockedChoices:
     def __init__(self) -> None:
         self._choices: dict[Grammar, dict[int, Choice]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._choices)
+
     def add(self, choice: Choice) -> None:
         assert choice.request.grammar is not None
         self._choices.setdefault(choice.request.grammar, {})[choice.index] = choice

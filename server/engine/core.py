@@ -132,7 +132,9 @@ class Engine:
         A step that `is_hurried` is kept short, because another model's engine waits for the cores.
         """
         self.scheduler.is_hurried = is_hurried
-        events = self._start_choices() + self._unblock(self._blocked.answered())
+        events = self._start_choices()
+        if self._blocked:
+            events += self._unblock(self._blocked.answered())
         if self.tower:
             events += self._read_images(self.tower)
         if self.draft_model and self.speculates:
@@ -163,7 +165,8 @@ class Engine:
                 takes_hidden = choice.request.task == "embed" or choice.request.head
                 rows = self.backend.hidden() if takes_hidden else logits
                 events += self._advance(choice, partial(choice.advance, rows[row - chunk.outputs : row]))
-        events += self._unblock(self._blocked.awaited(max(_GRAMMAR_PATIENCE_SECONDS, seconds)))
+        if self._blocked:
+            events += self._unblock(self._blocked.awaited(max(_GRAMMAR_PATIENCE_SECONDS, seconds)))
         for sequence in self._drafting & self._choices.keys():
             self._accept_drafts(sequence)
         self._drafting.clear()

@@ -27,6 +27,8 @@ class Turns:
 
     def take(self, engine: object) -> None:
         """Waits until the engine may take one step. Call it before each, and `leave` when out of work."""
+        if self._holder is engine and not self.is_contended:  # whoever comes next will charge it
+            return
         with self._changed:
             self._charge_holder()
             if engine not in self._seconds:  # it gets no credit for the time in which it was idle

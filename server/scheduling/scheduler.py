@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple
 
-from octavo.model.plan.batch import Capacity, Chunk
+from octavo.model.plan.batch import PAGE_SIZE, Capacity, Chunk
 from octavo.server.scheduling import fairness
 from octavo.server.scheduling.budget import TokenBudget
 from octavo.server.scheduling.caches.manager import CacheManager
@@ -86,6 +86,9 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledChunk]:
         """Plans a step. It is empty only while every sequence is blocked, or waits for pages or for rows."""
+        if len(self.running) == 1 and not self.waiting and self._just_decodes(only := self.running[0]):
+            self._steps = only.last_step = self._steps + 1
+            return [ScheduledChunk(only, _chunk(only, only.tokens[-1:], 1))]
         self.caches.load_from_store()
         self._preempt_for_running()
         self._admit_waiting()
@@ -132,6 +135,19 @@ class Scheduler:
         self.caches.advance(sequence, sequence.num_uncomputed - 1)
         sequence.logits_start = sequence.num_computed
         self.caches.trim(sequence)
+
+    def _just_decodes(self, sequence: Sequence) -> bool:
+        """Says whether a sequence from the last step adds one token of its reply to a page that it has.
+
+        If it is alone, nothing is left to decide, and deciding would take 2% of a small model's step.
+        """
+        position = sequence.num_computed
+        return (
+            sequence.last_step == self._steps
+            and sequence.prompt_length <= position == sequence.logits_start == len(sequence.tokens) - 1
+            and position % PAGE_SIZE != 0
+            and not (sequence.drafts or sequence.blocked or self._before_images or self.caches.has_states)
+        )
 
     def _with_drafts(self, step: list[ScheduledChunk], spare_outputs: int) -> list[ScheduledChunk]:
         """Adds draft tokens to a step of decodes. They take only rows and slots that nobody else needs."""

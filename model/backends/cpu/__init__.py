@@ -22,7 +22,7 @@ from octavo.model.backends.host_caches import HostCaches
 from octavo.model.backends.link import Link
 from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
-from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.batch import Capacity, Chunk
 from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Rows
 from octavo.model.plan.passes.fingerprint import fingerprint
@@ -73,17 +73,15 @@ class CpuBackend:
         assert self._threads.count == threads
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        batch = Batch.build(chunks, self._vocab_size, self.capacity)
-        self._inputs.fill(batch)
+        outputs = self._inputs.load(chunks, self._vocab_size)
         self._threads.run(self._executable.table, len(self._executable.phases))
-        return self._logits[: len(batch.output_rows)]
+        return self._logits[:outputs]
 
     def forward_in_slices(self, chunks: Sequence[Chunk]) -> Generator[None, None, Floats]:
         """Does what `forward` does, and yields every few hundredths of a second."""
-        batch = Batch.build(chunks, self._vocab_size, self.capacity)
-        self._inputs.fill(batch)
+        outputs = self._inputs.load(chunks, self._vocab_size)
         yield from run_in_slices(self._executable, self._threads)
-        return self._logits[: len(batch.output_rows)]
+        return self._logits[:outputs]
 
     def hidden(self) -> Floats:
         return self._hidden[: self._inputs.num_rows[Rows.OUTPUTS][0]]

@@ -39,7 +39,8 @@ class CacheManager:
         self._partial: list[KindManager] = []  # the kinds that resume only at resume points
         if "window" in self.pools:
             self._partial.append(WindowManager(self.pools["window"], prefix_cache, capacity))
-        if "recurrent" in self.pools:
+        self.has_states = "recurrent" in self.pools
+        if self.has_states:
             self._partial.append(RecurrentManager(self.pools["recurrent"], prefix_cache))
         self._kinds = [self._full, *self._partial]
         self._loads: dict[Sequence, list[tuple[SlotPool, bytes]]] = {}  # from the store, the next one last
@@ -125,8 +126,9 @@ class CacheManager:
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that this many more tokens are computed, and publishes what they completed."""
-        for kind in self._kinds:
-            kind.advance(sequence, sequence.num_computed + tokens)
+        if self.has_states or sequence.num_computed % PAGE_SIZE + tokens >= PAGE_SIZE:
+            for kind in self._kinds:
+                kind.advance(sequence, sequence.num_computed + tokens)
         sequence.num_computed += tokens
 
     def trim(self, sequence: Sequence) -> None:
@@ -160,7 +162,7 @@ class CacheManager:
         ]
         if sequence.spans:  # where another question about the same images starts
             ahead.append(sequence.spans[-1].stop // PAGE_SIZE)
-        if "recurrent" in self.pools:
+        if self.has_states:
             ahead += range(0, last, _PAGES_BETWEEN_SNAPSHOTS)
         sequence.resume_points |= {each for each in ahead if each > sequence.boundary} | {sequence.boundary}
 

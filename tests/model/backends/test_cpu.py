@@ -14,8 +14,11 @@ from octavo.model.backends.cpu.sampling import CompiledSoftmax
 from octavo.model.backends.sampling import Softmax
 from octavo.model.errors import ModelError
 from octavo.model.loader import load_model
+from octavo.model.plan.batch import Chunk
 from octavo.model.plan.builder import PlanBuilder
+from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.weights.types import WEIGHT_TYPES
+from tests.support import tiny
 from tests.support.backends import INSTRUCTION_SETS
 from tests.support.ops import CAPACITY, normal, rows, run, stored
 
@@ -122,3 +125,24 @@ def test_a_pipelines_stage_with_no_attention_can_take_the_selftest(monkeypatch):
     b = PlanBuilder()
     b.select_rows(rows(b, "x", 32))
     assert selftest.choose_instruction_set(b.finish(16)) is unproven
+
+
+def test_a_decode_that_keeps_its_batch_gives_the_same_bits_and_is_still_checked(tiny_llama):
+    plan = select_rows_early(load_model(str(tiny_llama)).plan)
+    tokens = tiny.tokens(41)
+    pages = [5, 2, 7]
+    with closing(CpuBackend(plan, replace(CAPACITY, context=41, states=0), 2)) as backend:
+        expected = backend.forward([Chunk(tokens, 0, [0, 1, 3], 41)]).copy()
+        for position, token in enumerate(tokens):
+            if position == 20:  # its page moves, and the caller's table is changed in place
+                backend.write_slot("full", 9, backend.read_slot("full", 2))
+                backend.write_slot("full", 2, backend.read_slot("full", 5))
+                pages[1] = 9
+            if position == 36:
+                with pytest.raises(ValueError, match="outside the vocabulary"):
+                    backend.forward([Chunk([plan.vocab_size], position, pages, 1)])
+            assert np.array_equal(
+                backend.forward([Chunk([token], position, pages, 1)])[0], expected[position]
+            )
+        with pytest.raises(ValueError, match="outside the context"):
+            backend.forward([Chunk([1], 41, pages, 1)])

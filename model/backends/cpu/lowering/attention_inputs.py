@@ -61,6 +61,9 @@ class AttentionJobs:
         self.job_counts[:] = (len(ranges) * num_splits, num_splits)
         self.num_split_rows[0] = len(order) if num_splits > 1 else 0
 
+    def move_to(self, position: int) -> None:
+        """Changes nothing, since a page lies within one block of keys."""
+
 
 def _output_spans(batch: Batch) -> list[range]:
     """Gives each chunk's rows among the outputs. They are its last tokens, so their positions follow on."""
@@ -84,6 +87,10 @@ class OutputPositions:
         for kind, table_starts in self.table_starts.items():
             table_starts[: len(rows)] = batch.table_starts(kind)[rows]
 
+    def move_to(self, position: int) -> None:
+        self.positions[0] = position
+        self.chunk_ends[0] = position + 1
+
 
 class RopeTable:
     """The cosines and sines of each position, [context, 2, pairs], as far as any sequence has come.
@@ -102,6 +109,9 @@ class RopeTable:
             piece = self.cos_sin[self._filled : self._filled + _ROPE_PIECE]
             piece[...] = self._angles.table(self._filled + np.arange(len(piece)))
             self._filled += len(piece)
+
+    def move_to(self, position: int) -> None:
+        """Changes nothing, since a piece is whole pages."""
 
 
 class MropeTable:

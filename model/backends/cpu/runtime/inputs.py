@@ -1,12 +1,12 @@
 """The batch, at addresses that do not change from step to step."""
 
-from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 
 from octavo.model.backends.cpu.runtime.memory import Allocator
-from octavo.model.plan.batch import Batch, Capacity, pages_for
+from octavo.model.plan.batch import PAGE_SIZE, Batch, Capacity, Chunk, pages_for
 from octavo.model.plan.caches import CacheKind
 from octavo.model.plan.ops import Rows
 
@@ -15,6 +15,13 @@ class Derived(Protocol):
     """Further arrays that some op needs, which are worked out from each batch."""
 
     def fill(self, batch: Batch) -> None: ...
+
+
+@runtime_checkable
+class Movable(Protocol):
+    """Derived arrays that need no new batch when a batch of one row moves on within its page."""
+
+    def move_to(self, position: int) -> None: ...
 
 
 D = TypeVar("D", bound=Derived)
@@ -42,15 +49,52 @@ class Inputs:
         self.output_rows = memory.zeros((capacity.outputs,), np.int32)
         self.num_rows = {rows: memory.zeros((1,), np.int64) for rows in Rows}  # `experts.sort` sets ROUTES
         self._derived: dict[Hashable, Derived] = {}
+        self._movable: list[Movable] = []
+        # If the arrays hold one decode: the positions that it can move to, and the rest of its chunk.
+        self._later_positions = range(0)
+        self._rest_of_chunk: tuple[object, ...] = ()
 
     def derive(self, kind: Callable[..., D], *arguments: Hashable) -> D:
         """Returns `kind(self, *arguments)`, which is made once, and is then filled with each batch."""
         key = (kind, *arguments)
         if key not in self._derived:
-            self._derived[key] = kind(self, *arguments)
+            derived = self._derived[key] = kind(self, *arguments)
+            if isinstance(derived, Movable):
+                self._movable.append(derived)
         return cast(D, self._derived[key])
 
-    def fill(self, batch: Batch) -> None:
+    def load(self, chunks: Sequence[Chunk], vocab_size: int) -> int:
+        """Checks a step's chunks, puts them in the arrays, and returns the number of output rows.
+
+        One user's steps mostly differ only in a token and its position. To build each batch anew would take
+        several percent of a small model's step.
+        """
+        if len(chunks) == 1 and self._moves_on(chunk := chunks[0]) and 0 <= chunk.tokens[0] < vocab_size:
+            self.tokens[0] = chunk.tokens[0]
+            self.positions[0] = chunk.start
+            self.chunk_ends[0] = chunk.start + 1
+            for derived in self._movable:
+                derived.move_to(chunk.start)
+            return 1
+        self._later_positions = range(0)
+        batch = Batch.build(chunks, vocab_size, self.capacity)
+        self._fill(batch)
+        if len(batch.tokens) == len(batch.output_rows) == 1:
+            self._note_decode(chunks[0])
+        return len(batch.output_rows)
+
+    def _moves_on(self, chunk: Chunk) -> bool:
+        is_later = len(chunk.tokens) == 1 and chunk.start in self._later_positions
+        return is_later and chunk[2:] == self._rest_of_chunk
+
+    def _note_decode(self, chunk: Chunk) -> None:
+        is_plain = not (self.capacity.states or chunk.images) and chunk.second_text is None
+        if is_plain and len(self._movable) == len(self._derived):
+            page_end = pages_for(chunk.start + 1) * PAGE_SIZE
+            self._later_positions = range(chunk.start + 1, min(page_end, self.capacity.context))
+            self._rest_of_chunk = tuple(each.copy() if isinstance(each, list) else each for each in chunk[2:])
+
+    def _fill(self, batch: Batch) -> None:
         rows = len(batch.tokens)
         outputs = len(batch.output_rows)
         self.tokens[:rows] = batch.tokens
