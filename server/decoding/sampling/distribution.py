@@ -11,12 +11,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.model.backends.sampling import BLOCK, Softmax, block_sums
+from octavo.model.backends.sampling import Softmax, block_sums, draw
 from octavo.model.weights.types import Floats
 from octavo.server.decoding.sampling.params import SamplingParams
 
 Indices: TypeAlias = NDArray[np.intp]
-CumulativeSums: TypeAlias = NDArray[np.float64]
 
 _CANDIDATE_THRESHOLDS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)
 _MIN_TOP_P_FOR_REJECTION = 0.5
@@ -29,33 +28,15 @@ def sample_token(
 
     It overwrites `logits`. `uniform` gives random numbers from 0 to 1.
     """
-    sums = softmax.exponentiate(logits, max_logit, 1 / min(params.temperature, 1e30))
-    probs = logits  # the softmax was in place
-    only_top_p = not 0 < params.top_k < len(probs) and params.min_p == 0 and params.typical_p == 1
+    scale = 1 / min(params.temperature, 1e30)
+    only_top_p = not 0 < params.top_k < len(logits) and params.min_p == 0 and params.typical_p == 1
     if only_top_p and params.top_p >= _MIN_TOP_P_FOR_REJECTION:
-        # Rejection sampling: drawing until a token is in the nucleus takes 1 / top_p tries, and no sorting.
-        block_cumsums = sums.cumsum(dtype=np.float64)
-        total = block_cumsums.item(-1)
-        nucleus_mass = params.top_p * total
-        while True:
-            token = draw(probs, block_cumsums, uniform())
-            is_surely_in_nucleus = params.top_p == 1 or total - probs.item(token) < nucleus_mass
-            if is_surely_in_nucleus or softmax.mass_before(probs, token) < nucleus_mass:
-                return token
+        return softmax.sample(logits, max_logit, scale, params.top_p, uniform)
+    softmax.exponentiate(logits, max_logit, scale)
+    probs = logits  # the softmax was in place
     kept = _apply_filters(probs, params)
     probs = probs[kept]
     return int(kept[draw(probs, block_sums(probs).cumsum(dtype=np.float64), uniform())])
-
-
-def draw(probs: Floats, block_cumsums: CumulativeSums, uniform: float) -> int:
-    """Draws an index by inverse transform: where the cumulative sum passes the fraction `uniform` of all.
-
-    It finds the block first, from the cumulative sums of whole blocks, and then sums only within that one.
-    """
-    block, fraction = _search_cumsums(block_cumsums, uniform)
-    cumsums = probs[block * BLOCK : (block + 1) * BLOCK].cumsum(dtype=np.float64)
-    offset, _ = _search_cumsums(cumsums, fraction)
-    return block * BLOCK + offset
 
 
 def _apply_filters(probs: Floats, params: SamplingParams) -> Indices:
@@ -128,14 +109,3 @@ def _sort_descending(tokens: Indices, values: Floats) -> Indices:
     keys = tokens - (bits << 32)
     keys.sort()
     return keys & 0xFFFFFFFF
-
-
-def _search_cumsums(cumsums: CumulativeSums, fraction: float) -> tuple[int, float]:
-    """Finds the entry in which a fraction of the total falls, and how far into that entry, from 0 to 1.
-
-    It never picks an entry whose probability is zero.
-    """
-    target = min(fraction, 1 - 1e-12) * cumsums.item(-1)
-    index = int(cumsums.searchsorted(target, "right"))
-    before = cumsums.item(index - 1) if index else 0
-    return index, (target - before) / (cumsums.item(index) - before)

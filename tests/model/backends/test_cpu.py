@@ -1,8 +1,10 @@
 """The cpu back end beyond its ops: layouts, sampling and the choice of an instruction set."""
 
 import platform
+import random
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -46,6 +48,20 @@ def test_softmax_for_sampling(target, width):
         assert ours.mass_before(logits, token) == pytest.approx(
             Softmax().mass_before(logits, token), rel=1e-5
         )
+
+
+@pytest.mark.parametrize("width", [5, 1027])
+@pytest.mark.parametrize("top_p", [0.6, 1])
+def test_compiled_sampling_picks_the_tokens_that_numpy_picks(width, top_p):
+    logits = np.round(normal("logits", width)).astype(np.float32)  # with ties
+    logits[[0, 2, -1]] = -np.inf
+    ours = CompiledSoftmax(width, INSTRUCTION_SETS[0])
+
+    def tokens(sample):
+        uniform = chain([0, 1 - 2**-53], iter(random.Random(0).random, None)).__next__
+        return [sample(ours, logits.copy(), logits.max().item(), 0.7, top_p, uniform) for _ in range(300)]
+
+    assert tokens(CompiledSoftmax.sample) == tokens(Softmax.sample)
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS, ids=lambda each: each.name)

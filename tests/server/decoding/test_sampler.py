@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from octavo.model.backends.sampling import Softmax, block_sums
+from octavo.model.backends import sampling
+from octavo.model.backends.sampling import Softmax, block_sums, draw
 from octavo.server.decoding.sampling import distribution
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Sampler
@@ -30,9 +31,10 @@ def test_the_distribution_is_that_of_transformers(case, monkeypatch):
 
     # Without rejection sampling, the last draw shows the kept set.
     monkeypatch.setattr(distribution, "_MIN_TOP_P_FOR_REJECTION", 1)
-    monkeypatch.setattr(
-        distribution, "draw", lambda weights, *_: drawn_from.extend(weights / weights.sum()) or 0
-    )
+    for module in (distribution, sampling):
+        monkeypatch.setattr(
+            module, "draw", lambda weights, *_: drawn_from.extend(weights / weights.sum()) or 0
+        )
     sample(logits(), **SETTINGS[case])
     assert sorted(filter(None, drawn_from)) == pytest.approx(sorted(expected[expected > 0]), rel=1e-4)
 
@@ -65,9 +67,7 @@ def test_top_p_breaks_ties_alike_by_rejection_and_by_sorting():
 def test_a_token_with_no_weight_is_never_drawn(uniform):
     weights = np.zeros(1000, np.float32)
     weights[[300, 700]] = 1
-    assert distribution.draw(weights, block_sums(weights).cumsum(dtype=float), uniform) == (
-        300 if uniform < 0.5 else 700
-    )
+    assert draw(weights, block_sums(weights).cumsum(dtype=float), uniform) == (300 if uniform < 0.5 else 700)
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from octavo.model.backends.cpu.llvm.ir import (
     F16,
     F32,
+    F64,
     I1,
     I32,
     I64,
@@ -30,7 +31,7 @@ _IDENTITIES = {"add": 0, "mul": 1, "udiv": 1, "shl": 0, "lshr": 0}  # right oper
 
 def _arithmetic(on_int: str, on_float: str = "") -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
-        opcode = on_float if self.element is F32 else on_int
+        opcode = on_float if self.element in (F32, F64) else on_int
         if isinstance(other, int) and _IDENTITIES.get(opcode) == other:
             return self
         return self.f.pure(self.type, f"{opcode} {self}, {self.like(other).name}")
@@ -40,7 +41,7 @@ def _arithmetic(on_int: str, on_float: str = "") -> Callable[["Value", Operand],
 
 def _comparison(on_int: str, on_float: str) -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
-        opcode = f"fcmp {on_float}" if self.element is F32 else f"icmp {on_int}"
+        opcode = f"fcmp {on_float}" if self.element in (F32, F64) else f"icmp {on_int}"
         return self.f.pure(self.type.with_element(I1), f"{opcode} {self}, {self.like(other).name}")
 
     return apply
@@ -88,7 +89,7 @@ class Value:
     def to(self, element: Type, *, signed: bool = True) -> "Value":
         """Converts each lane's value: integers to another width or to float, or floats to another width."""
         is_narrower = element.bits < self.element.bits
-        if self.element in (F16, F32):
+        if self.element in (F16, F32, F64):
             opcode = "fptrunc" if is_narrower else "fpext"
         elif element is F32:
             opcode = "sitofp"
@@ -177,7 +178,7 @@ class Pointer:
     def __getitem__(self, index: Value | int) -> Value:
         """Loads one element. An integer is widened to 64 bits, to serve as an index."""
         value = (self + index)._read(self.element)
-        return value if self.element is F32 else value.to(I64)
+        return value if self.element in (F32, F64) else value.to(I64)
 
     def cast(self, element: Type) -> "Pointer":
         return Pointer(self._base, element, self._offset)

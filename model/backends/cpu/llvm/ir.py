@@ -31,6 +31,7 @@ class Type:
 I1, I8, I16, I32, I64 = (Type(f"i{bits}", bits) for bits in (1, 8, 16, 32, 64))
 F16 = Type("half", 16)
 F32 = Type("float", 32)
+F64 = Type("double", 64)
 PTR = Type("ptr", 64)
 VOID = Type("void", 0)
 
@@ -48,6 +49,8 @@ def literal(kind: Type, value: float | list[int]) -> str:
         return f"splat ({kind.element} {literal(kind.element, value)})"
     if kind is F32:  # spelt as the bits of a double
         return "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", value))).hex()
+    if kind is F64:
+        return "0x" + struct.pack(">d", value).hex()
     return str(value)
 
 
