@@ -26,7 +26,7 @@ _MOST_UNREAD_STEPS = 64  # then a request is paused, until its caller has taken 
 _CLOSING_SECONDS = 3
 # Steps that follow each other faster than this are delivered together. A delivery takes the GIL and a core
 # from the engine, which would slow a small model by a tenth if it came with each step.
-_DELIVERY_SECONDS = 0.01
+_DELIVERY_SECONDS = 0.02
 
 
 class _Delivery(NamedTuple):
@@ -173,7 +173,9 @@ class AsyncEngine:
             if outputs := self._output_queues.get(request):
                 outputs.put_nowait(_Delivery(own_events, step_counts[request]))
                 self._unread_steps[request] += step_counts[request]
-                if self._unread_steps[request] >= _MOST_UNREAD_STEPS and request not in self._paused:
+                # One delivery may be many steps of a fast model, which its caller had no chance to take.
+                is_behind = outputs.qsize() > 1 and self._unread_steps[request] >= _MOST_UNREAD_STEPS
+                if is_behind and request not in self._paused:
                     self._paused.add(request)
                     self._commands.put(partial(self._engine.pause, request))
 

@@ -70,6 +70,19 @@ def test_quick_steps_come_together_but_the_first_and_the_last_do_not_wait(monkey
     converse(script)
 
 
+def test_one_long_delivery_does_not_pause_a_caller_that_keeps_up(monkeypatch):
+    monkeypatch.setattr(async_engine, "_DELIVERY_SECONDS", 3600)
+    paused = []
+    monkeypatch.setattr(FedEngine, "pause", paused.append, raising=False)
+
+    async def script(feed):
+        await feed(Delta(0, "a"))
+        assert len(await feed(*[Delta(0, "b")] * 100, Delta(0, "c", finish_reason="stop"))) == 101
+
+    converse(script)
+    assert not paused
+
+
 def test_a_step_is_delivered_although_no_other_follows():
     async def script(feed):
         for text in "abc":
