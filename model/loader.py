@@ -13,7 +13,8 @@ from octavo.model.backends.reference import ReferenceBackend
 from octavo.model.backends.tower import Tower
 from octavo.model.errors import ModelError
 from octavo.model.families import build_plan, family_of
-from octavo.model.formats import read_checkpoint
+from octavo.model.families.towers import build_vision, towers_for
+from octavo.model.formats import other_parts, read_checkpoint, read_tower
 from octavo.model.formats.adapters import peft
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
@@ -74,8 +75,11 @@ def load_model(
     `quantization` is "auto", "none" or a weight type. `tokenizer` is a file or a folder. A `kv_type`
     of "auto" is int8 for a model that keeps its accuracy with it, and f16 for any other. `lora` names the
     adapters to merge. A PEFT adapter may also be the model, and then it names its base.
+
+    With `vision`, it also reads the vision tower: from the file `mmproj`, or else the model's own.
+    Only the numpy and cpu back ends run the plan then, and not as shards.
     """
-    located = _locate(name, revision, downloads)
+    located = _locate(name, revision, downloads, with_mmproj=vision and not mmproj)
     adapters = [_locate(adapter, None, downloads) for adapter in lora]
     base = located
     if peft.is_adapter(located.path):
@@ -91,16 +95,63 @@ def load_model(
         kv_type = "int8" if family_of(checkpoint.config).int8_attention and suits_int8(plan) else "f16"
     plan = with_checked_kv_type(plan, kv_type)
     text_tokenizer = Tokenizer(checkpoint.vocabulary, plan.vocab_size)
-    return Model(located.name, checkpoint, plan, text_tokenizer, quantization, kv_type)
+    model = Model(located.name, checkpoint, plan, text_tokenizer, quantization, kv_type)
+    if not vision:
+        return model
+    if mmproj:
+        return _with_vision(model, expand_user(mmproj), image_max_tokens)
+    try:
+        return _with_vision(model, base.mmproj, image_max_tokens)
+    except ModelError as error:  # nobody asked for this tower, and the model is still good for text
+        checkpoint.notes.append(f"It takes no images: {error}")
+        return replace(model, why_no_vision=f"its vision tower cannot be used: {error.cause}")
+
+
+def _with_vision(model: Model, mmproj: Path | None, max_tokens: int | None) -> Model:
+    """Returns the model with its vision tower, and with a plan that takes the tower's rows."""
+    text = model.checkpoint
+    if text.has_stale_tower:
+        raise ModelError(model.name, "an adapter changes the vision tower, where Octavo does not merge it")
+    tower = read_tower(text, mmproj)
+    if tower is None:
+        if "gguf_architecture" in text.config and towers_for(text.config.text("model_type")):
+            reason = "no mmproj file with a vision tower was found beside it; name one with --mmproj"
+            return replace(model, why_no_vision=reason)
+        return model
+    vision = build_vision(tower, max_tokens)
+    for marker in (vision.token, vision.placeholder, *vision.markers):
+        if model.tokenizer.added_token_id(marker) not in model.tokenizer.control_tokens:
+            raise ModelError(tower.source, f"does not fit this model, which has no control token {marker}")
+    unread = [part for part in text.other_parts if part != other_parts.VISION]
+    notes = [note for note in text.notes if note not in other_parts.notes_on(text.other_parts)]
+    notes += other_parts.notes_on(unread, sees=True)
+    text = replace(text, notes=notes, image_stages=vision.row_width // text.config.size("hidden_size"))
+    plan = _quantized_plan(text, model.quantization).with_kv_type(model.kv_type)
+    two_sided = any(op.whole_images for op in plan.attentions())
+    vision = replace(vision, plan=_tower_plan(vision.plan, model), two_sided=two_sided)
+    return replace(model, checkpoint=text, plan=plan, vision=vision)
+
+
+def _tower_plan(plan: Plan, model: Model) -> Plan:
+    """Gives a tower the precision of its text model, though never fewer than 8 bits.
+
+    Most repositories offer only a float mmproj beside their quantized models, so nobody chose its type.
+    """
+    plan = plan.with_kv_type("f32" if model.kv_type == "f32" else "f16")
+    if model.quantization == "none":
+        return plan
+    is_quantized = not all(tensor.type.is_float for tensor in model.plan.resident_tensors())
+    return replace(quantize(plan, Q8_0) if is_quantized else plan, allows_int16=True)
 
 
 class _Located(NamedTuple):
     name: str  # a hub name, or a file's or folder's own name
     path: Path
     notes: tuple[str, ...] = ()
+    mmproj: Path | None = None
 
 
-def _locate(name: str, revision: str | None, downloads: bool) -> _Located:
+def _locate(name: str, revision: str | None, downloads: bool, *, with_mmproj: bool = False) -> _Located:
     """Finds a model or an adapter on this disk, or else on the hub."""
     path = expand_user(name)
     if name and os.path.lexists(path):
@@ -111,8 +162,8 @@ def _locate(name: str, revision: str | None, downloads: bool) -> _Located:
     from octavo.model import hub  # slow to import, and a local model has no need of it
 
     locate = hub.fetch if downloads else hub.cached
-    located = locate(hub.parse_name(name, revision))
-    return _Located(name, located.path, located.notes)
+    located = locate(replace(hub.parse_name(name, revision), with_mmproj=with_mmproj))
+    return _Located(name, located.path, located.notes, located.mmproj)
 
 
 def _locate_base(adapter: _Located, downloads: bool) -> _Located:

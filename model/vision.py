@@ -11,6 +11,7 @@ from PIL import Image
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity, Chunk, pages_for
 from octavo.model.plan.images import ImageSpan
+from octavo.model.weights.checkpoint import Checkpoint
 
 Tile: TypeAlias = NDArray[np.uint8]  # [height, width, RGB]: what the tower sees at once
 
@@ -46,6 +47,7 @@ class PixelFormat(NamedTuple):
 class Vision:
     """A vision tower that is checked and ready to run, with its image processor."""
 
+    checkpoint: Checkpoint
     plan: Plan  # from a tile's patches to its tokens' rows. Its context is the most patches in a tile.
     pixels: PixelFormat
     placeholder: str  # what the chat template writes for an image

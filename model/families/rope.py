@@ -6,16 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.model.errors import ModelError
+from octavo.model.plan.images import TIME
 from octavo.model.plan.ops import Rope
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
 
 def read_rope(
-    checkpoint: Checkpoint, head_size: int, section: str = "rope_parameters", *, stored_divisors: bool = True
+    checkpoint: Checkpoint,
+    head_size: int,
+    section: str = "rope_parameters",
+    *,
+    stored_divisors: bool = True,
+    mrope_section: list[int] | None = None,
 ) -> Rope:
     """Computes the RoPE that a section of the checkpoint's configuration describes.
 
     `stored_divisors` says whether a GGUF's `rope_freqs` applies. Some are for the full layers only.
+    `mrope_section` is given by a family with M-RoPE, as that setting's default.
     """
     config = checkpoint.config.section(section)
     context = checkpoint.config.size("max_position_embeddings")
@@ -54,7 +61,18 @@ def read_rope(
     if stored_divisors and "rope_freqs.weight" in checkpoint:  # how GGUF stores llama3 and proportional
         frequencies /= _stored_divisors(checkpoint, "rope_freqs.weight", len(frequencies))
     # GGUF states a factor on the magnitude, where transformers states the magnitude.
-    return Rope(frequencies, magnitude * config.number("magnitude_factor", 1.0))
+    magnitude *= config.number("magnitude_factor", 1.0)
+    if mrope_section is None or not checkpoint.image_stages:  # in text, the three positions are one
+        return Rope(frequencies, magnitude)
+    return Rope(frequencies, magnitude, _interleaved_axes(config, mrope_section, len(frequencies)))
+
+
+def _interleaved_axes(config: Config, default: list[int], pairs: int) -> tuple[int, ...]:
+    """Deals the pairs out to time, row and column in turn. Time takes those past the others' sections."""
+    sections = config.items("mrope_section", int, default)
+    if len(sections) < 3:
+        raise ModelError(config.source, f"damaged: mrope_section must have three sizes, not {sections}")
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else TIME for pair in range(pairs))
 
 
 def _stored_divisors(checkpoint: Checkpoint, name: str, pairs: int) -> list[float]:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from octavo.model.errors import ModelError
 from octavo.model.families import family_of
+from octavo.model.formats import other_parts
 from octavo.model.formats.adapters import with_adapters
 from octavo.model.formats.files import opened
-from octavo.model.formats.gguf import choice, container
+from octavo.model.formats.gguf import choice, container, mmproj
 from octavo.model.formats.gguf import reader as gguf_reader
 from octavo.model.formats.gguf import vocabulary as gguf_vocabulary
 from octavo.model.formats.huggingface import reader as huggingface_reader
+from octavo.model.formats.huggingface import tower as huggingface_tower
 from octavo.model.formats.huggingface import vocabulary as huggingface_vocabulary
 from octavo.model.formats.legacy import ggml, llama2c
 from octavo.model.tokenizer.vocabulary import Vocabulary
@@ -31,6 +33,16 @@ def read_checkpoint(path: Path, tokenizer: Path | None = None, adapters: Sequenc
         checkpoint = with_adapters(checkpoint, adapters)
         checkpoint = replace(checkpoint, vocabulary=vocabulary or checkpoint.vocabulary)
     return family_of(checkpoint.config).fix_checkpoint(checkpoint)
+
+
+def read_tower(text: Checkpoint, path: Path | None) -> Checkpoint | None:
+    """Reads a model's vision tower, if it has one: from `path`, its own files, or an mmproj beside it."""
+    if path is None and text.source.is_dir():
+        return huggingface_tower.read_tower(text) if other_parts.VISION in text.other_parts else None
+    if path is None and "gguf_architecture" in text.config:
+        name = choice.mmproj_for(text.source.name, [file.name for file in text.source.parent.glob("*.gguf")])
+        path = text.source.with_name(name) if name else None
+    return mmproj.read(path, text) if path else None
 
 
 def _read_any_format(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from octavo.model.formats.adapters import peft, peft_config
 from octavo.model.formats.gguf import choice as gguf_choice
+from octavo.model.formats.gguf.mmproj import may_have_tower
 from octavo.model.formats.huggingface.config import read_config
 from octavo.model.formats.huggingface.reader import pickled, shard_names
+from octavo.model.formats.huggingface.tower import PROCESSOR_FILES
 from octavo.model.formats.huggingface.vocabulary import DEFINITIONS
 from octavo.model.hub.names import HubName
 
@@ -26,6 +28,7 @@ OPTIONAL = re.compile(
 class Located:
     path: Path  # a folder, or a GGUF file
     notes: tuple[str, ...] = ()  # what the user should know of how it was chosen
+    mmproj: Path | None = None  # a GGUF's vision tower
 
 
 def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
@@ -44,7 +47,12 @@ def gather(name: HubName, files: Collection[str], need: Callable[[str], Path]) -
     is_sharded = INDEX in files and WEIGHTS not in files
     weights = shard_names(need(INDEX)) if is_sharded else [WEIGHTS]
     definition = next((file for file in DEFINITIONS if file in files), DEFINITIONS[0])
-    needed = [definition, *sorted(filter(OPTIONAL.fullmatch, files)), *weights]
+    needed = [
+        definition,
+        *sorted(filter(OPTIONAL.fullmatch, files)),
+        *(file for file in PROCESSOR_FILES if file in files),
+        *weights,
+    ]
     # The weights come last, so that a download that has them all is complete. One that is not there comes
     # first, so that nothing is fetched in vain.
     for file in (*(weight for weight in weights if weight not in files), *needed):
@@ -67,8 +75,10 @@ def _gather_adapter(name: HubName, files: Collection[str], need: Callable[[str],
 def _gather_gguf(name: HubName, files: Collection[str], need: Callable[[str], Path]) -> Located:
     parts = gguf_choice.choose(name.text, name.tag, files)
     first, *_ = [need(part) for part in parts]
+    tower = gguf_choice.mmproj_for(parts[0], files) if name.with_mmproj else None
+    mmproj = need(tower) if tower and may_have_tower(first) else None
     kind = gguf_choice.weight_type(parts[0])
     if name.tag not in gguf_choice.DEFAULT_TAGS or kind in (gguf_choice.USUAL_TYPE, None):
-        return Located(first)
+        return Located(first, mmproj=mmproj)
     note = f"No {gguf_choice.USUAL_TYPE} was found, so this is the nearest type, {kind}. :TYPE picks another."
-    return Located(first, (note,))
+    return Located(first, (note,), mmproj)

@@ -22,6 +22,7 @@ class HubName:
     repository: str
     tag: str = ""  # picks a GGUF: a type, a file or a folder
     revision: str = MAIN
+    with_mmproj: bool = False  # whether a GGUF's vision tower is wanted too
 
 
 def parse_name(text: str, revision: str | None = None) -> HubName:

@@ -14,6 +14,15 @@ _KNOWN_END_TOKENS = {
 }
 # Gemma 4's GGUF files have these as ordinary added tokens, so a user's text could forge a call or a result.
 _KNOWN_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
+# A GGUF that was converted from a SentencePiece model may have an image's tokens as ordinary ones too.
+_KNOWN_MARKERS |= {
+    "<start_of_image>",
+    "<end_of_image>",
+    "<image_soft_token>",
+    "<|image>",
+    "<|image|>",
+    "<image|>",
+}
 
 
 class PieceType(IntEnum):
@@ -84,6 +93,12 @@ class Vocabulary:
     end_tokens: frozenset[int] = frozenset()  # the EOS and end-of-turn tokens that the files list
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name; most models have only "default"
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
+
+    def has(self, piece: str) -> bool:
+        """Says whether there is an added token or a piece with this text."""
+        if isinstance(self.definition, PieceTable):
+            return piece in self.definition.pieces
+        return any(token["content"] == piece for token in self.definition.get("added_tokens", []))
 
     def mentions(self, piece: str) -> bool:
         """Says whether the piece is one of the named special tokens, or occurs in a chat template."""

@@ -124,6 +124,10 @@ class Checkpoint:
     context_limit: int | None = None  # the longest sequence that will be run, if that is known
     adapters: tuple[Path, ...] = ()  # those that are merged into the tensors
     has_stale_tower: bool = False  # an adapter also changes the vision tower, where it is not merged
+    other_parts: tuple[str, ...] = ()  # what its files have beside the text model, such as a vision tower
+    # For how many stages an image's rows have columns: the embedding, and any layers of DeepStack.
+    # With none, the plan takes no images.
+    image_stages: int = 0
     _used: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:

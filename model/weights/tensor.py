@@ -111,6 +111,15 @@ class Tensor:
 
         return replace(self, shape=self.shape[1:], read=read)
 
+    def flattened(self) -> "Tensor":
+        """Makes a matrix of a convolution's kernel, with a row for each output."""
+        per_output = self.rows // self.shape[0]
+
+        def read(start: int, stop: int) -> Bytes:
+            return self.read(start * per_output, stop * per_output).reshape(stop - start, -1)
+
+        return replace(self, shape=(self.shape[0], per_output * self.columns), read=read)
+
     def transposed(self) -> "Tensor":
         """Transposes a float matrix. Each read of the result reads all of the original."""
 

@@ -34,14 +34,15 @@ def build(checkpoint: Checkpoint, version: int) -> Plan:
     def post_norm(x: Buffer, name: str) -> Buffer:
         return x if version == 1 else layers.norm(x, name)
 
-    x = layers.ops.scale(layers.embed_tokens(), layers.width**0.5)
+    options: dict[str, Any] = {"cap": cap, "causal": causal, "whole_images": checkpoint.image_stages > 0}
+    x = layers.with_images(layers.ops.scale(layers.embed_tokens(), layers.width**0.5))
     for n in range(layers.count):
         if is_gemma3:
             checkpoint.require(f"blk.{n}.attn_q_norm.weight")
         window = layers.window(n, (n + 1) % period > 0)
         rope = local_rope if window else global_rope
         normed = layers.norm(x, f"blk.{n}.attn_norm")
-        attended = layers.attention(normed, n, rope=rope, scale=scale, window=window, cap=cap, causal=causal)
+        attended = layers.attention(normed, n, rope=rope, scale=scale, window=window, **options)
         x = layers.ops.add(x, post_norm(attended, f"blk.{n}.post_attention_norm"))
         fed_forward = layers.feed_forward(layers.norm(x, f"blk.{n}.ffn_norm"), n, gated=True)
         x = layers.ops.add(x, post_norm(fed_forward, f"blk.{n}.post_ffw_norm"))

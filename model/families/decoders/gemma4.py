@@ -51,7 +51,7 @@ class Gemma4Layers(LayerBuilder):
     def hidden_states(self) -> Buffer:
         """Embeds the tokens and applies every layer, but not the final norm."""
         ops = self.ops
-        x = ops.scale(self.embed_tokens(), self.width**0.5)
+        x = self.with_images(ops.scale(self.embed_tokens(), self.width**0.5))
         per_layer_inputs = self._per_layer_inputs(x)
         for n in range(self.count):
             attended = self._self_attention(self.norm(x, f"blk.{n}.attn_norm"), n)
@@ -80,7 +80,10 @@ class Gemma4Layers(LayerBuilder):
             q = normed_and_rotated(q, "q_norm")
             k = normed_and_rotated(k, "k_norm")
             v = self.ops.norm(v, None, None, self.eps, size=sizes.head_size)
-            attended = self.ops.attention(q, k, v, sizes.head_size, 1.0, window=window, causal=self._causal)
+            whole_images = window is not None and _sees_whole_images(self.checkpoint)
+            attended = self.ops.attention(
+                q, k, v, sizes.head_size, 1.0, window=window, causal=self._causal, whole_images=whole_images
+            )
             self._sources[window] = (sizes, attended)
         else:
             source_sizes, source = self._sources.get(window, (None, None))
@@ -159,7 +162,24 @@ class Gemma4Layers(LayerBuilder):
         # llama.cpp's converter may cut the embedding to the tokenizer's size, and leaves this table whole.
         rows = max(self.checkpoint.config.size("vocab_size"), self.checkpoint.tensors[_TABLE].rows)
         table = self.checkpoint.tensor(_TABLE, rows, columns)
-        return self.ops.append(MappedEmbed(self.ops.buffer(table.name, Rows.TOKENS, columns), table))
+        padding = self.checkpoint.config.optional_size("pad_token_id") or 0
+        image_token = min(padding, rows - 1) if self.checkpoint.image_stages else None
+        return self.ops.append(
+            MappedEmbed(self.ops.buffer(table.name, Rows.TOKENS, columns), table, image_token)
+        )
+
+
+def _sees_whole_images(checkpoint: Checkpoint) -> bool:
+    """Says whether the sliding layers attend both ways within an image.
+
+    No GGUF key says so. Of the published models, all do but those with per-layer inputs.
+    """
+    config = checkpoint.config
+    if not checkpoint.image_stages:
+        return False
+    if "gguf_architecture" in config:
+        return _TABLE not in checkpoint
+    return config.values.get("use_bidirectional_attention") == "vision"
 
 
 def _first_shared_layer(config: Config) -> int:

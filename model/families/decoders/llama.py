@@ -21,6 +21,7 @@ def build(
     is_sliding: Callable[[int], bool] = lambda layer: True,
     has_rope: Callable[[int], bool] = lambda layer: True,
     adjust_queries: Callable[[PlanBuilder, Buffer], Buffer] = lambda ops, q: q,
+    mrope_section: list[int] | None = None,
 ) -> Plan:
     """Builds the plan. Two functions say which layers have the sliding window, if any, and which RoPE.
 
@@ -28,8 +29,8 @@ def build(
     """
     eps = checkpoint.config.number("rms_norm_eps", 1e-6)
     layers = LayerBuilder(checkpoint, eps=eps, centered=False, activation="silu")
-    rope = read_rope(checkpoint, layers.head_size)
-    x = layers.embed_tokens()
+    rope = read_rope(checkpoint, layers.head_size, mrope_section=mrope_section)
+    x = layers.with_images(layers.embed_tokens())
     for n in range(layers.count):
         normed = layers.norm(x, f"blk.{n}.attn_norm")
         attended = layers.attention(
@@ -42,6 +43,7 @@ def build(
         x = layers.ops.add(x, attended)
         normed = layers.norm(x, f"blk.{n}.ffn_norm")
         x = layers.ops.add(x, layers.feed_forward(normed, n, gated=True))
+        x = layers.with_images(x, stage=n + 1)
     return layers.logits(x)
 
 
@@ -53,8 +55,13 @@ FAMILIES = [
         model_type="llama",
         build=build,
         int8_attention=True,
-        # One that was made from a Mistral may state a window, which transformers ignores.
-        huggingface=HuggingFaceSpec(fix_config=lambda config: {"sliding_window": None}),
+        huggingface=HuggingFaceSpec(
+            wrappers=("idefics3", "smolvlm"),
+            defaults={"num_attention_heads": 32},  # a wrapper saves only what differs from the defaults
+            # One that was made from a Mistral may state a window, which transformers ignores.
+            fix_config=lambda config: {"sliding_window": None},
+            prefixes=("text_model",),
+        ),
         gguf=GGUF,
     )
 ]

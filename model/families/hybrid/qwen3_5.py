@@ -43,8 +43,8 @@ def build(checkpoint: Checkpoint) -> Plan:
     )
     if layers.nonlinearity != "silu":  # the convolution would have it too
         raise ModelError(config.source, f"unsupported activation {config.text('hidden_act')}")
-    rope = read_rope(checkpoint, layers.head_size)
-    x = layers.embed_tokens()
+    rope = read_rope(checkpoint, layers.head_size, mrope_section=_MROPE_SECTIONS)
+    x = layers.with_images(layers.embed_tokens())
     for n, is_recurrent in enumerate(_recurrent_layers(config)):
         normed = layers.norm(x, f"blk.{n}.attn_norm")
         if is_recurrent:
@@ -55,6 +55,7 @@ def build(checkpoint: Checkpoint) -> Plan:
         if f"blk.{n}.ffn_gate_inp.weight" in checkpoint:
             checkpoint.require(f"blk.{n}.ffn_gate_inp_shexp.weight")
         x = layers.ops.add(x, layers.feed_forward(normed, n, gated=True))
+        x = layers.with_images(x, stage=n + 1)
     return layers.logits(x)
 
 
@@ -208,7 +209,6 @@ def _read_settings(config: Config, keys: Config) -> dict[str, Any]:
 
 
 def _write_settings(config: Config, plan: Plan) -> dict[str, Any]:
-    # Images would turn these sections of RoPE's pairs by time, row and column. For text they are all alike.
     sections = config.section("rope_parameters").items("mrope_section", int, _MROPE_SECTIONS)
     return {
         "attention.recurrent_layers": list(_recurrent_layers(config)),

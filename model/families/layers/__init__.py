@@ -10,6 +10,7 @@ from octavo.model.families.layers.experts import mixture_of_experts
 from octavo.model.plan import Plan
 from octavo.model.plan.builder import PlanBuilder
 from octavo.model.plan.ops import Buffer, Nonlinearity, Rope
+from octavo.model.plan.ops.vision import ImageRows
 from octavo.model.weights.checkpoint import Checkpoint, Config
 
 _NONLINEARITIES: dict[str, Nonlinearity] = {
@@ -65,6 +66,13 @@ class LayerBuilder:
 
     def embed_tokens(self) -> Buffer:
         return self.ops.embed(self._embedding)
+
+    def with_images(self, x: Buffer, stage: int = 0) -> Buffer:
+        """Puts in the rows of images, if the model takes any at this stage: after so many layers."""
+        stages = self.checkpoint.image_stages
+        return (
+            self.ops.append(ImageRows(self.ops.like(x, "images"), x, stage, stages)) if stage < stages else x
+        )
 
     def embed_positions(self) -> Buffer:
         table = self.checkpoint.tensor("position_embd.weight", self.context_length, self.width)

@@ -20,14 +20,14 @@ _BY_NEARNESS = """
 _TYPE = re.compile(
     rf"(?<![A-Z0-9])({'|'.join(sorted(_BY_NEARNESS, key=len, reverse=True))})(?![A-Z0-9]|_[0-9])"
 )
+_MMPROJ_TYPES = ("F16", "BF16", "Q8_0", "F32")  # the most wanted first
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)[-/]")
 
 
 def models(files: Collection[str]) -> list[str]:
     """Lists the GGUF files that are models, a split one by its first part."""
     named = [file for file in sorted(files) if file.endswith(".gguf") and is_first_part(file)]
-    # macOS leaves a hidden ._NAME beside each file on some disks.
-    visible = [file for file in named if "mmproj" not in file.lower() and not _name(file).startswith(".")]
+    visible = [file for file in named if not _is_mmproj(file) and _is_visible(file)]
     # With nothing for it to accompany, such a file may be a model that only has an odd name.
     return [file for file in visible if not _is_companion(file)] or visible
 
@@ -59,6 +59,43 @@ def parts(file: str) -> list[str]:
     if split is None:
         return [file]
     return [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]))] or [file]
+
+
+def mmproj_for(model: str, files: Collection[str]) -> str | None:
+    """Finds the file with a model's vision tower, in its folder or one above it.
+
+    That is one named after the model. Any other counts only if all the models there are the same one.
+    """
+    folders = PurePosixPath(model).parents
+    found = [
+        file
+        for file in sorted(files)
+        if _is_mmproj(file) and _is_visible(file) and PurePosixPath(file).parent in folders
+    ]
+    named = [file for file in found if _stem(file) and _stem(file) == _stem(model)]
+    if not named and len({_stem(file) for file in models(files)}) > 1:
+        return None
+
+    def rank(file: str) -> tuple[int, int]:
+        kind = weight_type(_name(file))
+        return -file.count("/"), _MMPROJ_TYPES.index(kind) if kind in _MMPROJ_TYPES else len(_MMPROJ_TYPES)
+
+    return min(named or found, key=rank, default=None)
+
+
+def _is_mmproj(file: str) -> bool:
+    return file.endswith(".gguf") and "mmproj" in file.lower()
+
+
+def _is_visible(file: str) -> bool:
+    """Tells a file from the hidden ._NAME that macOS leaves beside it on some disks."""
+    return not _name(file).startswith(".")
+
+
+def _stem(file: str) -> str:
+    """Reduces a file's name to the model's, without its type, its part or its role."""
+    name = _TYPE.sub("", _name(file).upper())
+    return re.sub(r"-[0-9]{5}-OF-[0-9]{5}|\.GGUF$|MMPROJ|\b(MODEL|UD|I1)\b|[-_.]", "", name)
 
 
 def _is_companion(file: str) -> bool:

@@ -2,8 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -14,15 +14,17 @@ import numpy as np
 from octavo.model.errors import ModelError
 from octavo.model.families import build_plan
 from octavo.model.families.rope import read_rope, yarn_factor, yarn_magnitude
+from octavo.model.families.towers import build_vision
 from octavo.model.formats.files import opened
-from octavo.model.formats.gguf import container, reader, writer
+from octavo.model.formats.gguf import container, mmproj, reader, writer
 from octavo.model.plan import Plan
 from octavo.model.plan.ops import Rope, Rotary, WeightUse
 from octavo.model.tokenizer import Tokenizer
 from octavo.model.tokenizer.to_piece_table import as_piece_table
+from octavo.model.vision import Vision
 from octavo.model.weights.checkpoint import Checkpoint
 from octavo.model.weights.tensor import Tensor
-from octavo.model.weights.types import F32
+from octavo.model.weights.types import F16, F32
 
 _FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")  # llama.cpp needs these in float32
 _NEVER_TURNS = 1e30  # llama.cpp's divisor for a pair that RoPE leaves as it is
@@ -39,11 +41,16 @@ class LoadedModel(Protocol):
     def plan(self) -> Plan: ...
     @property
     def tokenizer(self) -> Tokenizer: ...
+    @property
+    def vision(self) -> Vision | None: ...
 
 
-def export(model: LoadedModel, path: Path, report: Callable[[int, int], object]) -> None:
-    """Writes a GGUF that appears whole or not at all. `report` is told the bytes so far, and the total."""
-    source = model.checkpoint
+def export(model: LoadedModel, path: Path, report: Callable[[int, int], object]) -> list[Path]:
+    """Writes a GGUF, and an mmproj beside it if the model has its vision tower. It returns their paths.
+
+    Each appears whole or not at all. `report` is told a file's bytes so far, and its total.
+    """
+    source = replace(model.checkpoint, image_stages=0)
     writer.architecture_of(source)
     _check_replaceable(path, source)
     vocabulary = replace(
@@ -54,14 +61,47 @@ def export(model: LoadedModel, path: Path, report: Callable[[int, int], object])
     )
     checkpoint = replace(source, tensors=_in_stored_types(source, model.plan), vocabulary=vocabulary)
     checkpoint = _with_rope_as_in_gguf(checkpoint, model.plan)
-
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
+    tower_path = path.with_name(f"mmproj-{path.name}")
+    with _replacing(path) as partial:
         writer.write(checkpoint, model.plan, model.name, partial, report)
         written = reader.read(partial, None)
         _check_same(build_plan(source), build_plan(written), source)
         if not model.plan.causal:
             _check_same_special_tokens(model, written)
+        if model.vision:
+            written = replace(written, image_stages=model.checkpoint.image_stages)
+            _check_same(build_plan(model.checkpoint), build_plan(written), source)
+            _export_tower(model.vision, model.name, written, tower_path, report)
+    return [path, tower_path] if model.vision else [path]
+
+
+def _export_tower(
+    vision: Vision, name: str, text: Checkpoint, path: Path, report: Callable[[int, int], object]
+) -> None:
+    """Writes a tower, whose matrices keep at least 8 bits, and checks that it is read back the same."""
+    tower = vision.checkpoint
+    _check_replaceable(path, tower.source)
+    planned = {
+        weight.name: weight.type for op in vision.plan.ops for weight in op.weights_for(WeightUse.MATMUL)
+    }
+    tensors = {}
+    for key, tensor in tower.tensors.items():
+        kind = planned.get(tensor.name, F32)
+        # llama.cpp transposes some projections as it runs, which it can do only in floats.
+        needs_floats = tensor.columns % kind.block_size or (key.startswith("mm.") and not kind.is_float)
+        tensors[key] = tensor.converted(F16 if needs_floats else kind)
+    with _replacing(path) as partial:
+        mmproj.write(replace(tower, tensors=tensors), name, partial, report)
+        written = build_vision(mmproj.read(partial, text), vision.max_tokens)
+        _check_same(build_vision(tower, vision.max_tokens).plan, written.plan, tower)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary path to write to, which takes the place of `path` if all goes well."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -159,8 +199,8 @@ def _check_same_special_tokens(model: LoadedModel, written: Checkpoint) -> None:
 def _is_close(value: Any, written: Any) -> bool:
     """Compares an op's attribute with the one that was read back, which GGUF has rounded to float32."""
     if isinstance(value, Rope):
-        return _is_close(value.magnitude, written.magnitude) and _is_close(
-            value.frequencies, written.frequencies
+        return value.axes == written.axes and _is_close(
+            (value.magnitude, value.frequencies), (written.magnitude, written.frequencies)
         )
     if isinstance(value, tuple) and isinstance(written, tuple):
         return len(value) == len(written) and all(map(_is_close, value, written))

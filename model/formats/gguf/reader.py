@@ -28,7 +28,8 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     hparams = read_hparams(metadata)
     spec = family_of(config).gguf
     parts = other_parts.in_gguf(draft_layers(metadata))
-    notes = other_parts.notes_on(stored, parts)
+    unread = other_parts.parts_among(stored, parts)
+    notes = other_parts.notes_on(unread)
     ignored = re.compile("|".join((*parts.values(), *spec.ignored_tensors)))
     stored = {name: tensor for name, tensor in stored.items() if not ignored.search(name)}
     if octavo_0_1.wrote(metadata):
@@ -37,7 +38,7 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         notes += notes_on_ignored_settings(hparams)
     if foreign := sorted({tensor.type.name for tensor in stored.values()} - WEIGHT_TYPES.keys()):
         notes.append(f"{', '.join(foreign)} weights are converted to Q8_0 at load.")
-    tensors = {name: _runnable(tensor) for name, tensor in stored.items()}
+    tensors = {name: runnable(tensor) for name, tensor in stored.items()}
     tensors = unstacked(spec.fix_tensors(tensors, config), config)
     if spec.interleaves_rope:
         tensors = rope_order.reordered(tensors, config)
@@ -53,10 +54,11 @@ def read(path: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         Config(path, sampling),
         readout=_readout(hparams),
         notes=notes,
+        other_parts=unread,
     )
 
 
-def _runnable(tensor: Tensor) -> Tensor:
+def runnable(tensor: Tensor) -> Tensor:
     """Gives a tensor in a type that back ends run."""
     if tensor.type.name not in WEIGHT_TYPES:
         tensor = tensor.converted(F32 if tensor.columns % Q8_0.block_size else Q8_0)

@@ -59,8 +59,18 @@ def write(
     }
     if token_types := tensors.get("token_types.weight"):
         metadata["tokenizer.ggml.token_type_count"] = token_types.rows  # llama.cpp sizes that table by it
-    stacks = stacked(tensors)
+    write_container(path, architecture, metadata, tensors, report)
 
+
+def write_container(
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: dict[str, Tensor],
+    report: Callable[[int, int], object],
+) -> None:
+    """Writes keys and tensors as they are. A key whose value is None or empty is left out."""
+    stacks = stacked(tensors)
     writer = gguf.GGUFWriter(path, architecture)
     try:
         for key, value in metadata.items():
@@ -134,8 +144,8 @@ def _usual_hparams(checkpoint: Checkpoint, plan: Plan, family: Family) -> dict[s
     rope_type = rope.text("rope_type", "default")
     is_mixed = any(windows) and not all(windows)
     return {
-        **_translated(config, {**keys.SETTINGS, **family.gguf.settings}),
-        **_translated(rope, keys.ROPE),
+        **translated(config, {**keys.SETTINGS, **family.gguf.settings}),
+        **translated(rope, keys.ROPE),
         "attention.value_length": config.values.get("head_dim"),
         "rope.scaling.type": None if rope_type == "default" else rope_type,
         "attention.rope_pattern": None,  # holds the key's place, for a family that states it
@@ -155,7 +165,7 @@ def _per_layer_hparams(config: Config, family: Family) -> dict[str, Any]:
     return hparams
 
 
-def _translated(config: Config, table: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
+def translated(config: Config, table: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
     return {
         key: kind(config.values[setting]) if setting in config else None
         for setting, (key, kind) in table.items()

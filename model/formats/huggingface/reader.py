@@ -27,10 +27,10 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
     config = read_config(folder)
     generation = optional_json(folder / "generation_config.json")
     spec = family_of(config).huggingface
-    files = _weight_files(folder)
-    notes = other_parts.notes_on(
-        [name for file in files for name in safetensors.read_names(file)], other_parts.HUGGING_FACE
-    )
+    files = weight_files(folder)
+    names = [name for file in files for name in safetensors.read_names(file)]
+    parts = other_parts.parts_among(names, other_parts.HUGGING_FACE)
+    notes = other_parts.notes_on(parts)
     ignored = ignored_names(spec)
     stored = [tensor for file in files for tensor in safetensors.read_tensors(file, ignored).values()]
     stored = jlama.with_scales(folder, stored)
@@ -56,6 +56,7 @@ def read(folder: Path, vocabulary: Vocabulary | None) -> Checkpoint:
         as_trained=all(tensor.type.is_float for tensor in stored),
         readout=readout,
         notes=notes,
+        other_parts=parts,
     )
 
 
@@ -72,7 +73,7 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
     if single.exists():

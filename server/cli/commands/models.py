@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def pull(names: NamesArgument, revision: RevisionOption = None) -> None:
     for name in names:
         if name.startswith((".", "/")) and Path(name).exists():
             raise ModelError(name, "is on this disk already; pull takes a Hugging Face name")
-        located = hub.download(hub.parse_name(name, revision))
+        located = hub.download(replace(hub.parse_name(name, revision), with_mmproj=True))
         if not llama_cpp.is_adapter(located.path):  # which names no base to try it on
             load_model(str(located.path))  # so that a model that cannot run says so now
         for note in located.notes:

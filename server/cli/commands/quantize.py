@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from octavo.server.cli.console import print_note
 from octavo.server.cli.options import RevisionOption
 from octavo.server.errors import SettingsError
 from octavo.server.settings import LORA_HELP
@@ -23,8 +24,12 @@ def quantize(
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer to use instead of the model's.")] = None,
     revision: RevisionOption = None,
     lora: Annotated[list[str] | None, typer.Option(metavar="ADAPTER", help=LORA_HELP)] = None,
+    mmproj: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The vision tower of a GGUF model.")
+    ] = None,
+    no_vision: Annotated[bool, typer.Option("--no-vision", help="Leave out the vision tower.")] = False,
 ) -> None:
-    """Write a model as one GGUF file, which llama.cpp reads too.
+    """Write a model as one GGUF file, which llama.cpp reads too. A vision tower goes to mmproj-OUT.gguf.
 
     \b
     Examples:
@@ -38,7 +43,18 @@ def quantize(
 
     if weight_type.lower() not in _WEIGHT_TYPES:
         raise SettingsError(f"--type must be one of {', '.join(_WEIGHT_TYPES)}, not {weight_type!r}")
-    loaded = load_model(model, weight_type.lower(), tokenizer, revision=revision, lora=lora or ())
+    loaded = load_model(
+        model,
+        weight_type.lower(),
+        tokenizer,
+        revision=revision,
+        lora=lora or (),
+        vision=not no_vision,
+        mmproj=mmproj,
+    )
+    for note in loaded.checkpoint.notes:  # they name any part of the model that is left out
+        print_note(note)
     with progress_bar("Quantizing") as report:
-        export(loaded, out, report)
-    print(f"Wrote {out}, {format_bytes(out.stat().st_size)}")
+        written = export(loaded, out, report)
+    for path in written:
+        print(f"Wrote {path}, {format_bytes(path.stat().st_size)}")

@@ -1,0 +1,100 @@
+"""Pictures that follow from their names, and a run of a prompt with pictures that needs no scheduler."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from octavo.model.loader import start_backend, start_tower
+from octavo.model.plan.batch import Chunk, ImageSpan
+from tests.support.backends import one_sequence
+from tests.support.tiny import seeded
+
+
+def noise(width, height):
+    """Blotches with noise on them, so that a wrong filter or a misplaced patch shows."""
+    random = seeded(f"{width}x{height}")
+    blotches = random.randint(0, 192, (height // 5 + 1, width // 5 + 1, 3)).repeat(5, 0).repeat(5, 1)
+    pixels = blotches[:height, :width] + random.randint(0, 64, (height, width, 3))
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def sign(width, height, word, ink="black", paper="white"):
+    image = Image.new("RGB", (width, height), paper)
+    font = ImageFont.load_default(min(height // 2, width * 5 // 4 // len(word)))
+    ImageDraw.Draw(image).text((width / 2, height / 2), word, ink, font, anchor="mm")
+    return image
+
+
+def disc(width, height, colour):
+    image = Image.new("RGB", (width, height), "white")
+    x, y, radius = width // 2, height // 2, min(width, height) * 2 // 5
+    ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), colour)
+    return image
+
+
+def expanded(model, text, images, max_tokens=None):
+    """Returns the ids of a text with a placeholder for each image, and each tile with its span."""
+    vision = model.vision
+    layouts = [vision.layout(*image.size, max_tokens) for image in images]
+    first, *rest = text.split(vision.placeholder)
+    text = first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=True))
+    ids = model.tokenizer.encode(text, bos=False)
+    token = model.tokenizer.added_token_id(vision.token)
+    tiles = []
+    stop = 0
+    for image, layout in zip(images, layouts, strict=True):
+        for grid, tile in zip(layout.grids, vision.tiles(image, layout), strict=True):
+            tiles.append((ImageSpan(ids.index(token, stop), *grid), tile))
+            stop = tiles[-1][0].stop
+    return ids, tiles
+
+
+def with_rows(tower, tiles, seconds=math.inf):
+    """Runs the tower on each tile, so long at a time, and returns the spans with their rows."""
+    spans = []
+    for span, tile in tiles:
+        tower.begin(tile)
+        while (rows := tower.advance(seconds)) is None:
+            pass
+        spans.append(span._replace(rows=rows))
+    return spans
+
+
+def prompt_logits(model, ids, tiles, backend="numpy", ends=(), threads=2, seconds=math.inf):
+    """Returns the logits of every token of a prompt, which is run in chunks with these ends."""
+    capacity = one_sequence(len(ids))
+    logits = []
+    with closing(start_backend(backend, model.plan, capacity, threads)) as started:
+        with closing(start_tower(model.vision, started)) as tower:
+            spans = with_rows(tower, tiles, seconds)
+        for start, end in pairwise([0, *ends, len(ids)]):
+            chunk = Chunk(ids[start:end], start, range(capacity.pages), end - start, images=spans)
+            logits.append(started.forward([chunk]).copy())
+    return np.concatenate(logits)
+
+
+class Viewer:
+    """Answers greedily about pictures, with a model that starts once."""
+
+    def __init__(self, model, threads=2):
+        self.model = model
+        self._capacity = replace(one_sequence(1536), outputs=1)
+        self._backend = start_backend("cpu", model.plan, self._capacity, threads)
+        self._tower = start_tower(model.vision, self._backend)
+
+    def reply(self, ids, tiles, most_tokens):
+        spans = with_rows(self._tower, tiles)
+        chunk = Chunk(ids, 0, range(self._capacity.pages), 1, images=spans)
+        reply = []
+        while len(reply) < most_tokens and not self.model.tokenizer.end_tokens & set(reply):
+            reply.append(int(self._backend.forward([chunk]).argmax()))
+            chunk = chunk._replace(tokens=reply[-1:], start=chunk.start + len(chunk.tokens))
+        return reply
+
+    def close(self):
+        self._tower.close()
+        self._backend.close()
