@@ -45,6 +45,7 @@ def model_info(model: Model) -> dict[str, Any]:
     uses = {
         "chat": plan.generates and "default" in model.tokenizer.chat_templates,
         "completion": plan.generates,
+        "images": model.vision is not None,
         "embeddings": True,
         "classification": model.label_count > 0,
         "reranking": model.label_count == 1,

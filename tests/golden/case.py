@@ -38,6 +38,19 @@ class Conversion:
     attributes: Mapping = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    """What a model that sees has beside its weights."""
+
+    tokens: tuple[str, ...]  # added to the small tokenizer. The first is the one that the tower fills.
+    in_template: str  # what the chat template writes for an image
+    roles: Mapping = field(default_factory=dict)  # for tokenizer_config.json
+    processor: str  # the class of transformers
+    processor_options: Mapping = field(default_factory=dict)
+    image_processor: Mapping  # preprocessor_config.json
+    max_tokens: int | None = None  # the image processor's limit, which an mmproj file does not state
+
+
 @dataclass(frozen=True)
 class Case:
     """A model for transformers to make. Give each setting a value that shows in the logits."""
@@ -66,6 +79,8 @@ class Case:
     export: Literal["as converted", "differs", "refused"] = "as converted"
     # The converter's keys that llama.cpp has no need of, and which Octavo does not write.
     export_omits: tuple[str, ...] = ()
+    # If it is set, golden/vision.py records a prompt with pictures, and the conversion "mmproj" is its tower.
+    sight: Sight | None = None
 
     @property
     def generates(self):

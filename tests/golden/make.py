@@ -64,12 +64,14 @@ def outputs_of(name, case, model):
 
 def defaults_of(case):
     """A configuration of sizes alone, and the same as transformers fills it in."""
-    stated = {key: value for key, value in case.settings.items() if key in USUAL_SIZES} | case.defaults
+    settings = case.settings.get("text_config", case.settings)
+    model_type = f"{case.model_type}_text" if "text_config" in case.settings else case.model_type
+    stated = {key: value for key, value in settings.items() if key in USUAL_SIZES} | case.defaults
     # Where the padding token's id is a setting of the model, its default counts too.
     token_ids = {key: value for key, value in TOKEN_IDS.items() if key not in case.settings}
-    filled = AutoConfig.for_model(case.model_type, **deepcopy(token_ids | stated))
+    filled = AutoConfig.for_model(model_type, **deepcopy(token_ids | stated))
     return {
-        "stated": {"model_type": case.model_type, **stated},
+        "stated": {"model_type": model_type, **stated},
         "filled": json.loads(filled.to_json_string()),
     }
 

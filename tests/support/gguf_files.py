@@ -6,6 +6,7 @@ from functools import cache
 import gguf
 import numpy as np
 
+from tests.golden.cases import CASES
 from tests.support import tiny
 
 AS_OCTAVO_0_1 = {"general.name": "tiny", "general.quantization_version": 2}  # its only general keys
@@ -76,6 +77,14 @@ def write_gguf(path, case="llama", kind="F32", split=0, more_tensors=None, **ove
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_seeing_gguf(folder, case, kind="F32", added=None):
+    """Writes model.gguf with the tokens of its images, and mmproj-model.gguf. Returns the first."""
+    sight = CASES[case].sight
+    keys = vocabulary_keys(added or dict.fromkeys(sight.tokens, gguf.TokenType.CONTROL))
+    write_gguf(folder / "mmproj-model.gguf", f"{case}+mmproj")
+    return write_gguf(folder / "model.gguf", case, kind, **keys)
 
 
 def vocabulary_keys(added):

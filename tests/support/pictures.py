@@ -3,7 +3,7 @@
 import math
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -12,6 +12,11 @@ from octavo.model.loader import start_backend, start_tower
 from octavo.model.plan.batch import Chunk, ImageSpan
 from tests.support.backends import one_sequence
 from tests.support.tiny import seeded
+
+REPLY_TOKENS = 16
+# Widths and heights: usual ones, slivers, and some on the edges of each way of rounding.
+SIZES = [(1, 1), (3, 2), (16, 48), (100, 1), (7, 1300), (255, 257), (512, 512), (513, 511), (640, 480)]
+SIZES += [(1023, 257), (1080, 1920), (2048, 2047), (2049, 513), (3000, 20), (2480, 3508), (4032, 3024)]
 
 
 def noise(width, height):
@@ -34,6 +39,48 @@ def disc(width, height, colour):
     x, y, radius = width // 2, height // 2, min(width, height) * 2 // 5
     ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), colour)
     return image
+
+
+def bars(width, height):
+    image = Image.new("RGB", (width, height), "white")
+    for n, (colour, share) in enumerate({"red": 0.3, "green": 0.9, "blue": 0.5}.items()):
+        box = ((0.1 + 0.3 * n) * width, (1 - share) * height, (0.3 + 0.3 * n) * width, height)
+        ImageDraw.Draw(image).rectangle(box, colour)
+    return image
+
+
+def questions():
+    """Ten pictures for a real model, each with a question."""
+    return {
+        "word": (sign(800, 400, "OCTAVO"), "What does it say?"),
+        "wide": (sign(1600, 200, "HARBOUR TOWN", "white", "navy"), "Read the text."),
+        "tall": (sign(220, 1300, "EXIT", "red"), "Describe the image."),
+        "tiny": (disc(12, 12, "blue"), "What colour is this?"),
+        "one pixel": (Image.new("RGB", (1, 1), "yellow"), "Describe the image."),
+        "sliver": (noise(900, 7), "Describe the image."),
+        "disc": (disc(640, 480, "red"), "Describe the image."),
+        "bars": (bars(500, 1000), "Which bar is the tallest?"),
+        "large": (sign(4000, 1500, "Gate 42", "black", "orange"), "What is written here?"),
+        "gradient": (Image.radial_gradient("L").resize((333, 777)).convert("RGB"), "Describe the image."),
+    }
+
+
+def pair():
+    """Two pictures for the small models. One must shrink, and the other must grow."""
+    return [noise(71, 45), noise(9, 22)]
+
+
+def text_around(image):
+    return f"<|im_start|>Is{image} like\n{image}\nin the main?"
+
+
+def sample(logprobs):
+    """Keeps a few columns of the text after the images, and of every eighth row before it."""
+    return np.concatenate([logprobs[:-10:8], logprobs[-10:]])[:, ::10]
+
+
+def runs(ids):
+    return [[token, len(list(run))] for token, run in groupby(ids)]
 
 
 def expanded(model, text, images, max_tokens=None):

@@ -80,7 +80,7 @@ def _export_tower(
 ) -> None:
     """Writes a tower, whose matrices keep at least 8 bits, and checks that it is read back the same."""
     tower = vision.checkpoint
-    _check_replaceable(path, tower.source)
+    _check_replaceable(path, tower)
     planned = {
         weight.name: weight.type for op in vision.plan.ops for weight in op.weights_for(WeightUse.MATMUL)
     }

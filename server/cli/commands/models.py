@@ -83,7 +83,7 @@ def show(
     from octavo.model.loader import load_model
     from octavo.server.cli.model_info import format_model_info, model_info
 
-    model = load_model(name, "none", revision=revision, downloads=False)
+    model = load_model(name, "none", revision=revision, downloads=False, vision=True)
     info = model_info(model)
     if template and "default" not in model.tokenizer.chat_templates:
         raise ModelError(name, "missing: it has no chat template")

@@ -13,7 +13,7 @@ from tests.support.backends import FLOAT_ERROR, all_logits, logit_error
 from tests.support.gguf_files import AS_OCTAVO_0_1, case_of, converted, write_gguf
 
 
-@pytest.mark.parametrize("case", converted())
+@pytest.mark.parametrize("case", [name for name in converted() if not name.endswith("+mmproj")])
 def test_every_family(tmp_path, case):
     path = write_gguf(tmp_path / "model", case)
     assert logit_error(path, case_of(case)) < FLOAT_ERROR
