@@ -4,7 +4,7 @@ This module imports nothing heavy, so that `--help` is quick.
 """
 
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from octavo.server.errors import SettingsError
@@ -14,6 +14,21 @@ T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REVISION_HELP = "The branch, tag or commit of a Hugging Face model. Default: main."
 LORA_HELP = "A LoRA adapter to merge into the model: a PEFT folder or repository, or a GGUF file. Repeatable."
+# The settings that describe one model, and would be wrong for any other.
+OF_ONE_MODEL = ("revision", "lora", "tokenizer", "chat_template", "reply_format", "draft_model", "mmproj")
+# The fields of a request that --sampling-defaults may have.
+SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "stop",
+)
 
 
 def _setting(
@@ -27,17 +42,19 @@ def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def check_setting(setting: Field[Any], value: Any, spelling: str) -> None:
+    """Raises SettingsError if a value is out of its setting's range, or is not one of its choices."""
+    within = setting.metadata["within"]
+    if within and value is not None and not within[0] <= value <= within[1]:
+        raise SettingsError(f"{spelling} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
+    if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+        choices = ", ".join(get_args(setting.type))
+        raise SettingsError(f"{spelling} must be one of {choices}, not", repr(value))
+
+
 def _validate(settings: Any) -> None:
-    """Raises SettingsError if a field is out of its range, or is not one of its choices."""
     for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        flag = flag_name(setting.name)
-        within = setting.metadata["within"]
-        if within and value is not None and not within[0] <= value <= within[1]:
-            raise SettingsError(f"{flag} must be from {within[0]:,} to {within[1]:,}, not {value:,}")
-        if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-            choices = ", ".join(get_args(setting.type))
-            raise SettingsError(f"{flag} must be one of {choices}, not", repr(value))
+        check_setting(setting, getattr(settings, setting.name), flag_name(setting.name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +152,10 @@ class ModelSettings:
 class EngineSettings(ModelSettings):
     """The model's settings, and the limits with which requests share it."""
 
+    sampling_defaults: str | None = _setting(
+        None,
+        'What a request that leaves a field out gets, as in {"temperature": 0.2}. Default: the model\'s.',
+    )
     max_num_seqs: int = _setting(64, "The most sequences that run at once. Others wait.", within=(1, 4096))
     max_n: int = _setting(128, "The most choices for one prompt.", within=(1, 4096))
     max_prompts: int = _setting(2048, "The most inputs, or prompts times n, in a request.", within=(1, 10**6))
@@ -246,12 +267,18 @@ class ShardSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AppSettings:
-    """The HTTP application's settings, whether `octavo serve` hosts it or another program does."""
+class NameSettings:
+    """What requests call the first model."""
 
     served_model_name: tuple[str, ...] = _setting(
         (), "A name that requests may give as the model; '*' accepts any. Repeatable. Default: MODEL."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppSettings(NameSettings):
+    """The HTTP application's settings, whether `octavo serve` hosts it or another program does."""
+
     keepalive_seconds: int = _setting(
         15,
         "How often a stream gets a comment line, to keep proxies from closing it. 0 sends none.",

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from octavo.model.errors import ModelError
+from octavo.server.cli.commands.batch import batch
 from octavo.server.cli.commands.bench import bench
 from octavo.server.cli.commands.chat import chat
 from octavo.server.cli.commands.complete import complete
@@ -28,7 +29,7 @@ app = typer.Typer(
         "default_map": {"help": False},
     },
 )
-for command in (chat, serve, complete, pull, list_models, show, rm, quantize, bench):
+for command in (chat, serve, complete, batch, pull, list_models, show, rm, quantize, bench):
     app.command("list" if command is list_models else None)(command)
 
 

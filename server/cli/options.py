@@ -3,12 +3,14 @@
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass, replace
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from octavo.server.cli.config_file import ConfigFile, read_config_file
 from octavo.server.errors import SettingsError
 from octavo.server.settings import DEFAULT_MODEL, REVISION_HELP, flag_name
 
@@ -27,6 +29,12 @@ ClientKeyOption = Annotated[
 ]
 RevisionOption = Annotated[str | None, typer.Option(envvar="OCTAVO_REVISION", help=REVISION_HELP)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="OCTAVO_CONFIG", metavar="FILE", help="A TOML file of settings and models. Flags win over it."
+    ),
+]
 
 
 def chosen_models(context: typer.Context, arguments: list[str], flag: str | None) -> list[str]:
@@ -44,20 +52,26 @@ def chosen_models(context: typer.Context, arguments: list[str], flag: str | None
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command a flag and an OCTAVO_* variable for each field of its dataclass parameters.
 
-    Typer sees one option for each field, and the command gets the dataclasses built from them.
+    Typer sees one option for each field, and the command gets the dataclasses built from them. A command
+    with the parameters `context` and `config` also gets `--config`, whose values come after the variables.
     """
-    parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if is_dataclass(p.annotation)}
+    parameters = dict(inspect.signature(command).parameters)
+    if takes_config := "config" in parameters:
+        parameters["config"] = parameters["config"].replace(annotation=_ConfigOption, default=None)
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters.values() if is_dataclass(p.annotation)}
+    settings = [setting for group in groups.values() for setting in fields(group)]
 
     @wraps(command)
     def wrapper(**values: Any) -> None:
-        for name, group in groups.items():
-            given = {setting.name: values.pop(setting.name) for setting in fields(group)}
-            values[name] = _build_settings(group, given)
-        command(**values)
+        parsed = {setting.name: values.pop(setting.name) for setting in settings}
+        parsed = {name: tuple(value) if isinstance(value, list) else value for name, value in parsed.items()}
+        if takes_config:
+            config = values["config"] = _read_config(values["config"], values["context"], parsed)
+            parsed |= config.server_values()
+        command(**values, **{name: _build_settings(group, parsed) for name, group in groups.items()})
 
-    flattened = [p for p in parameters if p.name not in groups]
-    flattened += [_to_parameter(setting) for group in groups.values() for setting in fields(group)]
+    flattened = [p for p in parameters.values() if p.name not in groups]
+    flattened += map(_to_parameter, settings)
     wrapper.__signature__ = inspect.Signature(flattened)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flattened}
     return wrapper
@@ -68,14 +82,22 @@ def variable_name(setting: Field[Any]) -> str:
 
 
 def _build_settings(group: Any, given: dict[str, Any]) -> Any:
-    """Builds one of the settings' dataclasses from the values that Typer has parsed for its fields."""
+    """Builds one of the settings' dataclasses from those of the values that are its fields."""
     for setting in fields(group):
         # A missing secret often leaves its variable empty. Taking that for "no key" would let everybody in.
         is_secret = not setting.repr
         if is_secret and not given[setting.name] and variable_name(setting) in os.environ:
             raise SettingsError(f"{variable_name(setting)} is set but empty; give it a value, or unset it")
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    return group(**{name: value for name, value in values.items() if value is not None})
+    return group(**{each.name: given[each.name] for each in fields(group) if given[each.name] is not None})
+
+
+def _read_config(path: Path | None, context: typer.Context, parsed: dict[str, Any]) -> ConfigFile:
+    """Reads the file, if there is one, and tells it which settings a flag or a variable has given."""
+    if path is None:
+        return ConfigFile()
+    sources = {name: context.get_parameter_source(name) for name in parsed}
+    given = (name for name, source in sources.items() if source and source.name != "DEFAULT")
+    return replace(read_config_file(path), overrides={name: parsed[name] for name in given})
 
 
 def _to_parameter(setting: Field[Any]) -> inspect.Parameter:

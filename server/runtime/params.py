@@ -1,5 +1,6 @@
 """Checks a request's sampling parameters against the limits, and fills in the model's defaults."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -7,9 +8,9 @@ from pydantic import ValidationError
 from octavo.model.errors import ModelError
 from octavo.model.loader import Model
 from octavo.server.decoding.sampling.params import SamplingParams
-from octavo.server.errors import RequestError
+from octavo.server.errors import RequestError, SettingsError
 from octavo.server.runtime.prompts import PromptEncoder
-from octavo.server.settings import EngineSettings
+from octavo.server.settings import SAMPLING_DEFAULTS, EngineSettings
 
 _BAN = -100.0  # the lowest logit_bias
 
@@ -57,3 +58,29 @@ def _sampling_defaults(model: Model) -> dict[str, Any]:
         fault = error.errors()[0]
         raise ModelError(stated.source, f"damaged: {fault['loc'][0]}: {fault['msg']}") from None
     return defaults.model_dump(exclude_unset=True)
+
+
+def parse_sampling_defaults(text: str, spelling: str = "--sampling-defaults") -> dict[str, Any]:
+    """Reads the JSON object of --sampling-defaults, or raises a SettingsError that calls it `spelling`."""
+    try:
+        values = SamplingParams.model_validate_json(text).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if not fault["loc"]:
+            raise SettingsError(f"{spelling} must be a JSON object, not", repr(text[:60])) from None
+        if fault["loc"][0] in SAMPLING_DEFAULTS:
+            raise SettingsError(f"{spelling} is not valid: {fault['loc'][0]}: {fault['msg']}") from None
+        values = {str(fault["loc"][0]): None}
+    if unknown := values.keys() - set(SAMPLING_DEFAULTS):
+        raise SettingsError(
+            f"{spelling} may have {', '.join(SAMPLING_DEFAULTS)}, but not", repr(min(unknown))
+        )
+    return values
+
+
+def with_sampling_defaults(model: Model, settings: EngineSettings) -> Model:
+    """Puts the server's sampling defaults over the model's own."""
+    if settings.sampling_defaults is None:
+        return model
+    defaults = model.checkpoint.sampling_defaults.updated(parse_sampling_defaults(settings.sampling_defaults))
+    return replace(model, checkpoint=replace(model.checkpoint, sampling_defaults=defaults))

@@ -19,6 +19,7 @@ from octavo.model.plan.passes.fingerprint import sampled_fingerprint
 from octavo.server.errors import SettingsError
 from octavo.server.runtime import machine
 from octavo.server.runtime.kv_type import wanted_kv_type
+from octavo.server.runtime.params import with_sampling_defaults
 from octavo.server.runtime.sizing import plan_capacity
 from octavo.server.runtime.startup import EngineConfig, Runtime, engine_config_for, free_memory
 from octavo.server.settings import EngineSettings
@@ -65,6 +66,7 @@ def _start(
             revision=settings.revision,
             lora=settings.lora,
         )
+        model = with_sampling_defaults(model, settings)
     cores = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
     must_match: dict[str, object] = {
         "version of Octavo": __version__,

@@ -23,6 +23,7 @@ from octavo.server.progress import ProgressCallback, progress_bar
 from octavo.server.runtime import machine
 from octavo.server.runtime.draft import DraftConfig, prepare_draft
 from octavo.server.runtime.kv_type import wanted_kv_type
+from octavo.server.runtime.params import with_sampling_defaults
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
 from octavo.server.runtime.vision import shortest_step, tower_runner, vision_bytes
@@ -151,6 +152,7 @@ def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -
         mmproj=settings.mmproj,
         image_max_tokens=settings.image_max_tokens,
     )
+    model = with_sampling_defaults(model, settings)
     return replace(model, why_no_vision=settings.why_no_vision or model.why_no_vision)
 
 

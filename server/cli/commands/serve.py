@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from octavo.server.cli.config_file import ConfigFile
 from octavo.server.cli.logs import logging_as
 from octavo.server.cli.options import ModelFlag, chosen_models, with_settings
 from octavo.server.errors import SettingsError
@@ -47,6 +48,7 @@ def serve(
     ] = None,
     model_flag: ModelFlag = None,
     *,
+    config: ConfigFile,
     http: HttpSettings,
     engine: EngineSettings,
     registry: RegistrySettings,
@@ -60,12 +62,13 @@ def serve(
       octavo serve HuggingFaceTB/SmolLM2-135M-Instruct --port 9000
       octavo serve HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
       octavo serve --on-demand --idle-seconds 300
+      octavo serve --config octavo.toml
       OCTAVO_API_KEY=secret octavo serve model.gguf --host 0.0.0.0
     """
     from octavo.server.runtime.registry.specs import model_specs
 
-    sources = chosen_models(context, models or [], model_flag) or registry.default_models
-    specs = model_specs(sources, engine, http.served_model_name)
+    sources = chosen_models(context, models or [], model_flag) or config.sources() or registry.default_models
+    specs = config.applied_to(model_specs(sources, engine, http.served_model_name))
     with logging_as(http.log_format, http.log_level):
         if shards.tensor_parallel_size * shards.pipeline_parallel_size == 1:
             _warn_if_one_of_many("add --tensor-parallel-size or --pipeline-parallel-size")

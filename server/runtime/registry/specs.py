@@ -5,18 +5,16 @@ from dataclasses import fields, replace
 
 from octavo.model.loader import Model
 from octavo.server.errors import SettingsError
-from octavo.server.settings import EngineSettings, ModelSpec, flag_name
+from octavo.server.settings import OF_ONE_MODEL, EngineSettings, ModelSpec, flag_name
 
 ANY_NAME = "*"
-# The settings that describe one model, and would be wrong for any other.
-_OF_ONE_MODEL = ("revision", "tokenizer", "chat_template", "reply_format", "draft_model", "mmproj")
 
 
 def model_specs(sources: Sequence[str], settings: EngineSettings, names: Sequence[str]) -> list[ModelSpec]:
     """Gives the names, and the settings that describe one model, to the first. All have the others."""
     common = common_settings(settings)
     if not sources:
-        given = [name for name in _OF_ONE_MODEL if getattr(settings, name) != getattr(common, name)]
+        given = [name for name in OF_ONE_MODEL if getattr(settings, name) != getattr(common, name)]
         if given or names:
             flag = flag_name(given[0] if given else "served_model_name")
             raise SettingsError(f"{flag} is for the first MODEL, but there is none")
@@ -28,7 +26,7 @@ def model_specs(sources: Sequence[str], settings: EngineSettings, names: Sequenc
 
 def common_settings(settings: EngineSettings) -> EngineSettings:
     """Leaves out the settings that describe one model."""
-    defaults = {each.name: each.default for each in fields(settings) if each.name in _OF_ONE_MODEL}
+    defaults = {each.name: each.default for each in fields(settings) if each.name in OF_ONE_MODEL}
     return replace(settings, **defaults)  # type: ignore[arg-type]
 
 
