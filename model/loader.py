@@ -86,7 +86,8 @@ def load_model(
         adapters.insert(0, located)
         base = _locate_base(located, downloads)
     paths = [adapter.path for adapter in adapters]
-    checkpoint = read_checkpoint(base.path, expand_user(tokenizer) if tokenizer else None, paths)
+    tokenizer_path = expand_user(tokenizer) if tokenizer else None
+    checkpoint = read_checkpoint(base.path, tokenizer_path, paths, exact=quantization != "auto")
     checkpoint.notes.extend(base.notes)
     for adapter in adapters:
         checkpoint.notes.extend((f"The adapter {adapter.name} is merged into {base.name}.", *adapter.notes))

@@ -22,15 +22,18 @@ from octavo.model.weights.checkpoint import Checkpoint
 _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02\x8a", b"\x80\x02c", b"\x80\x04\x95")
 
 
-def read_checkpoint(path: Path, tokenizer: Path | None = None, adapters: Sequence[Path] = ()) -> Checkpoint:
+def read_checkpoint(
+    path: Path, tokenizer: Path | None = None, adapters: Sequence[Path] = (), *, exact: bool = True
+) -> Checkpoint:
     """Reads a model, whose format is told by its content, and merges any LoRA adapters into it.
 
-    `tokenizer` replaces the model's own, and the adapters'.
+    `tokenizer` replaces the model's own, and the adapters'. Unless `exact` is set, a 16-bit GGUF stays in 16
+    bits where an adapter changes it.
     """
     vocabulary = _read_vocabulary(tokenizer) if tokenizer else None
     checkpoint = _read_any_format(path, vocabulary)
     if adapters:
-        checkpoint = with_adapters(checkpoint, adapters)
+        checkpoint = with_adapters(checkpoint, adapters, exact=exact)
         checkpoint = replace(checkpoint, vocabulary=vocabulary or checkpoint.vocabulary)
     return family_of(checkpoint.config).fix_checkpoint(checkpoint)
 

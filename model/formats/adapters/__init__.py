@@ -11,12 +11,12 @@ from octavo.model.formats.gguf import choice
 from octavo.model.weights.checkpoint import Checkpoint
 
 
-def with_adapters(base: Checkpoint, paths: Sequence[Path]) -> Checkpoint:
+def with_adapters(base: Checkpoint, paths: Sequence[Path], *, exact: bool) -> Checkpoint:
     """Merges the adapters in their order. Nothing is computed until a weight is read."""
     checkpoint = base
     for path in paths:
         checkpoint = merged(checkpoint, _read_adapter(path, checkpoint))
-    return with_storage_types(checkpoint, base)
+    return with_storage_types(checkpoint, base, exact=exact)
 
 
 def _read_adapter(path: Path, base: Checkpoint) -> Adapter:

@@ -3,16 +3,20 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from octavo.model.errors import ModelError
 from octavo.model.families import family_of
+from octavo.model.families.layers import attention_sizes
 from octavo.model.formats.adapters.adapter import Adapter
-from octavo.model.weights.checkpoint import YES_AND_NO, Checkpoint
+from octavo.model.weights.checkpoint import YES_AND_NO, Checkpoint, Config
 from octavo.model.weights.tensor import Tensor
 from octavo.model.weights.types import F16, F32, Q8_0, Bytes, WeightType
 
 _EMBEDDING = "token_embd.weight"
 _HEAD = "output.weight"
 _CLASSIFIER = "cls.output.weight"
+_PROJECTION = re.compile(r"blk\.(?P<layer>[0-9]{1,9})\.attn_[qkv]\.(weight|bias)")
 _EXPERT_NUMBER = re.compile(r"\.[0-9]+(?=\.weight$)")
 
 
@@ -24,6 +28,8 @@ def merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     if changed & {_EMBEDDING, _HEAD} and _CLASSIFIER in base and base.readout.labels == YES_AND_NO:
         raise ModelError(adapter.source, "unsupported: it changes the LM head from which a reranker scores")
     tensors = dict(base.tensors)
+    for layer in {int(match["layer"]) for match in map(_PROJECTION.fullmatch, changed) if match}:
+        _split_fused_qkv(tensors, layer, base.config)
     is_tied = bool(changed & {_EMBEDDING, _HEAD}) and _has_tied_head(base)
     # A tied matrix may be saved under both its names. PEFT loads the head's last.
     for name, weight in sorted(adapter.base_weights.items(), key=lambda item: item[0] == _HEAD):
@@ -50,10 +56,10 @@ def merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     )
 
 
-def with_storage_types(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
+def with_storage_types(checkpoint: Checkpoint, base: Checkpoint, *, exact: bool) -> Checkpoint:
     """Converts the changed matrices of a base whose types were chosen for inference, as a GGUF's are.
 
-    Those of any other base stay exact, for `--quantization` to convert.
+    Those of any other base stay in float32, for `--quantization` to convert. With `exact`, all floats do.
     """
     if base.as_trained:
         return checkpoint
@@ -66,9 +72,9 @@ def with_storage_types(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     tensors = dict(checkpoint.tensors)
     widened = set()
     for name, tensor in checkpoint.tensors.items():
-        original = base.tensors.get(name) or (base.tensors[_EMBEDDING] if name == _HEAD else None)
+        original = _original(name, base)
         if original and _EXPERT_NUMBER.sub("", name) in changed:
-            tensors[name] = tensor.converted(_storage_type(original.type))
+            tensors[name] = tensor.converted(_storage_type(original.type, exact))
             if original.type.bits_per_weight < Q8_0.bits_per_weight:
                 widened.add(original.type.name)
     notes = list(checkpoint.notes)
@@ -77,11 +83,28 @@ def with_storage_types(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, notes=notes)
 
 
-def _storage_type(original: WeightType) -> WeightType:
+def _storage_type(original: WeightType, exact: bool) -> WeightType:
     """Chooses a type that keeps a small change. Rounding to 4 bits again would take most of it away."""
-    if original == F32:
-        return F32
-    return F16 if original.is_float else Q8_0
+    if not original.is_float:
+        return Q8_0
+    return F32 if exact or original == F32 else F16
+
+
+def _original(name: str, base: Checkpoint) -> Tensor | None:
+    """Finds the base's weight that a merged one was made from, perhaps by untying or splitting it."""
+    whole = _EMBEDDING if name == _HEAD else re.sub(r"attn_[qkv]\.", "attn_qkv.", name)
+    return base.tensors.get(name) or base.tensors.get(whole)
+
+
+def _split_fused_qkv(tensors: dict[str, Tensor], layer: int, config: Config) -> None:
+    """Splits Q, K and V where a GGUF has fused them, since an adapter has them apart."""
+    for suffix in ("weight", "bias"):
+        if (fused := tensors.pop(f"blk.{layer}.attn_qkv.{suffix}", None)) is not None:
+            sizes = attention_sizes(config.for_layer(layer))
+            kv_rows = sizes.kv_heads * sizes.head_size
+            spans = np.split(np.arange(fused.shape[0]), [-2 * kv_rows, -kv_rows])
+            for part, rows in zip("qkv", spans, strict=True):
+                tensors[f"blk.{layer}.attn_{part}.{suffix}"] = fused.select(rows)
 
 
 def _has_tied_head(base: Checkpoint) -> bool:

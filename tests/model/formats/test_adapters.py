@@ -65,6 +65,16 @@ def test_a_converted_adapter_matches_peft(tmp_path, name, form):
     assert error_against(name, model) < FLOAT_ERROR
 
 
+def test_an_adapter_fits_a_gguf_whose_projections_are_fused(tmp_path):
+    base = write_gguf(tmp_path / "base.gguf", "llama-biases+fused")
+    assert error_against("biases", load(base, write_adapter(tmp_path / "adapter", "biases"))) < FLOAT_ERROR
+
+
+def test_a_16_bit_gguf_is_not_rounded_again_without_quantization(tmp_path):
+    base = write_gguf(tmp_path / "base.gguf", kind="F16")
+    assert error_against("all-linear", load(base, write_adapter(tmp_path / "adapter"))) < FLOAT_ERROR
+
+
 def test_adapters_add_up(tiny_llama, tmp_path):
     parts = [write_adapter(tmp_path / str(alpha), lora_alpha=alpha) for alpha in (1, 5)]
     assert error_against("all-linear", load(tiny_llama, *parts)) < FLOAT_ERROR
