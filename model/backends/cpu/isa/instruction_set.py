@@ -57,6 +57,7 @@ class InstructionSet:
     look_up: Callable[[list[int], Value], Value]
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
+    direct_rows: int = 8  # up to which each tile unpacks the weights for itself, since a slab would not pay
     slab_dot: SlabDot | None = None
     # add_int16_products(total, a, b) adds to each lane the products of its two 16-bit integers in a and in b.
     # Only a set in which that is faster than floats has it.

@@ -28,7 +28,7 @@ def embed(k: Kernel, out: F32Array, table: ByteArray, indices: I32Array, *, layo
         for step in range(layout.type.block_size // 32):
             for sub_block in unpack.sub_blocks(block, step):
                 scale = sub_block.scale().lane(lane).splat(4)
-                offset = sub_block.offset().lane(lane).splat(4) if sub_block.offset else 0.0
+                offset = sub_block.offset(1.0).lane(lane).splat(4) if sub_block.offset else 0.0
                 for at, quad in sub_block.quads:
                     integers = quad.lane(lane).view(I8).to(I32, signed=sub_block.max_weight == SIGNED)
                     values = (integers - sub_block.zero_point).to(F32) * scale + offset

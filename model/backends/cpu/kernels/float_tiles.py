@@ -13,8 +13,8 @@ class FloatTiles(Tiles):
 
     _UNROLL = 4  # steps
 
-    def __init__(self, k: Kernel, layout: PanelLayout, group: Group) -> None:
-        super().__init__(k, layout, group, step_columns=1, slot_vectors=1)
+    def __init__(self, k: Kernel, layout: PanelLayout, group: Group, num_rows: Value) -> None:
+        super().__init__(k, layout, group, num_rows, step_columns=1, slot_vectors=1)
         self.direct_sizes = k.isa.tiles
         self.max_direct_rows = 2 * max(k.isa.tiles)
         self.slab_sizes = {k.isa.accumulators // 2: 2} | even_tiles(k.isa)
@@ -23,7 +23,7 @@ class FloatTiles(Tiles):
         """Adds all the steps to a tile, from the packed weights."""
         sums = self._load_sums(tile)
         for start, count in self._k.spans(self.steps, self._UNROLL):
-            self._prefetch(tile, start, count)
+            self._prefetch(tile, count)
             for i in range(count):
                 step = start + i
                 blocks = [self._block(tile.first_panel + p, step) for p in range(tile.num_panels)]
@@ -42,7 +42,7 @@ class FloatTiles(Tiles):
         sums = self._load_sums(tile)
         counts = [self._UNROLL, 1] if self.steps % self._UNROLL else [self._UNROLL]
         for first, count in k.tiles(start, stop, counts):
-            self._prefetch(tile, first, count)
+            self._prefetch(tile, count)
             first_slot = self._slot(first - start, tile.first_panel)
             for i in range(count):
                 step = first + i

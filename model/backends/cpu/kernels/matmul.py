@@ -6,7 +6,9 @@ sums are held in registers together.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
+from octavo.model.backends.cpu.alignment import CACHE_LINE
 from octavo.model.backends.cpu.kernels.float_tiles import FloatTiles
 from octavo.model.backends.cpu.kernels.kernel import Array, ByteArray, F32Array, I32Array, I64Array, Kernel
 from octavo.model.backends.cpu.kernels.tiles import IntegerTiles, Tile
@@ -89,8 +91,9 @@ def _multiply_group(
 
     A few rows read the packed weights directly. More share the work of unpacking them, a slab at a time.
     """
-    tiles = FloatTiles(k, layout, group) if layout.type.is_float else IntegerTiles(k, layout, group)
     num_rows = end_row - first_row
+    microkernel = FloatTiles if layout.type.is_float else IntegerTiles
+    tiles = microkernel(k, layout, group, num_rows)
     width = layout.group_rows
     accumulators = k.scratch(F32, JOB_TOKENS * width)  # [rows, panels, lanes]
     with k.loop(0, num_rows * width, k.lanes) as at:
@@ -100,14 +103,17 @@ def _multiply_group(
         """Emits the loops that cover the job with tiles of these sizes, {tokens: panels}."""
         for row, tokens in k.tiles(0, num_rows, list(sizes)):
             inputs = [input_row(first_row + row + t) for t in range(tokens)]
+            for t, column in product(range(tokens), range(0, width, CACHE_LINE // 4)):
+                # Otherwise the job's end would wait for all these lines at once.
+                (out.row(first_row + row + t) + first_column + column).prefetch()
             with k.loop(0, k.isa.group_panels, sizes[tokens]) as panel:
                 own_accumulators = accumulators + row * width + panel * k.lanes
-                yield Tile(panel, sizes[tokens], inputs, own_accumulators, row.equals(0))
+                yield Tile(panel, sizes[tokens], inputs, own_accumulators)
 
     with k.if_(num_rows <= tiles.max_direct_rows):
         for tile in each_tile(tiles.direct_sizes):
             tiles.accumulate_direct(tile)
-    steps = tiles.steps_at_once(num_rows)
+    steps = tiles.steps_at_once()
     with k.if_(num_rows > tiles.max_direct_rows), k.loop(0, tiles.steps, steps) as start:
         stop = (start + steps).min(tiles.steps)
         tiles.unpack_slab(start, stop)

@@ -1,18 +1,27 @@
 """Quantizes a row of activations to int8, for the matmuls with quantized weights that read it."""
 
 from functools import reduce
+from typing import NamedTuple
 
 from octavo.model.backends.cpu.isa.instruction_set import MAX_SUM_OF_FOUR
 from octavo.model.backends.cpu.kernels.kernel import ROUNDER, F32Array, Kernel
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
 from octavo.model.backends.cpu.llvm.ir import F32, I8, I32
 
+
+class Sum(NamedTuple):
+    """A sum of a record's values. It is stored times the scale, and times a power of two."""
+
+    word: int
+    factor: int  # minus the zero point of the commonest weights that need it, which saves them a product
+
+
 # A block of inputs becomes a record of 32-bit words, much like GGML's Q8_1. The first eight hold the int8
 # values, and these floats follow.
 BLOCK = 32
 SCALE = 8
-SUM = 9  # of the values, times the scale
-HALF_SUMS = 10  # the same for each half of the block
+SUM = Sum(9, -128)
+HALF_SUMS = (Sum(10, -32), Sum(11, -32))  # of each half of the block
 RECORD_WORDS = 12
 
 
@@ -46,8 +55,8 @@ def quantize(k: Kernel, out: F32Array, x: F32Array, *, width: int, pieces: int) 
         low = reduce(Value.__add__, integers[:middle]).sum()
         high = reduce(Value.__add__, integers[middle:]).sum()
         (record + SCALE).store(scale.lane())
-        for word, total in ((SUM, low + high), (HALF_SUMS, low), (HALF_SUMS + 1, high)):
-            (record + word).store((total * scale).lane())
+        for (word, factor), total in zip((SUM, *HALF_SUMS), (low + high, low, high), strict=True):
+            (record + word).store(total.lane() * (scale.lane() * float(factor)))
 
 
 def _absmax(block: Pointer, lanes: int) -> Value:

@@ -14,7 +14,7 @@ from octavo.model.backends.cpu.isa.instruction_set import SIGNED, Dot, DotStep, 
 from octavo.model.backends.cpu.kernels import quantize, unpack
 from octavo.model.backends.cpu.kernels.kernel import Kernel
 from octavo.model.backends.cpu.kernels.unpack import Group, SubBlock
-from octavo.model.backends.cpu.llvm.emit import Pointer, Value
+from octavo.model.backends.cpu.llvm.emit import Pointer, Value, Variable
 from octavo.model.backends.cpu.llvm.ir import F32, I32
 from octavo.model.backends.cpu.panels import PanelLayout
 
@@ -29,7 +29,6 @@ class Tile(NamedTuple):
     num_panels: int
     inputs: list[Pointer]  # each token's row
     accumulators: Pointer  # of the first panel and token, among the job's [rows, panels, lanes]
-    is_first: Value  # whether it has the job's first token
 
 
 def even_tiles(isa: InstructionSet) -> dict[int, int]:
@@ -45,8 +44,15 @@ class Tiles:
     """
 
     def __init__(
-        self, k: Kernel, layout: PanelLayout, group: Group, step_columns: int, slot_vectors: int
+        self,
+        k: Kernel,
+        layout: PanelLayout,
+        group: Group,
+        num_rows: Value,
+        step_columns: int,
+        slot_vectors: int,
     ) -> None:
+        self._num_rows = num_rows
         self._k = k
         self._layout = layout
         self._group = group
@@ -59,8 +65,10 @@ class Tiles:
         fitting_steps = _SLAB_BYTES // (4 * slot_vectors * layout.group_rows)
         self.slab_steps = max(1, fitting_steps // block_steps) * block_steps  # whole blocks
         self._slab = k.scratch(F32, self.slab_steps * slot_vectors * layout.group_rows)
+        self._prefetched = Variable(k.index(0))  # bytes of each of the next group's panels
+        self._rows_since_prefetch = Variable(k.index(0))
 
-    def steps_at_once(self, num_rows: Value) -> Value | int:
+    def steps_at_once(self) -> Value | int:
         """Gives the steps that all the rows' tiles take before any goes on: as a rule, a slab's."""
         return self.slab_steps
 
@@ -74,25 +82,24 @@ class Tiles:
     def _accumulator(self, tile: Tile, panel: int, token: int) -> Pointer:
         return tile.accumulators + (token * self._layout.group_rows + panel * self._k.lanes)
 
-    def _upcoming(self, tile: Tile, step: Value, steps: int) -> list[Pointer]:
-        """Lists the cache lines of the next job's weights to prefetch during some steps of a tile.
+    def _prefetch(self, tile: Tile, steps: int = 1) -> None:
+        """Prefetches the next job's weights at the pace of this job's work, as a tile takes some steps.
 
-        Few rows wait on memory. So all the next group's panels are fetched side by side, at the pace that
-        this group's are used.
+        Memory then works all through the job, and is never asked for more at once than it can queue.
         """
         layout = self._layout
         panels = self._k.isa.group_panels
         step_bytes = layout.block.itemsize * self._k.lanes * self._step_columns // layout.type.block_size
-        pace = ceil_div(tile.num_panels * step_bytes, panels)
-        done = tile.first_panel * (layout.panel_bytes // panels) + step * pace
-        starts = [self._group.panel(p) + done + layout.panel_bytes for p in range(panels)]
-        return [start + line for line in range(0, steps * pace, CACHE_LINE) for start in starts]
-
-    def _prefetch(self, tile: Tile, step: Value, steps: int = 1) -> None:
-        """Prefetches for the next job, in a tile of the first tokens. Later tiles would ask for the same."""
-        with self._k.if_(tile.is_first):
-            for line in self._upcoming(tile, step, steps):
-                line.prefetch()
+        share = ceil_div(steps * step_bytes * tile.num_panels, panels)
+        rows = self._rows_since_prefetch
+        rows.set(rows.get() + len(tile.inputs))
+        with self._k.if_(rows.get() >= self._num_rows):
+            rows.set(rows.get() - self._num_rows)
+            done = self._prefetched.get()
+            for line in range(0, share, CACHE_LINE):
+                for panel in range(panels):
+                    (self._group.panel(panel) + done + (layout.panel_bytes + line)).prefetch()
+            self._prefetched.set(done + share)
 
 
 class IntegerTiles(Tiles):
@@ -102,11 +109,11 @@ class IntegerTiles(Tiles):
     quads, then each sub-block's scale, and then each one's offset if the type has them.
     """
 
-    def __init__(self, k: Kernel, layout: PanelLayout, group: Group) -> None:
+    def __init__(self, k: Kernel, layout: PanelLayout, group: Group, num_rows: Value) -> None:
         # Every step has sub-blocks like these. Only their constants are used, so nothing is loaded.
         self._template = unpack.sub_blocks(unpack.Block(layout, group.panel(0), k.index(0)), 0)
         slot_vectors = _QUADS + sum(2 if sub_block.offset else 1 for sub_block in self._template)
-        super().__init__(k, layout, group, quantize.BLOCK, slot_vectors)
+        super().__init__(k, layout, group, num_rows, quantize.BLOCK, slot_vectors)
         # Q8_0's bytes can be used as they are stored.
         self._needs_unpacking = layout.type.name != "Q8_0" or k.isa.slab_dot is not None
         self.direct_sizes = k.isa.tiles if self._needs_unpacking else {}
@@ -114,27 +121,25 @@ class IntegerTiles(Tiles):
             # A part is unrolled, so that its shifts are constants. Small tiles save code and registers.
             self.direct_sizes = {tokens: 2 for tokens in k.isa.tiles if tokens * self._part_steps <= 16}
         # The types with long parts are slow to unpack, so they go over to slabs sooner.
-        self.max_direct_rows = 2 * max(self.direct_sizes, default=0) if self._part_steps <= 2 else 4
+        direct_rows = {4: k.isa.direct_rows // 2, 8: 4}.get(self._part_steps, k.isa.direct_rows)
+        self.max_direct_rows = direct_rows if self._needs_unpacking else 0
         self.slab_sizes = even_tiles(k.isa) if self._needs_unpacking else k.isa.tiles
         if self._template[0].max_weight == SIGNED:
             self.slab_sizes = k.isa.signed_tiles | self.slab_sizes
 
-    def steps_at_once(self, num_rows: Value) -> Value | int:
+    def steps_at_once(self) -> Value | int:
         if self._needs_unpacking:
             return self.slab_steps
         # Nothing is stored in the slab, so a few rows can read each panel from end to end.
-        return self._k.index(self.steps).where(num_rows <= 2 * max(self._k.isa.tiles), self.slab_steps)
+        return self._k.index(self.steps).where(self._num_rows <= 2 * max(self._k.isa.tiles), self.slab_steps)
 
     def accumulate_direct(self, tile: Tile) -> None:
         """Adds all the steps to a tile, and unpacks each as it goes."""
         steps = self._part_steps
         with self._k.loop(0, self._layout.blocks * self._parts) as index:
             parts = [self._block(tile.first_panel + p, index) for p in range(tile.num_panels)]
-            upcoming = self._upcoming(tile, index * steps, steps)
-            lines_per_step = ceil_div(len(upcoming), steps)
             for j in range(steps):
-                for line in upcoming[j * lines_per_step : (j + 1) * lines_per_step]:
-                    line.prefetch()
+                self._prefetch(tile)
                 panels = [unpack.sub_blocks(part, j) for part in parts]
                 self._accumulate_step(tile, index * steps + j, panels, self._k.isa.dot)
 
@@ -152,7 +157,7 @@ class IntegerTiles(Tiles):
         """Adds the slab's steps to a tile."""
         isa = self._k.isa
         with self._k.loop(start, stop) as step:
-            self._prefetch(tile, step)
+            self._prefetch(tile)
             if self._needs_unpacking:
                 slot = self._slot(step - start, tile.first_panel)
                 panels = [self._read_slot(slot + p * self._slot_size) for p in range(tile.num_panels)]
@@ -170,7 +175,7 @@ class IntegerTiles(Tiles):
                     (slot + (at // 4 + i) * lanes).store(quad)
             self._scale_in(slot, number).store(sub_block.scale())
             if sub_block.offset:
-                self._offset_in(slot, number).store(sub_block.offset())
+                self._offset_in(slot, number).store(sub_block.offset(1 / _sum_of(sub_block).factor))
 
     def _read_slot(self, slot: Pointer) -> list[SubBlock]:
         """Describes a slot as sub-blocks, which load from it when they are used."""
@@ -182,7 +187,9 @@ class IntegerTiles(Tiles):
             sub_block = template._replace(
                 quads=((4 * i, (slot.cast(I32) + i * lanes).load(lanes)) for i in indices),
                 scale=partial(self._scale_in(slot, number).load, lanes),
-                offset=partial(self._offset_in(slot, number).load, lanes) if template.offset else None,
+                offset=partial(_stored_offset, self._offset_in(slot, number), lanes)
+                if template.offset
+                else None,
             )
             sub_blocks.append(sub_block)
         return sub_blocks
@@ -215,15 +222,18 @@ class IntegerTiles(Tiles):
         )
         sums = dot(steps, first.max_weight)
         scales = [panel.scale() for panel in panels]
-        offsets = [panel.offset() for panel in panels if panel.offset]
-        sum_word = quantize.SUM if first.half is None else quantize.HALF_SUMS + first.half
+        sum_word, factor = _sum_of(first)
+        offsets = [panel.offset(1 / factor) for panel in panels if panel.offset]
         for t, record in enumerate(records):
             # A token's panels go through each stage together, since LLVM moves no load past a store.
             dots = [each[t].to(F32) for each in sums]
             input_scale = (record + quantize.SCALE).broadcast(k.lanes)
             input_sum = (record + sum_word).broadcast(k.lanes)
             if first.zero_point:
-                dots = [k.multiply_add(each, input_scale, input_sum * -first.zero_point) for each in dots]
+                excess = (
+                    input_sum if factor == -first.zero_point else input_sum * (-first.zero_point / factor)
+                )
+                dots = [k.multiply_add(each, input_scale, excess) for each in dots]
             else:
                 dots = [each * input_scale for each in dots]
             accumulators = [self._accumulator(tile, p, t) for p in range(len(panels))]
@@ -233,3 +243,13 @@ class IntegerTiles(Tiles):
             ]
             for p, total in enumerate(totals):
                 accumulators[p].store(k.multiply_add(offsets[p], input_sum, total) if offsets else total)
+
+
+def _sum_of(sub_block: SubBlock) -> quantize.Sum:
+    """Finds the sum of the inputs that a sub-block's columns meet."""
+    return quantize.SUM if sub_block.half is None else quantize.HALF_SUMS[sub_block.half]
+
+
+def _stored_offset(stored: Pointer, lanes: int, factor: float) -> Value:
+    """Loads an offset from a slot, where it already has the factor."""
+    return stored.load(lanes)

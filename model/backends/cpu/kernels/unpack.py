@@ -73,7 +73,7 @@ class SubBlock(NamedTuple):
     max_weight: int  # the largest integer, or SIGNED
     zero_point: int
     scale: Callable[[], Value]
-    offset: Callable[[], Value] | None = None
+    offset: Callable[[float], Value] | None = None  # gives the offset times a power of two
     half: int | None = None  # which half of the step, if it has 16 columns
 
 
@@ -131,7 +131,9 @@ def _q4_or_q5(block: Block, j: int) -> list[SubBlock]:
         quads = ((at, low | block.load_bits("qh", 0, at // 4, 1, to=4)) for at, low in quads)
         max_weight = 31
     if "m" in block.layout.regions:
-        return [SubBlock(quads, max_weight, 0, lambda: block.load_f16("d"), lambda: block.load_f16("m"))]
+        return [
+            SubBlock(quads, max_weight, 0, lambda: block.load_f16("d"), lambda by: block.load_f16("m") * by)
+        ]
     return [SubBlock(quads, max_weight, (max_weight + 1) // 2, lambda: block.load_f16("d"))]
 
 
@@ -163,8 +165,8 @@ def _sub_scale(block: Block, unit: int) -> Callable[[], Value]:
     return lambda: block.load_i8("scales", unit).to(F32) * block.load_f16("d")
 
 
-def _sub_offset(block: Block, unit: int) -> Callable[[], Value]:
-    return lambda: block.load_i8("minimums", unit).to(F32) * (block.load_f16("dmin") * -1.0)
+def _sub_offset(block: Block, unit: int) -> Callable[[float], Value]:
+    return lambda by: block.load_i8("minimums", unit).to(F32) * (block.load_f16("dmin") * -by)
 
 
 def _q4_k_or_q5_k(block: Block, j: int) -> list[SubBlock]:
@@ -204,7 +206,7 @@ def _q2_k(block: Block, j: int) -> list[SubBlock]:
             max_weight=3,
             zero_point=0,
             scale=lambda: nibble(half, 0) * block.load_f16("d"),
-            offset=lambda: nibble(half, 4) * (block.load_f16("dmin") * -1.0),
+            offset=lambda by: nibble(half, 4) * (block.load_f16("dmin") * -by),
             half=half,
         )
 
