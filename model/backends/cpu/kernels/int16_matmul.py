@@ -13,7 +13,6 @@ from octavo.model.weights.types.int16 import BLOCK, LEAST_LENGTH, STEPS
 
 _PAIRS = BLOCK // 2  # a lane takes two integers at a time
 _TILE_PANELS = 2
-_UNROLL = 2  # pairs
 _PREFETCH_DISTANCE = 512  # bytes
 
 
@@ -102,19 +101,16 @@ def _add_block(
     add_products = k.isa.add_int16_products
     assert add_products
     sums = [[Variable(k.floats(0).view(I32)) for _ in panels] for _ in inputs]
-    with k.loop(block * _PAIRS, (block + 1) * _PAIRS, _UNROLL) as first_pair:
-        for i in range(_UNROLL):
-            sources = [
-                (panel + layout.regions["q"].start).cast(I32) + first_pair * k.lanes for panel in panels
-            ]
-            weights = [(source + i * k.lanes).load(k.lanes) for source in sources]
-            if i * k.lanes % 16 == 0:  # once for each cache line
-                for source in sources:
-                    ((source + i * k.lanes).cast(panels[0].element) + prefetch_distance).prefetch()
-            for row, totals in zip(inputs, sums, strict=True):
-                pair = (row.cast(I32) + first_pair + i).broadcast(k.lanes)
-                for total, weight in zip(totals, weights, strict=True):
-                    total.set(add_products(total.get(), weight, pair))
+    # Unrolling this loop makes it slower with AVX-512.
+    with k.loop(block * _PAIRS, (block + 1) * _PAIRS) as pair:
+        sources = [panel + layout.regions["q"].start + pair * (4 * k.lanes) for panel in panels]
+        weights = [source.cast(I32).load(k.lanes) for source in sources]
+        for source in sources:
+            (source + prefetch_distance).prefetch()
+        for row, totals in zip(inputs, sums, strict=True):
+            two_inputs = (row.cast(I32) + pair).broadcast(k.lanes)
+            for total, weight in zip(totals, weights, strict=True):
+                total.set(add_products(total.get(), weight, two_inputs))
     scales = [Block(layout, panel, block).load("d").view(F32) for panel in panels]
     for output, row, totals in zip(outputs, inputs, sums, strict=True):
         input_scale = (row + layout.columns // 2 + block).broadcast(k.lanes)
