@@ -4,12 +4,22 @@ from contextlib import closing
 
 from octavo.server.engine.request import merge
 from octavo.server.errors import RequestError
+from octavo.server.library.arguments import settings_from
+from octavo.server.runtime.registry import start_registry
+from octavo.server.runtime.registry.specs import model_specs
 from octavo.server.runtime.startup import start_runtime
-from octavo.server.settings import EngineSettings
+from octavo.server.settings import EngineSettings, RegistrySettings
 
 
 def running(model, **settings):
     return closing(start_runtime(str(model), EngineSettings(**settings)))
+
+
+def registry_of(*models, names=(), **keywords):
+    """`keywords` are the engine's and the registry's settings. The back end is numpy by default."""
+    settings = settings_from(EngineSettings, {"backend": "numpy"} | keywords)
+    specs = model_specs(list(map(str, models)), settings, names)
+    return closing(start_registry(specs, settings_from(RegistrySettings, keywords), settings))
 
 
 def generate(engine, *requests):

@@ -16,7 +16,7 @@ from octavo.server.api.transport.listener import HttpServer
 from octavo.server.api.transport.sockets import listen, local_url, tls_context
 from octavo.server.runtime.registry import Registry
 from octavo.server.settings import HttpSettings
-from tests.support.engines import running
+from tests.support.engines import registry_of, running
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 
@@ -37,7 +37,7 @@ class Server:
         self.url = url
         self.runtime = runtime
         self.app = app
-        self.model = runtime.model.name
+        self.model = runtime.model.name if runtime else ""
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http
@@ -138,9 +138,25 @@ def eventually(condition):
 
 @contextmanager
 def hosting(runtime, **settings):
+    http = HttpSettings(**settings)
+    with _hosting(Registry.of(runtime, http.served_model_name), http, runtime) as server:
+        yield server
+
+
+@contextmanager
+def serving_several(*models, **keywords):
+    """Takes the keywords of `registry_of`. It holds no runtime, so that the models can be unloaded."""
+    with (
+        registry_of(*models, **keywords) as registry,
+        _hosting(registry, HttpSettings(drain_seconds=0), None) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def _hosting(registry, http, runtime):
     with listen("127.0.0.1", 0) as listener:
-        http = HttpSettings(**settings)
-        app = build_app(Registry.of(runtime, http.served_model_name), http)
+        app = build_app(registry, http)
         tls = tls_context(http)
         server = Server(local_url(listener, tls=bool(tls)), runtime, app)
         http_server = HttpServer(app, http, tls)
