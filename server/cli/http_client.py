@@ -2,6 +2,7 @@
 
 import json
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ class HttpClient:
     """Sends requests for one model to one server."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
-        """With no model named, it takes the first that the server lists."""
+        """With no model named, it takes the first of `text_models`."""
         if not url.startswith(("http://", "https://")):
             raise SettingsError(f"the URL must start with http:// or https://, not {url!r:.80}")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -26,12 +27,29 @@ class HttpClient:
         self.base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._api_key = api_key
         if model is None:
-            with (
-                self.translating_errors(),
-                self._open("/models", None, _LIST_MODELS_TIMEOUT_SECONDS) as response,
-            ):
-                model = json.load(response)["data"][0]["id"]
+            model = next(iter(self.text_models()), None)
+        if model is None:
+            raise RequestError(f"{self.base_url} has no model that makes text")
         self.model = model
+
+    def text_models(self) -> list[str]:
+        """Lists the server's models that make text, with those that can chat first.
+
+        Only Octavo says what its models can do. Any other server's are all taken to chat.
+        """
+        with self.translating_errors(), self._open("/models", None, _LIST_MODELS_TIMEOUT_SECONDS) as response:
+            tasks = {str(card["id"]): card.get("tasks", ["chat"]) for card in json.load(response)["data"]}
+            suited = (name for task in ("chat", "completion") for name in tasks if task in tasks[name])
+            return list(dict.fromkeys(suited))
+
+    def check_model(self, name: str) -> None:
+        """Raises RequestError unless the server has this model. It may take names that it does not list."""
+        if name in self.text_models():
+            return
+        route = f"/models/{urllib.parse.quote(name)}"
+        with self.translating_errors(), self._open(route, None, _LIST_MODELS_TIMEOUT_SECONDS) as response:
+            if "chat" not in json.load(response).get("tasks", ["chat"]):
+                raise RequestError(f"{name} cannot chat")
 
     def stream(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
         """Posts a request, and yields the chunks of its streamed reply.

@@ -41,8 +41,14 @@ async function send(route, { body, signal }) {
   throw new ApiError(message, { ...error, status, isOutage: OUTAGE_STATUSES.includes(status) });
 }
 
-export async function getStats() {
-  return (await send("stats", { signal: AbortSignal.timeout(STATS_TIMEOUT_MS) })).json();
+// With no name, the server picks the model.
+export async function getStats(name) {
+  const query = name ? `?${new URLSearchParams({ model: name })}` : "";
+  return (await send(`stats${query}`, { signal: AbortSignal.timeout(STATS_TIMEOUT_MS) })).json();
+}
+
+export async function getModels() {
+  return (await (await send("v1/models", {})).json()).data;
 }
 
 // Yields a reply's chunks. It throws unless the stream reaches its proper end, also when it is aborted.

@@ -30,7 +30,7 @@ export function drawLive(stats) {
   write("running", count(requests.running));
   write("waiting", count(requests.waiting));
   for (const state of Object.values(STATES)) {
-    write(`pages-${state}`, caches.map((cache) => count(cache[state])).join(" / "));
+    write(`pages-${state}`, caches.map((cache) => count(cache[state])).join(" / ") || "–");
   }
   write("saved-cache", share(tokens.cached, tokens.prompt));
   write("saved-drafts", share(tokens.accepted, tokens.drafted));
@@ -40,13 +40,14 @@ const write = (id, text) => setText(byId(id), text);
 
 const share = (part, whole) => (whole ? `${count((100 * part) / whole)}%` : "–");
 
-function drawThroughput({ clock, tokens: { generated } }) {
+function drawThroughput({ clock, model: { id }, tokens: { generated } }) {
+  recent = recent.filter((old) => old.id === id);
   // A counter that has gone back means that the server has restarted.
   recent = recent.filter((old) => clock - old.clock < LONGEST_GAP_SECONDS && old.generated <= generated);
   const [since] = recent;
   rates.shift();
   rates.push(since?.clock < clock ? (generated - since.generated) / (clock - since.clock) : 0);
-  recent = [...recent, { clock, generated }].slice(-SMOOTHING);
+  recent = [...recent, { id, clock, generated }].slice(-SMOOTHING);
 
   const peak = Math.max(...rates);
   const points = rates.map((each, at) => `${(100 * at) / (SAMPLES - 1)},${29 - (27 * each) / (peak || 1)}`);

@@ -2,9 +2,10 @@
 
 import { getStats, hasKey, setKey } from "./api.js";
 import { endCrowdOutage, runCrowd } from "./crowd.js";
-import { byId, element, setNotice } from "./dom.js";
+import { byId, element, setNotice, setText } from "./dom.js";
 import { count } from "./format.js";
 import { drawLive } from "./live.js";
+import { choose, chosenModel, drawPicker, watchPicker } from "./model-picker.js";
 import { startSettings } from "./settings.js";
 import { curl } from "./snippets.js";
 import { codeBlock } from "./text-view.js";
@@ -34,9 +35,12 @@ async function poll() {
   clearTimeout(timer);
   if (isPolling || (document.hidden && shownModel)) return;
   isPolling = true;
+  const asked = chosenModel();
   try {
-    const stats = await getStats();
-    showModel(stats.model);
+    const stats = await getStats(asked);
+    if (asked !== chosenModel()) return pollAgain();
+    showModel(stats.model, Boolean(stats.memory));
+    drawPicker(stats);
     drawLive(stats);
     if (!stats.fault) {
       endOutage(!byId("connection").hidden);
@@ -46,11 +50,19 @@ async function poll() {
     timer = setTimeout(poll, POLL_MS);
   } catch (error) {
     if (error.status === 401) return askForKey(error);
+    if (asked && error.param === "model") {
+      choose(null); // the server no longer has it
+      return pollAgain();
+    }
     showFault(`${error.message} Trying again…`);
     if (!document.hidden) timer = setTimeout(poll, RETRY_MS);
   } finally {
     isPolling = false;
   }
+}
+
+function pollAgain() {
+  timer = setTimeout(poll);
 }
 
 function showFault(message) {
@@ -66,20 +78,24 @@ function showView(view) {
   if (byId(document.body.dataset.panel)?.hidden) openPanel("");
 }
 
-function showModel(model) {
-  if (shownModel === JSON.stringify(model)) return;
-  shownModel = JSON.stringify(model);
+function showModel(model, hasSeveral) {
+  const backend = model.backend ?? "loaded at its first request";
+  const info = [model.weight_type, `${count(model.context)}-token context`, backend];
+  setText(byId("model-info"), info.join(" · "));
+  // Loading and unloading change the back end alone, and must not disturb the workspace.
+  const identity = JSON.stringify({ ...model, backend: null });
+  if (shownModel === identity) return;
+  shownModel = identity;
   document.title = `${model.id} · Octavo`;
   Object.assign(byId("model-name"), { textContent: model.id.split("/").at(-1), title: model.id });
-  const info = [model.weight_type, `${count(model.context)}-token context`, model.backend];
-  byId("model-info").textContent = info.join(" · ");
   byId("crowd").onclick = () => runCrowd(model);
 
   const encoder = ENCODERS[model.tasks[0]];
   showView(encoder ? "encoder" : "workspace");
   if (encoder) {
     byId("encoder-purpose").textContent = `${encoder.purpose} Try it from a terminal:`;
-    byId("encoder-example").replaceChildren(codeBlock("sh", element("code", {}, curl(encoder))));
+    const body = hasSeveral ? { model: model.id, ...encoder.body } : encoder.body;
+    byId("encoder-example").replaceChildren(codeBlock("sh", element("code", {}, curl({ ...encoder, body }))));
   } else {
     setModel(model);
     focusDraft();
@@ -125,4 +141,5 @@ roomForPanel.onchange = () => openPanel(roomForPanel.matches && isTall() ? "live
 roomForPanel.onchange();
 startSettings();
 startWorkspace();
+watchPicker(poll);
 poll();

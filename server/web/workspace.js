@@ -64,7 +64,7 @@ export function startWorkspace() {
   showShading();
 }
 
-// For the first model, and for any other that the server comes back with.
+// For the first model, and for any other that is chosen or that the server comes back with.
 export function setModel(served) {
   model = served;
   for (const radio of byId("modes").querySelectorAll("input")) {
@@ -180,7 +180,7 @@ function showDraftAsCode() {
 function setRunning(controller) {
   running = controller;
   showRunning(Boolean(running));
-  byId("modes").inert = byId("clear").disabled = Boolean(running);
+  byId("modes").inert = byId("clear").disabled = byId("model-picker").disabled = Boolean(running);
 }
 
 function report(error) {

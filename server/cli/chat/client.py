@@ -1,17 +1,29 @@
 """The client through which `chat` and `complete` reach a model: in this process, or behind a URL."""
 
+import gc
 import json
 import os
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from octavo.model.errors import ModelError
 from octavo.server.cli.http_client import HttpClient
 from octavo.server.cli.options import variable_name
 from octavo.server.errors import SettingsError
-from octavo.server.settings import DEFAULT_MODEL, EngineSettings, ModelSettings, ReplySettings, flag_name
+from octavo.server.settings import (
+    DEFAULT_MODEL,
+    EngineSettings,
+    ModelSettings,
+    RegistrySettings,
+    ReplySettings,
+    flag_name,
+)
+
+if TYPE_CHECKING:
+    from octavo.model.loader import Model
 
 Messages = list[dict[str, Any]]
 
@@ -39,6 +51,12 @@ class ChatClient(Protocol):
 
         Closing the generator aborts the request. The settings must have been through `with_schema_loaded`.
         """
+
+    def model_names(self) -> list[str]:
+        """Lists the models that it could switch to."""
+
+    def switch(self, model: str) -> None:
+        """Goes on with another model. If it raises, the present one stays."""
 
 
 @contextmanager
@@ -82,21 +100,70 @@ def _sampling_fields(settings: ReplySettings) -> dict[str, Any]:
     return given
 
 
+def _without_template(name: str) -> SettingsError:
+    return SettingsError(f"{name} has no chat template; use `octavo complete`, or --chat-template")
+
+
 class _LocalClient:
     """Runs the model in this process. It imports the engine late, since a remote client needs none of it."""
 
     def __init__(self, model: str, settings: ModelSettings, *, for_chat: bool) -> None:
-        from octavo.server.engine.sync_engine import SyncEngine
-        from octavo.server.runtime.startup import prepare_runtime
+        self._first_model = model
+        self._settings = EngineSettings(**asdict(settings), max_num_seqs=1)
+        self._for_chat = for_chat
+        self._start(model, self._read(model))
 
-        engine_config = prepare_runtime(model, EngineSettings(**asdict(settings), max_num_seqs=1))
-        name = engine_config.model.name
-        if not engine_config.model.plan.generates:
-            raise SettingsError(f"{name} makes no text; `octavo serve` offers its embeddings or scores")
-        if for_chat and engine_config.request_builder.chat_format is None:
-            raise SettingsError(f"{name} has no chat template; use `octavo complete`, or --chat-template")
-        self.model_name = name
+    def model_names(self) -> list[str]:
+        from octavo.server.runtime.registry.catalog import Catalog
+
+        names = [self._first_model]
+        for found in Catalog(RegistrySettings(on_demand=True)).scan():
+            with suppress(ModelError, SettingsError):
+                self._read(found.name, downloads=False)
+                names.append(found.name)
+        return list(dict.fromkeys(names))
+
+    def switch(self, model: str) -> None:
+        """The two may not fit together, so it closes the present one first, and may have to reload it."""
+        from octavo.server.runtime.registry.loader import trim_heap
+
+        checked = self._read(model)
+        try:
+            self._engine.close()
+            gc.collect()
+            trim_heap()
+            self._start(model, checked)
+        except BaseException:
+            self._start(self._source, self._read(self._source, downloads=False))
+            raise
+
+    def _settings_of(self, source: str) -> EngineSettings:
+        from octavo.server.runtime.registry.specs import common_settings
+
+        return self._settings if source == self._first_model else common_settings(self._settings)
+
+    def _read(self, source: str, *, downloads: bool = True) -> "Model":
+        """Reads a model short of its weights, and checks that it can do what the command wants."""
+        from octavo.server.runtime.startup import read_model
+
+        settings = self._settings_of(source)
+        model = read_model(source, settings, downloads=downloads)
+        if not model.plan.generates:
+            raise SettingsError(f"{model.name} makes no text; `octavo serve` offers its embeddings or scores")
+        if self._for_chat and not (settings.chat_template or "default" in model.tokenizer.chat_templates):
+            raise _without_template(model.name)
+        return model
+
+    def _start(self, source: str, model: "Model") -> None:
+        from octavo.server.engine.sync_engine import SyncEngine
+        from octavo.server.runtime.startup import free_memory, size_runtime
+
+        engine_config = size_runtime(model, self._settings_of(source), free_memory())
+        if self._for_chat and engine_config.request_builder.chat_format is None:  # its own is not valid
+            raise _without_template(model.name)
         self._engine = SyncEngine(engine_config.start(progress=True))
+        self._source = source
+        self.model_name = model.name
 
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[ReplyDelta]:
         from octavo.server.decoding.grammar.rules import json_rule
@@ -131,6 +198,14 @@ class _RemoteClient:
     def __init__(self, http: HttpClient) -> None:
         self._http = http
         self.model_name = http.model
+
+    def model_names(self) -> list[str]:
+        return self._http.text_models()
+
+    def switch(self, model: str) -> None:
+        self._http.check_model(model)
+        self._http.model = model
+        self.model_name = model
 
     def reply(self, prompt: str | Messages, settings: ReplySettings) -> Generator[ReplyDelta]:
         body: dict[str, Any]

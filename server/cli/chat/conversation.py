@@ -16,6 +16,7 @@ COMMANDS = {
     "/retry": "Answer the last message again.",
     "/undo": "Forget the last message and its reply.",
     "/clear": "Start a new conversation.",
+    "/model": "List the models. /model NAME goes on with another.",
     "/system": "Show the system prompt. /system TEXT sets it, and /system - removes it.",
     "/set": "Show the settings. /set top_p 0.9 sets one, and /set top_p leaves it to the model.",
     "/help": "Show this.",
@@ -48,7 +49,7 @@ class Conversation:
 
     def run_command(self, command: str, argument: str) -> None:
         """Runs a slash command. /exit raises EOFError, as Ctrl-D does."""
-        if argument and command not in ("/image", "/system", "/set"):
+        if argument and command not in ("/image", "/model", "/system", "/set"):
             raise SettingsError(f"{command} takes nothing after it")
         match command:
             case "/retry" | "/undo" if not self._history:
@@ -64,6 +65,12 @@ class Conversation:
                 print_note("This is a new conversation.")
             case "/image":
                 self._attach(argument)
+            case "/model" if argument:
+                self.client.switch(argument)
+                print_note(f"Talking to {self.client.model_name}, with the conversation so far.")
+            case "/model":
+                names = [f"  {name}" for name in self.client.model_names()]
+                print_note("\n".join([f"Talking to {self.client.model_name}. /model NAME takes:", *names]))
             case "/system":
                 if argument:
                     self._system = None if argument == "-" else argument

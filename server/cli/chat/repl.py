@@ -11,6 +11,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from octavo.model.errors import ModelError
 from octavo.server.cli.chat import terminal
 from octavo.server.cli.chat.conversation import COMMANDS, Conversation
 from octavo.server.cli.console import decode_utf8, print_note
@@ -35,7 +36,7 @@ def run_repl(conversation: Conversation, *, saves_history: bool) -> None:
             return
         except KeyboardInterrupt:
             print_note("Stopped.")
-        except (RequestError, SettingsError) as error:
+        except (ModelError, RequestError, SettingsError) as error:
             message = f"Error: {error}"
             if "maximum context length" in message:
                 message += " /clear starts anew, and Up recalls your message."

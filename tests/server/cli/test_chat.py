@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.scripted import scripted
-from tests.support.servers import Turnstile, eventually
+from tests.support.servers import Turnstile, eventually, serving_several
 from tests.support.terminal import OCTAVO, in_terminal, run, spawned
 
 SPEED = "of them cached"
@@ -244,3 +244,31 @@ def test_awkward_standard_streams(actor):
         done = subprocess.run(command, capture_output=True, env=buffered, timeout=120)
         assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
         assert cause in done.stderr
+
+
+def test_model_lists_and_switches_a_servers_models(tmp_path):
+    cases = {"embedder": "bert", "first": "llama", "second": "qwen3"}
+    models = [tiny.write_model(tmp_path / name, case) for name, case in cases.items()]
+    with serving_several(*models) as server:
+        with in_terminal("chat", "--url", server.url, "--no-history", *GREEDY) as terminal:
+            terminal.type("/model\r", until="Talking to first. /model NAME takes:\n  first\n  second\n\n")
+            terminal.type("/model absent\r", until="is not served here")
+            terminal.type("/model embedder\r", until="cannot chat")
+            terminal.type("/model second\r", until="Talking to second")
+            terminal.type("Hello\r", until=SPEED)
+        counts = [model.counts()["prompt_tokens"] for model in server.service.registry.listed]
+    assert list(map(bool, counts)) == [False, False, True]
+
+
+def test_model_switches_in_this_process_or_keeps_the_one_that_works(tiny_llama, tmp_path):
+    other = tiny.write_model(tmp_path / "other", "qwen3")
+    short = tiny.write_model(tmp_path / "short")
+    tiny.edit_json(short / "config.json", max_position_embeddings=64)
+    flags = ["--backend=numpy", "--max-model-len=200", "--no-history", *GREEDY]
+    with in_terminal("chat", tiny_llama, *flags, HF_HUB_CACHE=str(tmp_path / "cache")) as terminal:
+        terminal.type("/model ./absent\r", until="no such file")
+        terminal.type(f"/model {short}\r", until="exceeds the model's context")
+        terminal.type("Hello\r", until=SPEED)
+        terminal.type(f"/model {other}\r", until="Talking to other")
+        terminal.type("/model\r", until=f"takes:\n  {tiny_llama}")
+        terminal.type("More\r", until=SPEED)

@@ -80,6 +80,9 @@ def test_sigterm_lets_a_stream_finish_or_tells_it_why_not(tiny_llama, seconds, n
         (["absent.gguf", "--model=absent.gguf"], "octavo: absent.gguf: missing"),
         (["a.gguf", "--model=b.gguf"], "octavo: give one model: the argument is 'a.gguf', but --model is 'b"),
         (["MODEL", "--backend=gpu"], "octavo: --backend must be one of cpu, numpy"),
+        (["MODEL", "MODEL"], "octavo: each model needs a name of its own"),
+        (["MODEL", "--on-demand", "--tensor-parallel-size=2"], "octavo: shards serve one model"),
+        (["--models-dir=absent"], "octavo: --models-dir must be a folder"),
         (["MODEL", "--threads=0"], "octavo: --threads must be from 1"),
         (["MODEL", "--chat-template=absent.jinja"], "octavo: absent.jinja: missing"),
         (["MODEL", "--chat-template={% if %}"], "octavo: --chat-template is not valid Jinja"),
@@ -191,3 +194,14 @@ def test_help_imports_nothing_heavy():
     assert not [
         name for name in ("numpy", "fastapi", "llvmlite", "tokenizers", "pydantic") if name in result.stderr
     ]
+
+
+def test_several_models_are_in_the_banner_whose_curl_line_works(tiny_llama, tmp_path):
+    embedder = tiny.write_model(tmp_path / "an embedder", "bert")
+    with started(embedder, tiny_llama, "--backend=numpy", "--idle-seconds=0") as (process, banner):
+        _, url, _, body = shlex.split(banner[-1])
+        assert ["Unloaded" in process.stderr.readline() for _ in range(2)] == [True, True]
+        assert httpx.post(url, content=body, trust_env=False, timeout=60).json()["model"] == "an embedder"
+    assert [line.split(maxsplit=1)[1] for line in banner if "Model" in line] == ["an embedder\n", "tiny\n"]
+    with started("--backend=numpy", OCTAVO_MODEL=str(embedder)) as (_, banner):  # one path, space and all
+        assert banner[1].endswith(" an embedder\n")

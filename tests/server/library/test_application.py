@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from octavo import create_app
+from tests.support import tiny
 from tests.support.servers import eventually
 
 BODY = {"prompt": "Once", "temperature": 0}
@@ -71,3 +72,15 @@ def test_the_end_of_the_loop_stops_a_mounted_engine_quietly(tiny_llama, caplog):
 def test_the_listeners_settings_are_refused():
     with pytest.raises(TypeError, match="'port'"):
         create_app(port=9000)
+
+
+def test_several_models_and_a_folder_of_more(tiny_llama, tmp_path):
+    embedder = tiny.write_model(tmp_path / "embedder", "bert")
+    tiny.write_model(tmp_path / "later", "qwen3")
+    with closing(create_app([embedder, tiny_llama], models_dir=tmp_path, backend="numpy")) as app:
+        for _ in range(2):  # each request has an event loop of its own
+            bodies = [BODY, BODY | {"model": "later"}]
+            replies = [TestClient(app).post("/v1/completions", json=body).json() for body in bodies]
+            assert [reply["model"] for reply in replies] == ["tiny", "later"]
+        cards = TestClient(app).get("/v1/models").json()["data"]
+    assert {card["id"]: card["loaded"] for card in cards} == {"embedder": True, "tiny": True, "later": True}
