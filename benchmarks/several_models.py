@@ -248,9 +248,8 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
     print(*(f"{count:6} {outcome}" for outcome, count in sorted(outcomes.items())), sep="\n")
     print(f"{loads:.0f} loads, at most {most_loaded} models at once, {errors:.0f} server errors")
     print(f"{changed} of {len(answers)} distinct requests ever got another answer")
-    print(
-        f"seconds to an answer: median {median(waits):.1f}, p99 {quantiles(waits, n=100, method='inclusive')[-1]:.1f}, most {max(waits):.1f}"
-    )
+    slow = quantiles(waits, n=100, method="inclusive")[-1]
+    print(f"seconds to an answer: median {median(waits):.1f}, p99 {slow:.1f}, most {max(waits):.1f}")
     print("most resident MB in each fifth of the run:", *(f"{each:.0f}" for each in fifths))
     print(f"resident MB with no model loaded: {before:.0f} before the run, and {after:.0f} after it")
     has_failed = any(outcome.startswith("FAILED") for outcome in outcomes) or errors or changed

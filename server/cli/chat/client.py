@@ -125,7 +125,7 @@ class _LocalClient:
 
     def switch(self, model: str) -> None:
         """The two may not fit together, so it closes the present one first, and may have to reload it."""
-        from octavo.server.runtime.registry.loader import trim_heap
+        from octavo.server.runtime.registry.heap import trim_heap
 
         checked = self._read(model)
         try:

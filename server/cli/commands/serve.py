@@ -166,15 +166,16 @@ def _serve(
 def _start_registry(
     specs: list[ModelSpec], settings: RegistrySettings, defaults: EngineSettings
 ) -> "Registry":
-    """Loads the listed models, and meanwhile imports the web framework on another thread."""
+    """Loads the listed models and imports the web framework, side by side if the one model is to stay."""
     from octavo.server.runtime.registry import start_registry
-    from octavo.server.runtime.registry.loader import trim_heap
+    from octavo.server.runtime.registry.heap import limit_kept_memory, trim_heap
 
     import_app = partial(import_module, "octavo.server.api.app")
     if len(specs) == 1 and not settings.loads_on_demand and settings.idle_seconds is None:
         with _gc_paused(), ThreadPoolExecutor(1) as pool:
             on_sized = partial(pool.submit, import_app)
             return start_registry(specs, settings, defaults, progress=True, on_sized=on_sized)
+    limit_kept_memory()
     # The collector never frees what it has frozen, so a model that may be unloaded comes afterwards.
     with _gc_paused():
         import_app()
@@ -186,7 +187,7 @@ def _start_registry(
 @contextmanager
 def _gc_paused() -> Iterator[None]:
     """Pauses the garbage collector during start-up, since nearly all that is made then stays alive."""
-    from octavo.server.runtime.registry.loader import trim_heap
+    from octavo.server.runtime.registry.heap import trim_heap
 
     gc.disable()
     try:

@@ -1,6 +1,5 @@
 """Sizes and starts a server's models, within one budget of memory and on one pool of threads."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -95,9 +94,3 @@ class ModelLoader:
             return size_runtime(model, settings, self.budget, downloads=downloads)
         except SettingsError as error:
             raise SettingsError(error.fault, f"{error.given} (for {served.name!r})".lstrip()) from None
-
-
-def trim_heap() -> None:
-    """Gives the system back the memory that has been freed within the heap. Only glibc can."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

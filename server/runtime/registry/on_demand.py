@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from octavo.server.runtime.registry.catalog import Catalog, Found
-from octavo.server.runtime.registry.loader import trim_heap
+from octavo.server.runtime.registry.heap import trim_heap
 from octavo.server.runtime.registry.served import Description, ServedModel, describe_unsized
 from octavo.server.runtime.startup import read_model
 from octavo.server.settings import EngineSettings, ModelSpec, RegistrySettings

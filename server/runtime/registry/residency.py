@@ -21,7 +21,8 @@ from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.engine.turns import Turns
 from octavo.server.errors import RequestError, SettingsError
 from octavo.server.runtime import machine
-from octavo.server.runtime.registry.loader import ModelLoader, trim_heap
+from octavo.server.runtime.registry.heap import trim_heap
+from octavo.server.runtime.registry.loader import ModelLoader
 from octavo.server.runtime.registry.served import ServedModel
 from octavo.server.runtime.sizing import format_bytes, resident_weight_bytes
 from octavo.server.runtime.startup import EngineConfig, Runtime

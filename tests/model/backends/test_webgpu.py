@@ -21,6 +21,7 @@ from octavo.model.plan.ops.experts import Router
 from octavo.model.weights.checkpoint import Config
 from octavo.model.weights.types import WEIGHT_TYPES
 from octavo.server.cli.banner import banner
+from octavo.server.runtime.registry import Registry
 from tests.golden.cases import CASES
 from tests.model.backends import test_attention, test_experts, test_recurrent
 from tests.support import gpus, tiny
@@ -285,7 +286,7 @@ def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, 
             s.client.embeddings.create(model="tiny", input=prompt).data[0] for s in (first, server)
         )
         assert ours.embedding == pytest.approx(theirs.embedding, abs=0.02)  # cpu rounds its inputs to int8
-        lines = banner(first.runtime, ["tiny"], first.url, needs_api_key=False)
+        lines = banner(Registry.of(first.runtime), first.url, needs_api_key=False)
         assert gpu.name in lines
         assert ("software" in lines) == gpu.is_software
     with serving(tiny_llama, backend="webgpu", **settings) as second:

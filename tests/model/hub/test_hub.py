@@ -12,6 +12,7 @@ from octavo.model.hub import download, parse_name
 from octavo.model.loader import load_model
 from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.cli.banner import banner
+from octavo.server.runtime.registry import Registry
 from tests.support import tiny
 from tests.support.engines import running
 from tests.support.gguf_files import write_gguf
@@ -116,7 +117,7 @@ def test_with_no_usual_type_the_nearest_runs_and_the_banner_says_so(hub, ggufs):
     hub.publish(NAME, ggufs)
     with running(NAME, backend="numpy") as runtime:
         (note,) = runtime.model.checkpoint.notes
-        assert note in banner(runtime, [NAME], "http://localhost:8000", needs_api_key=False)
+        assert note in banner(Registry.of(runtime), "http://localhost:8000", needs_api_key=False)
     assert "No Q4_K_M" in note and "Q8_0" in note
     assert hub.fetched == ["m-Q8_0.gguf"]
 
