@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import threading
+import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -70,4 +71,5 @@ def logging_as(log_format: str, level: str) -> Iterator[None]:
         logging.basicConfig(handlers=[handler], level=max(logging.WARNING, level_number), force=True)
         logging.getLogger("octavo").setLevel(level_number)
         logging.captureWarnings(True)
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # those are about clients' files
         yield

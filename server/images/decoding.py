@@ -109,5 +109,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer).convert("RGB")
+        page = Image.new("RGB", image.size, "white")
+        page.paste(layer, mask=layer)
+        return page
     return image if image.mode == "RGB" else image.convert("RGB")

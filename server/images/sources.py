@@ -4,6 +4,7 @@ No URL ever names a local file.
 """
 
 import base64
+import binascii
 import socket
 import threading
 import time
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from string import punctuation
-from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from octavo import __version__
 from octavo.server.errors import RequestError
@@ -116,7 +117,8 @@ def _data_of(url: str, name: str) -> bytes:
     header, comma, text = url.partition(",")
     if not comma:
         raise _refused(name, "the image's data: URL has no comma", _SEND_DATA)
-    payload = unquote_to_bytes(text)
+    # Quoted-printable is percent-encoding with another sign. urllib's decoder takes far more memory.
+    payload = binascii.a2b_qp(text.encode().replace(b"=", b"=3D").replace(b"%", b"="))
     if not header.rstrip().lower().endswith("base64"):
         return payload
     try:
