@@ -36,3 +36,15 @@ def server(tiny_llama):
     """Quick, for tests that need no sense from the model."""
     with serving(tiny_llama) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_seer(tmp_path_factory):
+    """The folder of a model that sees, which no test may change."""
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "seer", "idefics3")
+
+
+@pytest.fixture(scope="session")
+def seer(tiny_seer):
+    with serving(tiny_seer, backend="numpy") as server:
+        yield server

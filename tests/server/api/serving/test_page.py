@@ -126,6 +126,7 @@ def test_stats_describe_the_model(tmp_path, case, tasks):
         assert model == {
             "id": listed.id,
             "tasks": tasks,
+            "vision": False,
             "backend": server.runtime.engine.backend.description,
             "weight_type": listed.weight_type,
             "context": listed.max_model_len,
