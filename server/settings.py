@@ -67,7 +67,8 @@ class ModelSettings:
     )
     quantization: Literal["auto", "none", "q8_0", "q4_0"] = _setting(
         "auto",
-        "The weights' type. auto makes q8_0 of a float safetensors decoder, and runs the rest as stored.",
+        "The weights' type. auto makes q8_0 of a float safetensors decoder, may round such an encoder to "
+        "16-bit integers, and runs the rest as stored.",
     )
     instruction_set: Literal[
         "auto", "avx512-vnni", "avx-vnni", "avx512", "avx2", "i8mm", "neon", "portable"

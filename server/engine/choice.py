@@ -85,8 +85,10 @@ class Choice:
         if len(sequence.tokens) == self._max_length:  # no token was asked for
             return self._delta(b"", "length")
 
-        self._draft_logits = deque(zip(sequence.drafts, logits[1:], strict=False))
-        sequence.drafts = []
+        self._draft_logits.clear()
+        if sequence.drafts:
+            self._draft_logits.extend(zip(sequence.drafts, logits[1:], strict=False))
+            sequence.drafts = []
         self._sample_from(logits[0])
         return self.proceed()
 

@@ -3,8 +3,6 @@
 It does the job of vLLM's `max_num_batched_tokens`, but follows from how long steps have been taking.
 """
 
-from collections.abc import Iterable
-
 from octavo.model.plan.batch import Chunk
 
 _SECONDS_WHILE_DECODING = 0.1  # the pause that a prompt may put between the tokens of somebody's stream
@@ -46,11 +44,14 @@ class TokenBudget:
         longest = _SECONDS_WHILE_DECODING if is_hurried else _SECONDS_OTHERWISE
         return min(max(self._last_step_seconds, _SECONDS_WHILE_DECODING), longest)
 
-    def record(self, chunks: Iterable[Chunk], seconds: float) -> None:
+    def record(self, chunks: list[Chunk], seconds: float) -> None:
         """Updates the measured speed. A small step is bound by memory, and so says nothing of prefill."""
         self._last_step_seconds = seconds
-        sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]
-        if sum(count for count, _ in sizes) >= _FEWEST_PROMPT_TOKENS:
+        tokens = 0
+        for chunk in chunks:  # a plain loop, since this runs between any two steps
+            tokens += len(chunk.tokens)
+        if tokens >= _FEWEST_PROMPT_TOKENS:
+            sizes = [(len(chunk.tokens), chunk.start) for chunk in chunks]
             latest = seconds / sum(count * self._cost(start + count // 2) for count, start in sizes)
             self._seconds_per_token = (latest + (self._seconds_per_token or latest)) / 2
 

@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from octavo.model.backends.cpu.isa import InstructionSet, supported
+from octavo.model.backends.cpu.kernels.int16_matmul import int16_matmul
 from octavo.model.backends.cpu.lowering import lower
 from octavo.model.backends.cpu.lowering.builder import ProgramBuilder
 from octavo.model.backends.cpu.runtime.compute_threads import ComputeThreads
@@ -60,6 +61,8 @@ class CpuBackend:
         self._caches = HostCaches(capacity, lambda *shape: memory.zeros(shape, np.uint8))
         builder = ProgramBuilder(capacity, self._inputs, weights, self._caches, memory)
         program = lower(plan, builder, link)
+        if any(call.emit is int16_matmul for call in program.kernels().values()):
+            self.description += ", matmuls in int16"
         buffers = program.allocate_buffers(capacity, memory, keep=plan.hidden)
         self._logits = buffers[plan.output][:, : plan.output.width]
         self._hidden = buffers[plan.hidden][:, : plan.hidden.width]

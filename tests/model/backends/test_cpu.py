@@ -50,12 +50,12 @@ def test_softmax_for_sampling(target, width):
         )
 
 
-@pytest.mark.parametrize("width", [5, 1027])
-@pytest.mark.parametrize("top_p", [0.6, 1])
-def test_compiled_sampling_picks_the_tokens_that_numpy_picks(width, top_p):
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda each: each.name)
+@pytest.mark.parametrize(("width", "top_p"), [(5, 1), (1027, 0.6)])
+def test_compiled_sampling_picks_the_tokens_that_numpy_picks(target, width, top_p):
     logits = np.round(normal("logits", width)).astype(np.float32)  # with ties
     logits[[0, 2, -1]] = -np.inf
-    ours = CompiledSoftmax(width, INSTRUCTION_SETS[0])
+    ours = CompiledSoftmax(width, target)
 
     def tokens(sample):
         uniform = chain([0, 1 - 2**-53], iter(random.Random(0).random, None)).__next__

@@ -66,6 +66,7 @@ def test_a_row_has_the_same_bits_in_any_tile(target):
     b.select_rows(b.linear(rows(b, "x", 256), tensor(normal("weight", 40, 256)), tensor(normal("bias", 40))))
     tokens = [number % VOCABULARY for number in range(157)]
     with closing(CpuBackend(plan_of(b), CAPACITY, 2, target)) as backend:
+        assert backend.description.endswith("matmuls in int16")
         whole = backend.forward([Chunk(tokens, 0, range(10), 157)]).copy()
         for count in (1, 4, 17):
             assert np.array_equal(backend.forward([Chunk(tokens[-count:], 0, [0, 1], count)]), whole[-count:])
