@@ -30,7 +30,7 @@ CAPACITY = Capacity(tokens=1, outputs=1, sequences=1, context=1, pages=1, states
 
 
 def program_for(model: str, quantization: str, isa: InstructionSet) -> Program:
-    plan = select_rows_early(load_model(model, quantization).plan)
+    plan = select_rows_early(load_model(model, quantization, kv_type="auto").plan)
     memory = Arena()
     inputs = Inputs(CAPACITY, 1, memory)
     builder = ProgramBuilder(CAPACITY, inputs, Weights(isa, memory), HostCaches(CAPACITY), memory)
