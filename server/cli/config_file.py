@@ -162,7 +162,10 @@ def _checked(setting: Field[Any], key: str, value: Any) -> Any:
     try:
         TypeAdapter(kind).validate_python(value, strict=True)
     except ValidationError as error:
-        raise SettingsError(f"{key} {error.errors()[0]['msg'].replace('Input should', 'must')}") from None
+        fault = error.errors()[0]
+        is_quoted = isinstance(value, str) and fault["type"] in ("int_type", "bool_type")
+        demand = fault["msg"].replace("Input should", "must")
+        raise SettingsError(f"{key} {demand}{', with no quotes' if is_quoted else ''}") from None
     check_setting(setting, value, key)
     return value
 

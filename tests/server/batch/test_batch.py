@@ -147,6 +147,7 @@ def test_an_output_that_is_cut_anywhere_is_completed(batch):
     first, second, third = batch.out.read_bytes().splitlines(keepends=True)
     for content, kept in [
         (third + first[:5], [2]),
+        (first + second + third[:50], [0, 1]),
         (second + first[:-30] + bytes(40), [1]),
         (first + second[:-1], [0, 1]),
         (b"\xef\xbb\xbf" + third.replace(b"\n", b"\r\n\r\n") + first, [0, 2]),

@@ -130,7 +130,7 @@ def test_one_model_may_be_listed_twice_or_at_the_top_or_not_at_all(served):
         ("[[models]]\nmax-n=1", "the key model is missing"),
         ('[models.chat]\nmodel="a"', r"starts with \[\[models\]\]"),
         ("[server]\nport=1", "unknown table 'server'"),
-        ('port = "80"', "port must be a valid integer"),
+        ('port = "80"', "port must be a valid integer, with no quotes"),
         ("port = true", "port must be a valid integer"),
         ("port = 70000", "port must be from 0 to 65,535, not 70,000"),
         ('quantization = "q5"', "quantization must be 'auto', 'none'"),
