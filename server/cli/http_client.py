@@ -40,7 +40,8 @@ class HttpClient:
         with self.translating_errors(), self._open("/models", None, _LIST_MODELS_TIMEOUT_SECONDS) as response:
             tasks = {str(card["id"]): card.get("tasks", ["chat"]) for card in json.load(response)["data"]}
             suited = (name for task in ("chat", "completion") for name in tasks if task in tasks[name])
-            return list(dict.fromkeys(suited))
+            unread = (name for name in tasks if not tasks[name])  # by a server that has just started
+            return list(dict.fromkeys([*suited, *unread]))
 
     def check_model(self, name: str) -> None:
         """Raises RequestError unless the server has this model. It may take names that it does not list."""

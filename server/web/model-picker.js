@@ -11,6 +11,7 @@ const GROUPS = {
   embed: "Embeddings",
   rerank: "Reranking",
   classify: "Classification",
+  unread: "Other", // the server has yet to learn what they can do
 };
 
 const picker = byId("model-picker");
@@ -44,7 +45,13 @@ export function drawPicker({ model, memory }) {
   if (performance.now() > listedAt + RELIST_MS) relist();
 }
 
-const optionOf = ({ id }) => element("option", { value: id }, id);
+const shortName = (id) => id.split("/").at(-1);
+
+// The owner is left out, as a narrow menu would show little else, unless it alone tells two models apart.
+function optionOf({ id }, models = []) {
+  const isShared = models.some((other) => other.id !== id && shortName(other.id) === shortName(id));
+  return element("option", { value: id, title: id }, isShared ? id : shortName(id));
+}
 
 async function relist() {
   listedAt = performance.now();
@@ -53,8 +60,8 @@ async function relist() {
   if (!models || listing === listed) return; // an open menu would close
   listed = listing;
   const groups = Object.entries(GROUPS).map(([task, label]) => {
-    const own = models.filter(({ tasks }) => tasks[0] === task);
-    return element("optgroup", { label }, ...own.map(optionOf));
+    const own = models.filter(({ tasks }) => (tasks[0] ?? "unread") === task);
+    return element("optgroup", { label }, ...own.map((model) => optionOf(model, models)));
   });
   picker.replaceChildren(...groups.filter((group) => group.children.length));
   picker.value = chosen;

@@ -8,7 +8,7 @@ from octavo.server.api.service import Service, ServiceDep
 from octavo.server.errors import RequestError
 from octavo.server.protocol.anthropic import models as anthropic_models
 from octavo.server.protocol.replies import Json
-from octavo.server.runtime.registry.served import Description, ServedModel
+from octavo.server.runtime.registry.served import ServedModel
 
 router = APIRouter()
 
@@ -18,10 +18,9 @@ router = APIRouter()
 async def list_models(http_request: Request, service: ServiceDep) -> Json:
     """Lists the models, each under every name that it is served as."""
     cards = [
-        _model_card(http_request, service, model, model.description, name)
+        _model_card(http_request, service, model, name)
         for model in await service.registry.available()
         for name in model.names
-        if model.description
     ]
     names = [card["id"] for card in cards]
     page: Json = {"object": "list", "data": cards}
@@ -32,7 +31,8 @@ async def list_models(http_request: Request, service: ServiceDep) -> Json:
 async def retrieve_model(name: str, http_request: Request, service: ServiceDep) -> Json:
     """Returns a model, with its tasks, context length and weight type. That does not load it."""
     model, name = await service.registry.find(name, "chat")
-    return _model_card(http_request, service, model, await service.registry.describe(model), name)
+    await service.registry.describe(model)
+    return _model_card(http_request, service, model, name)
 
 
 @router.get("/health")
@@ -53,18 +53,17 @@ async def metrics(http_request: Request) -> Response:
     return Response(encode(http_request.app.state.metrics.registry), media_type=media_type)
 
 
-def _model_card(
-    http_request: Request, service: Service, model: ServedModel, description: Description, name: str
-) -> Json:
-    context = description.context
+def _model_card(http_request: Request, service: Service, model: ServedModel, name: str) -> Json:
+    description = model.description
+    context = description.context if description else None
     card = {
         "id": name,
         "object": "model",
         "created": service.start_time,
         "owned_by": "octavo",
         "max_model_len": context,
-        "weight_type": description.weight_type,
-        "tasks": description.tasks,
+        "weight_type": description.weight_type if description else None,
+        "tasks": model.tasks,
         "loaded": model.runtime is not None,
     }
     if speaks_anthropic(http_request.scope):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from octavo.server.protocol.replies import Json
 
 
-def model_fields(name: str, created: int, context: int) -> Json:
+def model_fields(name: str, created: int, context: int | None) -> Json:
     return {
         "type": "model",
         "display_name": name,

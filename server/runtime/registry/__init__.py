@@ -71,7 +71,7 @@ class Registry:
         return [model.runtime for model in self.known() if model.runtime is not None]
 
     async def available(self) -> list[ServedModel]:
-        """Lists the models that a request may name now, each with its description."""
+        """Lists the models that a request may name now. Some may not have been described yet."""
         return [*self.listed, *(await self.on_demand.scan() if self.on_demand else ())]
 
     @asynccontextmanager
@@ -170,9 +170,7 @@ class Registry:
     async def _default(self, task: Task) -> ServedModel:
         models = self.listed
         if self.on_demand and not any(task in model.tasks for model in models):
-            models = [*models, *self.on_demand.last_scan]
-            if not any(task in model.tasks for model in models):
-                models = await self.available()
+            models = [*models, *await self.on_demand.scan_for(task)]
         if not models:
             raise _not_found("This server has no model yet. Fetch one with `octavo pull`, or add one to it.")
         return _first_suited(models, task) or models[0]

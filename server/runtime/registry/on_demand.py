@@ -8,11 +8,15 @@ from pathlib import Path
 
 from octavo.server.runtime.registry.catalog import Catalog, Found
 from octavo.server.runtime.registry.heap import trim_heap
-from octavo.server.runtime.registry.served import Description, ServedModel, describe_unsized
+from octavo.server.runtime.registry.served import Description, ServedModel, Task, describe_unsized
 from octavo.server.runtime.startup import read_model
 from octavo.server.settings import EngineSettings, ModelSpec, RegistrySettings
 
 log = logging.getLogger("octavo")
+
+# Reading a model's vocabulary can take a second or two, and front ends give up on a slow list of models.
+_PATIENCE_SECONDS = 3
+_POLL_SECONDS = 0.02
 
 
 class OnDemandModels:
@@ -31,7 +35,9 @@ class OnDemandModels:
             ServedModel, tuple[Path, int]
         ] = {}  # the path and its time, when it was described
         self._scanning: asyncio.Task[None] | None = None
-        self.last_scan: list[ServedModel] = []
+        # What the latest scan has found, in order: the models that can be run, and those still to be read.
+        self._runnable: list[ServedModel] = []
+        self._unread: list[ServedModel] = []
 
     def known(self) -> list[ServedModel]:
         return list(self._by_name.values())
@@ -45,9 +51,26 @@ class OnDemandModels:
         return self._record_of(found) if found else None
 
     async def scan(self) -> list[ServedModel]:
-        """Lists the models that are there now and can be run. Calls that overlap share the work."""
-        await asyncio.shield(self.begin_scan())
-        return self.last_scan
+        """Lists the models that are there now. If reading them is slow, the last have no description yet."""
+        scanning = self.begin_scan()
+        await asyncio.wait([scanning], timeout=_PATIENCE_SECONDS)
+        while not (scanning.done() or self._unread):
+            await asyncio.wait([scanning], timeout=_POLL_SECONDS)
+        found = self._runnable + self._unread
+        return found + [each for each in self.known() if each.runtime is not None and each not in found]
+
+    async def scan_for(self, task: Task) -> list[ServedModel]:
+        """Lists the models at least as far as the first that can do the task. An earlier scan may serve."""
+
+        def has_suited() -> bool:
+            first = next((model for model in self._runnable if task in model.tasks), None)
+            return first is not None and (first.runtime is not None or Path(first.spec.source).exists())
+
+        if not has_suited():
+            scanning = self.begin_scan()
+            while not (scanning.done() or has_suited()):
+                await asyncio.wait([scanning], timeout=_POLL_SECONDS)
+        return self._runnable
 
     def begin_scan(self) -> "asyncio.Task[None]":
         if self._scanning is None or self._scanning.done():
@@ -76,18 +99,18 @@ class OnDemandModels:
         return model.description
 
     async def _scan(self) -> None:
-        models = []
-        for model in map(self._record_of, await asyncio.to_thread(self._catalog.scan)):
-            if model in self._listed:
-                continue
+        found = map(self._record_of, await asyncio.to_thread(self._catalog.scan))
+        self._unread = [model for model in found if model not in self._listed]
+        self._runnable = []
+        while self._unread:
+            model = self._unread[0]
             try:
                 await self.describe(model)
             except Exception as error:  # other programs fill the cache too, with models of any kind
                 log.debug("%r is not listed: %s", model.name, error)
             else:
-                models.append(model)
-        gone_but_loaded = [each for each in self.known() if each.runtime is not None and each not in models]
-        self.last_scan = models + gone_but_loaded
+                self._runnable.append(model)
+            del self._unread[0]
 
     def _record_of(self, found: Found) -> ServedModel:
         """Returns the one record of a model, so that it is loaded once under all its names."""

@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.model.hub import download, parse_name
+from octavo.server.runtime.registry import on_demand
 from tests.released import RELEASES
 from tests.support import tiny
 from tests.support.mock_hub import mock_hub
@@ -224,3 +225,21 @@ def test_the_hubs_cache_is_served_on_demand_and_nothing_is_downloaded(folder, tm
         assert list(listing(server)) == ["a/GGUF:m-Q4_0.gguf", "a/talker"]
         assert figures(server)["model_loads_total a/GGUF:m-Q4_0.gguf"] == 1
     assert not asked
+
+
+def test_neither_the_list_nor_the_default_waits_for_every_model_to_be_read(folder, monkeypatch):
+    may_read = threading.Event()
+    read = on_demand.read_model
+
+    def held(source, *arguments, **keywords):
+        assert not source.endswith("reranker") or may_read.wait(60)
+        return read(source, *arguments, **keywords)
+
+    monkeypatch.setattr(on_demand, "read_model", held)
+    monkeypatch.setattr(on_demand, "_PATIENCE_SECONDS", 0.01)
+    with serving_several(models_dir=folder) as server:
+        assert server.chat().model == "other"
+        unread = [name for name, card in listing(server).items() if not card["tasks"]]
+        assert unread == ["reranker", "talker"]
+        may_read.set()
+        eventually(lambda: all(card["tasks"] for card in listing(server).values()))
