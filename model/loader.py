@@ -19,7 +19,7 @@ from octavo.model.formats.adapters import peft
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity
 from octavo.model.plan.kv_types import KvType
-from octavo.model.plan.passes.kv_type import suits_int8, with_checked_kv_type
+from octavo.model.plan.passes.kv_type import rotates_well, suits_int8, with_checked_kv_type
 from octavo.model.plan.passes.quantize import quantize
 from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.tokenizer import Tokenizer
@@ -141,8 +141,12 @@ def _tower_plan(plan: Plan, model: Model) -> Plan:
     plan = plan.with_kv_type("f32" if model.kv_type == "f32" else "f16")
     if model.quantization == "none":
         return plan
-    is_quantized = not all(tensor.type.is_float for tensor in model.plan.resident_tensors())
-    return replace(quantize(plan, Q8_0) if is_quantized else plan, allows_int16=True)
+    plan = replace(plan, allows_int16=True)
+    if all(tensor.type.is_float for tensor in model.plan.resident_tensors()):
+        return plan
+    if model.kv_type == "int8" and all(map(rotates_well, plan.attentions())):
+        plan = plan.with_kv_type("int8")
+    return quantize(plan, Q8_0)
 
 
 class _Located(NamedTuple):

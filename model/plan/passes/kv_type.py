@@ -23,9 +23,14 @@ def suits_int8(plan: Plan) -> bool:
         if isinstance(maker, ops.Rotary):
             maker = makers[maker.x]
         is_plain = isinstance(maker, ops.Linear) and maker.bias is None and not maker.weight.type.is_float
-        return is_plain and rotation_size(attention.head_size) >= _LEAST_ROTATION
+        return is_plain and rotates_well(attention)
 
     return plan.generates and all(map(suits, plan.attentions()))
+
+
+def rotates_well(attention: ops.Attention) -> bool:
+    """Says whether int8's rotation spreads an outlier over enough of a head."""
+    return rotation_size(attention.head_size) >= _LEAST_ROTATION
 
 
 def with_checked_kv_type(plan: Plan, kv_type: KvType) -> Plan:
