@@ -34,7 +34,7 @@ def entries() -> list[Entry]:
         files = named_files(repository)
         rest = set(files)
         for model in gguf_choice.models(set(files.values())):
-            parts = gguf_choice.parts(model)
+            parts = [*gguf_choice.parts(model), gguf_choice.mmproj_for(model, set(files.values()))]
             own = {file for file in files if files[file] in parts}
             found.append(Entry(f"{name}:{model}", _size(own), repository.last_modified, "gguf"))
             rest -= own

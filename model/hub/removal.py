@@ -64,7 +64,8 @@ def _strategy(name: HubName, cache: HFCacheInfo, repository: CachedRepoInfo) -> 
     revisions = repository.revisions if name.revision == MAIN else frozenset([_revision(name, repository)])
     if name.tag:
         files = named_files(replace(repository, revisions=revisions))
-        parts = gguf_choice.choose(name.text, name.tag, set(files.values()))
+        names = set(files.values())
+        parts = _with_unshared_mmproj(gguf_choice.choose(name.text, name.tag, names), names)
         chosen = {file for file in files if files[file] in parts}
         is_downloading = any(repository.repo_path.glob("blobs/*.incomplete"))
         if is_downloading or chosen != named_files(repository).keys():
@@ -73,6 +74,15 @@ def _strategy(name: HubName, cache: HFCacheInfo, repository: CachedRepoInfo) -> 
     alone = replace(cache, repos=frozenset([repository]))
     strategy = alone.delete_revisions(*(revision.commit_hash for revision in revisions))
     return strategy if revisions else replace(strategy, repos=frozenset([repository.repo_path]))
+
+
+def _with_unshared_mmproj(parts: list[str], files: set[str]) -> list[str]:
+    """Adds a GGUF's vision tower to its parts, unless another model there uses it too."""
+    tower = gguf_choice.mmproj_for(parts[0], files)
+    others = (model for model in gguf_choice.models(files) if model not in parts)
+    if tower is None or any(gguf_choice.mmproj_for(model, files) == tower for model in others):
+        return parts
+    return [*parts, tower]
 
 
 def _revision(name: HubName, repository: CachedRepoInfo) -> CachedRevisionInfo:

@@ -1,8 +1,9 @@
 """Native code checks no bounds, so nothing out of range may get past the batch."""
 
+import numpy as np
 import pytest
 
-from octavo.model.plan.batch import Batch, Capacity, Chunk
+from octavo.model.plan.batch import Batch, Capacity, Chunk, ImageSpan
 
 CAPACITY = Capacity(tokens=20, outputs=3, sequences=2, context=32, pages=4)
 
@@ -36,3 +37,17 @@ def test_chunks_become_flat_arrays():
 def test_refused(chunks, problem):
     with pytest.raises(ValueError, match=problem):
         Batch.build(chunks, 10, CAPACITY)
+
+
+@pytest.mark.parametrize(
+    ("images", "problem"),
+    [
+        ([ImageSpan(1, 2, 2)], "lacks its rows"),
+        ([ImageSpan(1, 2, 2, np.zeros((3, 8), np.float32))], "lacks its rows"),
+        ([ImageSpan(9, 1, 2), ImageSpan(10, 1, 2)], "out of order"),
+        ([ImageSpan(9, 0, 2)], "out of order"),
+    ],
+)
+def test_a_span_of_an_image_is_checked(images, problem):
+    with pytest.raises(ValueError, match=problem):
+        Batch.build([Chunk([1] * 4, 0, [0], 1, images=images)], 9, Capacity(8, 8, 1, 16, 1))

@@ -7,8 +7,12 @@ from safetensors.numpy import load_file, save_file
 
 from octavo.model.errors import ModelError
 from octavo.model.formats.gguf.choice import mmproj_for
+from octavo.model.hub import parse_name
+from octavo.model.hub.inventory import entries
+from octavo.model.hub.removal import plan_removal
 from octavo.model.loader import load_model
 from octavo.model.plan.passes.fingerprint import sampled_fingerprint
+from octavo.server.cli.commands.quantize import quantize
 from tests.support import tiny
 from tests.support.gguf_files import converted_tensors, write_gguf, write_seeing_gguf
 from tests.support.mock_hub import mock_hub
@@ -139,3 +143,27 @@ def test_a_repositorys_image_processor_is_fetched(tmp_path):
     with mock_hub(tmp_path / "cache") as hub:
         hub.publish(NAME, tiny.write_model(tmp_path / "remote", "idefics3"))
         assert load(NAME).vision.pixels.std == (0.25, 0.5, 0.375)
+
+
+def test_a_cached_mmproj_is_listed_with_its_models_and_goes_with_the_last(tmp_path):
+    remote = tmp_path / "remote"
+    remote.mkdir()
+    for kind in ("Q8_0", "Q4_0"):
+        write_seeing_gguf(remote, "idefics3", kind).rename(remote / f"model-{kind}.gguf")
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.publish(NAME, remote)
+        assert load(f"{NAME}:Q8_0").vision and load(f"{NAME}:Q4_0").vision
+        assert [entry.name for entry in entries()] == [f"{NAME}:model-Q4_0.gguf", f"{NAME}:model-Q8_0.gguf"]
+        plan_removal(parse_name(f"{NAME}:Q8_0")).carry_out()
+        assert load(f"{NAME}:Q4_0", downloads=False).vision
+        plan_removal(parse_name(f"{NAME}:Q4_0")).carry_out()
+        assert entries() == []
+
+
+def test_octavo_quantize_writes_the_tower_or_says_that_it_is_left_out(tmp_path, capsys):
+    source = str(tiny.write_model(tmp_path / "source", "idefics3"))
+    quantize(source, tmp_path / "text.gguf", no_vision=True)
+    assert "Its vision tower is not loaded" in "".join(capsys.readouterr())
+    quantize(source, tmp_path / "both.gguf")
+    assert "mmproj-both.gguf" in capsys.readouterr().out
+    assert load(tmp_path / "both.gguf").vision is not None
