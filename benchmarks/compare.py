@@ -31,8 +31,7 @@ ROWS = {
     "decode": (Workload(1, 16, 128), [DECODE]),
     "users": (Workload(16, 64, 64), [OUTPUT]),
     "prefix": (Workload(8, 8, 32, shared_tokens=512), [OUTPUT]),
-    "long": (Workload(1, 4096, 64), [FIRST_TOKEN, DECODE]),
-    "agent": (Workload(1, 7680, 1), [INPUT]),
+    "long": (Workload(1, 7680, 64), [FIRST_TOKEN, DECODE]),
 }
 
 
