@@ -18,7 +18,7 @@ from octavo.server.scheduling.caches.manager import CacheManager
 from octavo.server.scheduling.scheduler import MOST_ROWS_WITH_DRAFTS, ScheduledChunk
 from octavo.server.scheduling.sequence import Sequence
 
-_STEPS_BETWEEN_TRIALS = 16  # while guesses do not pay, one is still made so often, to see if that has changed
+_STEPS_BETWEEN_TRIALS = 16  # while guesses do not pay, a trial is made so often, to see if that has changed
 _TRUSTED_DRAFT = 3  # tokens. A lookup that proposes so many is surer than the model, and costs nothing.
 
 
@@ -48,14 +48,14 @@ class DraftModel:
         """Gives drafts to the sequences of a step that has only these decodes."""
         for choice in choices:
             sequence = choice.sequence
-            most = min(MOST_ROWS_WITH_DRAFTS // len(choices) - 1, choice.room_for_drafts)
-            most = min(most, self.backend.capacity.context - len(sequence.tokens))
+            share = MOST_ROWS_WITH_DRAFTS // len(choices) - 1  # the scheduler cuts any draft to this
+            most = min(share, choice.room_for_drafts, self.backend.capacity.context - len(sequence.tokens))
             if len(sequence.tokens) == sequence.prompt_length or most < 1:
                 continue
             shadow = self._shadow_of(sequence)
             if shadow and shadow.sequence.num_uncomputed and len(sequence.drafts) < _TRUSTED_DRAFT:
-                rows = sum(1 + len(other.sequence.drafts) for other in choices if other is not choice) + 1
-                most = min(most, MOST_ROWS_WITH_DRAFTS - rows)
+                others = (other.sequence for other in choices if other is not choice)
+                rows = len(choices) + sum(min(len(other.drafts), share) for other in others)
                 sequence.drafts = self._draft(shadow, choice, most, rows, len(choices)) or sequence.drafts
 
     def record_step(self, step: list[ScheduledChunk], seconds: float) -> None:
@@ -105,7 +105,8 @@ class DraftModel:
     def _draft(self, shadow: _Shadow, choice: Choice, most: int, rows: int, sequences: int) -> list[int]:
         payoff = self._payoff
         shadow.idle_steps += 1
-        if not payoff.is_worth_guessing(1, rows, sequences) and shadow.idle_steps < _STEPS_BETWEEN_TRIALS:
+        is_trial = not payoff.is_worth_guessing(1, rows, sequences)
+        if is_trial and shadow.idle_steps < _STEPS_BETWEEN_TRIALS:
             return []
         shadow.idle_steps = 0
         logits = self._catch_up(shadow.sequence)
@@ -121,7 +122,10 @@ class DraftModel:
             ):
                 break
             drafts.append(token)
-            if len(drafts) == most or not payoff.is_worth_guessing(chance, rows + len(drafts), sequences):
+            # A trial starts by catching up, so only its second guess times a step of the draft model.
+            is_wanted = is_trial and len(drafts) == 1
+            is_wanted = is_wanted or payoff.is_worth_guessing(chance, rows + len(drafts), sequences)
+            if len(drafts) == most or not is_wanted:
                 break
             logits = self._feed(shadow, token)
         return drafts

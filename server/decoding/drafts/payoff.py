@@ -9,6 +9,7 @@ from bisect import bisect_right
 _CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between buckets of the draft model's own probability
 _PRIOR_ACCEPTANCE_RATES = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 _PRIOR_ROW_COST = 0.2  # of a step with one row
+_FORGETTING = 0.002  # of how far a count of rows seems to exceed its prior cost, in each step
 _SLOW = 0.05  # learning rates
 _MEDIUM = 0.1
 _FAST = 0.25
@@ -20,7 +21,8 @@ class Payoff:
         self._mean_rate = 0.7
         # A step takes the scale, which follows depth and load, times the relative cost of its rows.
         self._scale = 0.0
-        self._row_costs = [1 + _PRIOR_ROW_COST * (rows - 1) for rows in range(most_rows + 1)]
+        self._prior_row_costs = [1 + _PRIOR_ROW_COST * (rows - 1) for rows in range(most_rows + 1)]
+        self._row_costs = list(self._prior_row_costs)
         self._times_seen = [0] * (most_rows + 1)  # each count of rows
         self._draft_seconds = 0.0
         # Fading sums over the latest steps: their cost with the draft model's, and the tokens that they gave.
@@ -55,6 +57,9 @@ class Payoff:
             self._recent_cost += self._draft_seconds / self._scale
 
     def record_step(self, rows: int, sequences: int, seconds: float) -> None:
+        # A count of rows that seems dear is avoided, so nothing else would correct one unlucky time.
+        for count, prior in enumerate(self._prior_row_costs):
+            self._row_costs[count] -= _FORGETTING * max(0.0, self._row_costs[count] - prior)
         if rows > 1 and self._scale:
             # The prior may be far out, and the scale would soon hide that, so the first times count most.
             self._times_seen[rows] += 1

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from octavo.server.decoding.drafts.ngram import NgramProposer
 from octavo.server.decoding.drafts.payoff import Payoff
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Guesser
@@ -75,6 +76,43 @@ def test_another_model_with_a_small_cache_in_a_crowd(tmp_path, always_drafts):
     assert [[each.token for each in reply] for reply in drafted] == [
         [each.token for each in reply] for reply in plain
     ]
+
+
+@pytest.mark.parametrize("length", [6, 7])
+def test_a_long_lookup_beside_a_reply_that_the_model_drafts(tiny_llama, monkeypatch, length):
+    """The lookup alone would fill the step's rows. It gets only its share, and the model the rest."""
+    monkeypatch.setattr(NgramProposer, "propose", lambda self: [5] * length * (len(self._history) > 100))
+    with running(tiny_llama, draft_model=str(tiny_llama), backend="numpy") as runtime:
+        engine = runtime.engine
+        assert [len(reply) for reply in replies(engine, PROMPTS[:2])] == [50, 50]
+        assert engine.drafted > 100
+
+
+def test_guesses_resume_after_a_step_that_was_held_up(tiny_llama, monkeypatch):
+    """The times are made up: a step takes 40 ms, and the draft model's 2 ms, but its first 200 ms."""
+    draft_times = itertools.chain([0.2], itertools.repeat(0.002))
+    record_step, record_draft_step = Payoff.record_step, Payoff.record_draft_step
+    monkeypatch.setattr(Payoff, "record_step", lambda self, rows, n, _: record_step(self, rows, n, 0.04))
+    monkeypatch.setattr(Payoff, "record_draft_step", lambda own, _: record_draft_step(own, next(draft_times)))
+    monkeypatch.setattr(NgramProposer, "propose", lambda _: [])
+    with running(tiny_llama, draft_model=str(tiny_llama), backend="numpy") as runtime:
+        engine = runtime.engine
+        for _ in range(4):
+            replies(engine, PROMPTS[2:])
+        before = engine.accepted
+        replies(engine, PROMPTS[2:])
+        assert engine.accepted - before > 25
+
+
+def test_a_count_of_rows_that_was_held_up_is_tried_again():
+    payoff = Payoff(8)
+    payoff.record_step(1, 1, 0.040)
+    payoff.record_draft_step(0.004)
+    payoff.record_step(5, 1, 1.0)
+    assert not payoff.is_worth_guessing(0.9, 3, 1)
+    for _ in range(500):
+        payoff.record_step(1, 1, 0.040)
+    assert payoff.is_worth_guessing(0.9, 3, 1)
 
 
 def test_guesses_stop_where_they_do_not_pay():
