@@ -122,10 +122,11 @@ class DraftModel:
             ):
                 break
             drafts.append(token)
+            if len(drafts) == most:
+                break
             # A trial starts by catching up, so only its second guess times a step of the draft model.
-            is_wanted = is_trial and len(drafts) == 1
-            is_wanted = is_wanted or payoff.is_worth_guessing(chance, rows + len(drafts), sequences)
-            if len(drafts) == most or not is_wanted:
+            must_time = is_trial and len(drafts) == 1
+            if not (must_time or payoff.is_worth_guessing(chance, rows + len(drafts), sequences)):
                 break
             logits = self._feed(shadow, token)
         return drafts

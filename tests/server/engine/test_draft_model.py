@@ -19,9 +19,10 @@ PROMPTS = [tiny.tokens(length, str(length)) for length in (150, 30, 7)]
 @pytest.fixture
 def always_drafts(monkeypatch):
     """Takes the clock out of the decision, and the n-gram drafts out of the count."""
-    monkeypatch.setattr(Payoff, "is_worth_guessing", lambda *_: True)
-    monkeypatch.setattr(Payoff, "is_worth_verifying", lambda *_: True)
-    monkeypatch.setattr("octavo.server.decoding.drafts.ngram.NgramProposer.propose", lambda _: [])
+    guessing, verifying = Payoff.is_worth_guessing, Payoff.is_worth_verifying  # which must not raise
+    monkeypatch.setattr(Payoff, "is_worth_guessing", lambda *arguments: guessing(*arguments) or True)
+    monkeypatch.setattr(Payoff, "is_worth_verifying", lambda *arguments: verifying(*arguments) or True)
+    monkeypatch.setattr(NgramProposer, "propose", lambda _: [])
 
 
 def replies(engine, prompts, **fields):
@@ -79,13 +80,13 @@ def test_another_model_with_a_small_cache_in_a_crowd(tmp_path, always_drafts):
 
 
 @pytest.mark.parametrize("length", [6, 7])
-def test_a_long_lookup_beside_a_reply_that_the_model_drafts(tiny_llama, monkeypatch, length):
+def test_a_long_lookup_beside_the_models_draft(tiny_llama, monkeypatch, always_drafts, length):
     """The lookup alone would fill the step's rows. It gets only its share, and the model the rest."""
     monkeypatch.setattr(NgramProposer, "propose", lambda self: [5] * length * (len(self._history) > 100))
     with running(tiny_llama, draft_model=str(tiny_llama), backend="numpy") as runtime:
         engine = runtime.engine
         assert [len(reply) for reply in replies(engine, PROMPTS[:2])] == [50, 50]
-        assert engine.drafted > 100
+        assert engine.accepted > 30
 
 
 def test_guesses_resume_after_a_step_that_was_held_up(tiny_llama, monkeypatch):
