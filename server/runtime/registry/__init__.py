@@ -221,7 +221,9 @@ def start_registry(
     on_demand = OnDemandModels(settings, loader.common, listed) if settings.loads_on_demand else None
     models = [read_model(spec.source, spec.settings) for spec in specs]
     for spec, model in zip(specs, models, strict=True):
-        listed.append(ServedModel(spec, model.name, location=model.checkpoint.source.absolute()))
+        # An adapter's checkpoint has its base's source, and must not answer for that base.
+        location = (*model.checkpoint.adapters, model.checkpoint.source)[0]
+        listed.append(ServedModel(spec, model.name, location=location.absolute()))
     registry = Registry(listed, loader, settings.idle_seconds, on_demand)
     configs = loader.prepare_listed(list(zip(listed, models, strict=True)))
     on_sized()

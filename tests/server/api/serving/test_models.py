@@ -12,6 +12,7 @@ from octavo.model.hub import download, parse_name
 from octavo.server.runtime.registry import on_demand
 from tests.released import RELEASES
 from tests.support import tiny
+from tests.support.adapters import write_adapter
 from tests.support.mock_hub import mock_hub
 from tests.support.servers import Turnstile, eventually, serving, serving_several, strict
 
@@ -201,6 +202,17 @@ def test_a_folder_is_served_on_demand_and_no_path_is(folder, tmp_path, monkeypat
             "maker/new.gguf": True,
             "talker": True,
         }
+
+
+def test_a_listed_adapter_does_not_answer_for_its_base(folder, tmp_path):
+    base = shutil.copytree(folder / "talker", tmp_path / "base")
+    write_adapter(tmp_path / "tuned", base_model_name_or_path=str(base))
+    with serving_several(tmp_path / "tuned", names=("mine",), models_dir=tmp_path) as server:
+        assert list(listing(server)) == ["mine", "base"]
+        mine, tuned, untuned = (
+            server.complete(model=name, logprobs=1).choices[0].logprobs for name in ("mine", "tuned", "base")
+        )
+    assert mine == tuned != untuned
 
 
 def test_the_hubs_cache_is_served_on_demand_and_nothing_is_downloaded(folder, tmp_path, monkeypatch):
