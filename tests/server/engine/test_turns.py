@@ -17,18 +17,23 @@ def clock(monkeypatch):
     return clock
 
 
+class Engine:
+    """Stands for one, which `Turns` knows only by its identity."""
+
+
 def test_short_steps_get_as_much_time_as_long_ones_and_no_credit_for_idleness(clock):
     turns = Turns()
+    engines = {"long": Engine(), "short": Engine()}
     steps = []
 
     def work(name, seconds, count):
         for _ in range(count):
-            turns.take(name)
+            turns.take(engines[name])
             steps.append((name, seconds))
             clock.now += seconds
-        turns.leave(name)
+        turns.leave(engines[name])
 
-    turns.take("long")
+    turns.take(engines["long"])
     clock.now += 1000  # alone
     short = threading.Thread(target=work, args=("short", 0.002, 500))
     short.start()
@@ -40,3 +45,28 @@ def test_short_steps_get_as_much_time_as_long_ones_and_no_credit_for_idleness(cl
         1, abs=0.11
     )
     assert not turns.is_contended
+
+
+def test_a_job_of_many_requests_gets_half_of_the_time_too(clock):
+    turns = Turns()
+    chat = Engine()
+    embedder = Engine()
+    requests = []
+
+    def send_requests():
+        for _ in range(10):
+            turns.take(embedder)
+            clock.now += 0.1
+            requests.append(clock.now)
+            turns.leave(embedder)
+
+    turns.take(chat)
+    job = threading.Thread(target=send_requests)
+    job.start()
+    while len(requests) < 10:
+        eventually(lambda: turns.is_contended)  # the next request comes at once
+        clock.now += 0.02
+        turns.take(chat)
+    turns.leave(chat)
+    job.join()
+    assert requests[-1] == pytest.approx(2, abs=0.11)
