@@ -112,6 +112,7 @@ class Residency:
     async def close(self) -> None:
         """Stops, and waits for the engines' threads. The models stay loaded."""
         self.stop()
+        await asyncio.wait([self._task])  # it may be unloading a model, which it still has to close
         self._executor.shutdown(wait=False)
         for async_engine in list(self._engines.values()):
             await async_engine.close()
@@ -122,6 +123,13 @@ class Residency:
     def _idle(self) -> list[ServedModel]:
         """Lists the loaded models that have no request in flight, least recently used first."""
         return sorted((model for model in self._loaded() if not model.users), key=lambda each: each.last_used)
+
+    def _drainable(self) -> list[ServedModel]:
+        """Lists the models that may drain, idle ones first, but not those that are slow to do so."""
+        now = time.monotonic()
+        due = (model for model in self._loaded() if model.kept_until <= now)
+        willing = (model for model in due if not (model.is_draining and model.users))
+        return sorted(willing, key=lambda model: (model.users > 0, model.kept_until))
 
     def _start_engine(self, model: ServedModel) -> None:
         assert model.runtime is not None
@@ -189,9 +197,7 @@ class Residency:
                 await self._unload(victims[0], reason)
                 continue
             now = time.monotonic()
-            candidates = [each for each in self._loaded() if not each.is_draining and each.kept_until <= now]
-            candidates.sort(key=lambda each: (each.users > 0, each.kept_until))
-            for victim in self._victims(config.memory, candidates) if now >= next_drain else ():
+            for victim in self._victims(config.memory, self._drainable()) if now >= next_drain else ():
                 victim.is_draining = True
                 next_drain = now + _PATIENCE_SECONDS
             await self._wait_for_change(_POLL_SECONDS)

@@ -5,17 +5,20 @@ import gc
 import shutil
 import threading
 import weakref
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 
 import pytest
 
 from octavo.server.errors import RequestError, SettingsError
 from octavo.server.runtime import machine
-from octavo.server.runtime.registry import residency
+from octavo.server.runtime.registry import residency, start_registry
 from octavo.server.runtime.registry.specs import model_specs
-from octavo.server.settings import EngineSettings
+from octavo.server.runtime.startup import Runtime
+from octavo.server.settings import EngineSettings, ModelSpec, RegistrySettings
 from tests.support import tiny
 from tests.support.engines import registry_of
+from tests.support.servers import eventually
 
 HOLDS_TWO = {"kv_cache_tokens": 10_000, "max_memory_mb": 12}
 
@@ -129,6 +132,27 @@ def test_a_long_stream_holds_up_no_model_that_another_can_make_room_for(folder, 
     run(scenario, *(folder / name for name in "abc"), **HOLDS_TWO)
 
 
+def test_a_model_that_has_drained_counts_towards_the_room_beside_a_long_stream(folder, monkeypatch):
+    monkeypatch.setattr(residency, "_PATIENCE_SECONDS", 0.05)
+    settings = EngineSettings(backend="numpy", kv_cache_tokens=10_000)
+    specs = [ModelSpec(str(folder / name), settings) for name in "abc"]
+    specs.append(ModelSpec(str(folder / "d"), replace(settings, kv_cache_tokens=20_000)))
+
+    async def scenario(registry):
+        a, b, c, _ = registry.listed
+        async with registry.running(), asyncio.timeout(60), registry.use("a", "chat"):
+            async with registry.use("c", "chat"):
+                async with registry.use("b", "chat"):
+                    wants_d = asyncio.create_task(touch(registry, "d"))
+                    await until(lambda: a.is_draining and b.is_draining)
+                await until(lambda: c.is_draining)
+            await wants_d
+            assert loaded(registry) == "ad"
+
+    with closing(start_registry(specs, RegistrySettings(max_memory_mb=18), settings)) as registry:
+        asyncio.run(scenario(registry))
+
+
 def test_nothing_drains_for_a_client_that_has_left(folder):
     async def scenario(registry):
         async with registry.use("a", "chat"), registry.use("b", "chat"):
@@ -193,6 +217,19 @@ def test_stopping_tells_the_requests_that_wait_for_a_model(folder):
                 await wants_c
 
     run(scenario, *(folder / name for name in "abc"), **HOLDS_TWO)
+
+
+def test_a_model_that_is_being_unloaded_at_the_end_is_still_closed(folder, monkeypatch, caplog):
+    closed = []
+    monkeypatch.setattr(Runtime, "close", lambda runtime: closed.append(runtime.model.name))
+
+    async def scenario(registry):
+        while loaded(registry):
+            await asyncio.sleep(0)
+
+    run(scenario, folder / "a", idle_seconds=0)
+    eventually(lambda: closed == ["a"])
+    assert not caplog.records
 
 
 def test_listed_models_share_the_memory_so_that_all_are_loaded(folder):
