@@ -1,10 +1,7 @@
 """Answers a batch's lines by calling the HTTP application in this process, so as a server would."""
 
 import asyncio
-import json
-import os
 from collections.abc import Iterator, MutableMapping, Sequence
-from hashlib import sha256
 from typing import Any
 
 import pydantic_core
@@ -14,7 +11,7 @@ from octavo.server.batch.lines import Line, in_prefix_order
 from octavo.server.batch.results import Reply, ResultFile
 from octavo.server.progress import ProgressCallback
 from octavo.server.runtime.registry import Registry
-from octavo.server.settings import HttpSettings, ModelSpec
+from octavo.server.settings import HttpSettings
 
 # These limits guard a server against its clients, and here there are none.
 _UNLIMITED = HttpSettings(
@@ -27,23 +24,7 @@ _UNLIMITED = HttpSettings(
     response_store_bytes=0,
     stall_seconds=86400,
 )
-# The settings that make a model another one. A run may be resumed with other threads, or less memory.
-_IDENTITY = ("revision", "lora", "quantization", "tokenizer", "chat_template", "sampling_defaults", "mmproj")
 _BUSY_SECONDS = 1  # how long a line waits after a 429, as when many slow grammars are being compiled
-
-
-def models_digest(specs: Sequence[ModelSpec]) -> str:
-    """Digests which models answer, however their paths are spelt."""
-
-    def spelt(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(map(spelt, value))
-        return os.path.realpath(value) if value and os.path.lexists(value) else value
-
-    described = [
-        spelt((spec.source, *(getattr(spec.settings, name) for name in _IDENTITY))) for spec in specs
-    ]
-    return sha256(json.dumps(described).encode()).hexdigest()[:8]
 
 
 async def answer_lines(

@@ -44,17 +44,18 @@ def batch(
       octavo batch in.jsonl out.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
       octavo batch in.jsonl out.jsonl --config octavo.toml
     """
+    from octavo.server.batch.identity import models_digest
     from octavo.server.batch.lines import read_lines
     from octavo.server.batch.results import open_results
-    from octavo.server.batch.runner import models_digest
-    from octavo.server.runtime.registry.specs import model_specs
+    from octavo.server.runtime.registry.specs import common_settings, model_specs
 
     sources = chosen_models(context, models or [], None) or config.sources() or registry.default_models
     specs = config.applied_to(model_specs(sources, engine, names.served_model_name))
     lines = read_lines(source)
     if out.exists() and out.samefile(source):
         raise SettingsError(f"{out}: is the input itself; write to another file")
-    with open_results(out, lines, models_digest(specs)) as results:
+    digest = models_digest(specs, common_settings(engine) if registry.loads_on_demand else None)
+    with open_results(out, lines, digest) as results:
         if results:
             print_note(f"{out} already has the results of {len(results):,} of the {len(lines):,} lines.")
         if len(results) < len(lines):

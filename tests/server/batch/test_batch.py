@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from octavo.model.errors import BackendLost
@@ -17,6 +18,7 @@ from octavo.server.batch.lines import in_prefix_order, read_lines
 from octavo.server.cli import app
 from octavo.server.engine.core import Engine
 from tests.support import tiny
+from tests.support.adapters import write_adapter
 from tests.support.servers import eventually, serving
 from tests.support.terminal import OCTAVO
 
@@ -173,6 +175,24 @@ def test_another_file_or_batch_is_never_overwritten(batch):
     batch.out.unlink()
     batch.out.symlink_to(batch.source)
     assert "is the input itself" in batch.refusal()
+
+
+def test_an_adapter_that_was_trained_again_is_another_model(batch, tmp_path):
+    weights = write_adapter(tmp_path / "adapter") / "adapter_model.safetensors"
+    batch.write(completion("a"))
+    first = batch.run(f"--lora={weights.parent}")
+    (weights.parent / "notes.txt").touch()
+    assert batch.run(f"--lora={weights.parent}/../adapter") == first
+    save_file({name: 2 * each for name, each in load_file(weights).items()}, weights, {"format": "pt"})
+    assert "comes from another model" in batch.refusal(f"--lora={weights.parent}")
+
+
+def test_the_settings_of_models_on_demand_count_too(batch, tmp_path):
+    batch.arguments.remove(next(each for each in batch.arguments if each.startswith("--model=")))
+    tiny.write_model(tmp_path / "models" / "a")
+    batch.write(completion("a"))
+    assert batch.run(f"--models-dir={tmp_path}/models")[0]["error"] is None
+    assert "from other settings" in batch.refusal(f"--models-dir={tmp_path}/models", "--quantization=q4_0")
 
 
 def test_an_engine_that_is_lost_ends_the_run_and_blames_no_line(batch, monkeypatch):
