@@ -30,23 +30,10 @@ from octavo.server.runtime.startup import prepare_runtime
 from octavo.server.settings import EngineSettings
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BASE = "openai-community/gpt2"
+BASE = "distilbert/distilgpt2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-WORDS = [
-    "the",
-    "printer",
-    "folds",
-    "each",
-    "sheet",
-    "three",
-    "times",
-    "to",
-    "make",
-    "eight",
-    "small",
-    "leaves",
-]
+WORDS = "the printer folds each sheet three times to make eight small leaves"
 
 SOAK_MODELS = [CHAT, BASE, EMBEDDER, RERANKER]
 KV_CACHE_TOKENS = 2048
@@ -61,7 +48,7 @@ def client_of(url: str) -> httpx.AsyncClient:
 
 
 def text_of(rng: random.Random, shortest: int, longest: int) -> str:
-    return " ".join(rng.choices(WORDS, k=rng.randint(shortest, longest)))
+    return " ".join(rng.choices(WORDS.split(), k=rng.randint(shortest, longest)))
 
 
 async def chat(http: httpx.AsyncClient, tokens: int) -> list[float]:
@@ -163,11 +150,13 @@ def soak_request(rng: random.Random, model: str) -> tuple[str, dict]:
 
 
 def cap_for_two() -> int:
-    """Returns the megabytes that are just too few for any three of the models."""
+    """Returns the megabytes that hold any two of the models, and are just too few for any three."""
     settings = EngineSettings(kv_cache_tokens=KV_CACHE_TOKENS)
     sizes = sorted(prepare_runtime(model, settings).memory // 10**6 for model in SOAK_MODELS)
-    print(f"the models take {sizes} MB, and the cap is {sum(sizes[:3]) - 1} MB")
-    return sum(sizes[:3]) - 1
+    cap = sum(sizes[:3]) - 1
+    print(f"the models take {sizes} MB, and the cap is {cap} MB")
+    assert sum(size + 1 for size in sizes[2:]) <= cap, "the two largest models do not fit together"
+    return cap
 
 
 def resident_mb(server: psutil.Process) -> float:
