@@ -14,6 +14,7 @@ T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REVISION_HELP = "The branch, tag or commit of a Hugging Face model. Default: main."
 LORA_HELP = "A LoRA adapter to merge into the model: a PEFT folder or repository, or a GGUF file. Repeatable."
+ANY_NAME = "*"  # as a served name, it takes the requests for models that are not served
 # The settings that describe one model, and would be wrong for any other.
 OF_ONE_MODEL = ("revision", "lora", "tokenizer", "chat_template", "reply_format", "draft_model", "mmproj")
 # The fields of a request that --sampling-defaults may have.

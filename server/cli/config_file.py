@@ -14,6 +14,7 @@ from typing import Any, cast, get_origin
 
 from octavo.server.errors import SettingsError
 from octavo.server.settings import (
+    ANY_NAME,
     OF_ONE_MODEL,
     SAMPLING_DEFAULTS,
     EngineSettings,
@@ -35,6 +36,13 @@ _SERVER_KEYS = {*_SETTINGS, *SAMPLING_DEFAULTS, "model", "models"}
 # All the models share one pool of threads.
 _MODEL_KEYS = {*(each.name for each in fields(EngineSettings)), *SAMPLING_DEFAULTS, "model", _NAMES} - {
     "threads"
+}
+# What people and other programs call a key, where the nearest spelling would be another key.
+_OTHER_WORDS = {
+    **dict.fromkeys(("name", "names", "alias", "aliases"), _NAMES),
+    **dict.fromkeys(("context", "context_length", "ctx_size", "num_ctx", "n_ctx"), "max_model_len"),
+    **dict.fromkeys(("path", "source", "file"), "model"),
+    **dict.fromkeys(("adapter", "adapters"), "lora"),
 }
 _PATHS = ("kv_cache_dir", "models_dir", "ssl_certfile", "ssl_keyfile")
 _PATHS_OR_TEXTS = ("model", "lora", "draft_model", "mmproj", "tokenizer", "chat_template")
@@ -60,7 +68,7 @@ class ConfigFile:
         unused = list(self.models)
         applied = []
         for number, spec in enumerate(specs):
-            table = next((each for each in unused if spec.source == each["model"]), None)
+            table = next((each for each in unused if _is_same(spec.source, each["model"])), None)
             table = table or next((each for each in unused if spec.source in each.get(_NAMES, ())), None)
             if table is not None:
                 unused.remove(table)
@@ -73,15 +81,25 @@ class ConfigFile:
         flags = {
             name: value
             for name, value in self.overrides.items()
-            if name in _MODEL_KEYS and (is_first or name not in (*OF_ONE_MODEL, _NAMES))
+            if name in _MODEL_KEYS and name != _NAMES and (is_first or name not in OF_ONE_MODEL)
         }
         values = _layered({_SAMPLING: spec.settings.sampling_defaults}, table, flags)
         source = values.pop("model")
         names = values.pop(_NAMES, spec.names)
+        if _NAMES in self.overrides and set(spec.names) - {ANY_NAME}:
+            names = spec.names
+        elif ANY_NAME in spec.names:  # which is for every model, and takes no name away
+            names = tuple(dict.fromkeys((*names, ANY_NAME)))
         try:
             return ModelSpec(source, replace(spec.settings, **values), names)
         except SettingsError as error:
             raise SettingsError(f"{error} (for {source!r})") from None
+
+
+def _is_same(source: str, other: str) -> bool:
+    """Says whether two models have one name, or one path however it is spelt."""
+    first, second = (os.path.expanduser(each) for each in (source, other))  # noqa: PTH111 (never raises)
+    return source == other or (os.path.lexists(first) and os.path.realpath(first) == os.path.realpath(second))
 
 
 def read_config_file(path: Path) -> ConfigFile:
@@ -146,7 +164,7 @@ def _unknown_key(key: str, value: Any, known: Collection[str]) -> SettingsError:
     name = key.lower().strip("-").replace("-", "_")
     if name in _SERVER_KEYS and name not in known:
         return SettingsError(f"{key} is for the whole server, so put it above the first [[models]]")
-    (nearest,) = get_close_matches(name, sorted(known), 1, cutoff=0)
+    nearest = _OTHER_WORDS.get(name) or get_close_matches(name, sorted(known), 1, cutoff=0)[0]
     if isinstance(value, dict) and not get_close_matches(name, ["models", _SAMPLING]):
         return SettingsError(f"unknown table {key!r:.60}; the server's keys come first, and then [[models]]")
     return SettingsError(f"unknown key {key!r:.60}; the nearest is {nearest.replace('_', '-')}")

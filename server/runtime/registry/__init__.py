@@ -15,9 +15,8 @@ from octavo.server.runtime.registry.loader import ModelLoader
 from octavo.server.runtime.registry.on_demand import OnDemandModels
 from octavo.server.runtime.registry.residency import Residency, load_failure, stopped
 from octavo.server.runtime.registry.served import Description, Lease, ServedModel, Task, describe
-from octavo.server.runtime.registry.specs import ANY_NAME
 from octavo.server.runtime.startup import Runtime, read_model
-from octavo.server.settings import EngineSettings, ModelSpec, RegistrySettings
+from octavo.server.settings import ANY_NAME, EngineSettings, ModelSpec, RegistrySettings
 
 log = logging.getLogger("octavo")
 

@@ -12,10 +12,9 @@ from octavo.model.plan.passes.quantize import weight_types
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.async_engine import AsyncEngine
 from octavo.server.engine.core import Load
-from octavo.server.runtime.registry.specs import ANY_NAME
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.startup import Runtime
-from octavo.server.settings import EngineSettings, ModelSpec
+from octavo.server.settings import ANY_NAME, EngineSettings, ModelSpec
 
 Task: TypeAlias = Literal["chat", "completion", "embed", "rerank", "classify"]
 

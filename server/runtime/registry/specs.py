@@ -5,9 +5,7 @@ from dataclasses import fields, replace
 
 from octavo.model.loader import Model
 from octavo.server.errors import SettingsError
-from octavo.server.settings import OF_ONE_MODEL, EngineSettings, ModelSpec, flag_name
-
-ANY_NAME = "*"
+from octavo.server.settings import ANY_NAME, OF_ONE_MODEL, EngineSettings, ModelSpec, flag_name
 
 
 def model_specs(sources: Sequence[str], settings: EngineSettings, names: Sequence[str]) -> list[ModelSpec]:

@@ -109,6 +109,22 @@ def test_a_model_on_the_command_line_replaces_the_files_but_keeps_its_table(serv
     assert [each.names for each in served(CONFIG, OCTAVO_MODEL="owner/chat").specs] == [("chat", "gpt-4o")]
 
 
+def test_a_path_has_its_table_however_it_is_spelt(served, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for spelling in ("beside.gguf", "./beside.gguf", "~/beside.gguf"):
+        assert [each.names for each in served(CONFIG, spelling, HOME=str(tmp_path)).specs] == [("embed",)]
+
+
+def test_a_star_is_for_every_model_and_takes_no_name_away(served):
+    def names(text, *given):
+        return [each.names for each in served(text, *(f"--served-model-name={x}" for x in given)).specs]
+
+    starred = [("chat", "gpt-4o", "*"), ("embed", "*")]
+    assert names(CONFIG, "*") == names('served-model-name = "*"' + CONFIG) == starred
+    assert names(CONFIG, "mine", "*") == [("mine", "*"), ("embed", "*")]
+    assert names(CONFIG, "mine") == [("mine",), ("embed",)]
+
+
 def test_one_model_may_be_listed_twice_or_at_the_top_or_not_at_all(served):
     twice = '[[models]]\nmodel="a"\n[[models]]\nmodel="a"\nlora="b"\nserved-model-name="c"'
     assert [each.settings.lora for each in served(twice).specs] == [(), ("b",)]
@@ -126,6 +142,8 @@ def test_one_model_may_be_listed_twice_or_at_the_top_or_not_at_all(served):
             '[[models]]\nmodel="a"\ntemprature=1',
             "number 1, unknown key 'temprature'; the nearest is temperature",
         ),
+        ('[[models]]\nmodel="a"\nnames=["b"]', "the nearest is served-model-name"),
+        ("context = 4096", "the nearest is max-model-len"),
         ('[[models]]\nmodel="a"\nthreads=1', "threads is for the whole server"),
         ("[[models]]\nmax-n=1", "the key model is missing"),
         ('[models.chat]\nmodel="a"', r"starts with \[\[models\]\]"),
