@@ -1,6 +1,7 @@
 """Decodes an image file as a browser shows it: upright, in 8-bit RGB, and over white where it is clear."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,6 +11,15 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from octavo.server.errors import RequestError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are never offered a stranger's file
+_OTHER_FORMATS = {  # that people send, each with how its files start
+    "a HEIC image": rb"....ftyp(hei[cx]|m[is]f1)",
+    "an AVIF image": rb"....ftypavi[fs]",
+    "a TIFF image": rb"II\*\0|MM\0\*",
+    "a BMP image": rb"BM....\0\0\0\0",
+    "a PDF": rb"%PDF-",
+    "a web page": rb"(?i)\s*<(!doctype html|html)",
+    "an SVG image": rb"(<\?xml.*)?<svg",
+}
 
 # Resizing takes memory for each row and column, so a thin image must not have millions of them.
 _LONGEST_SIDE = 65_535
@@ -79,10 +89,19 @@ def _opened(file: bytes, name: str) -> Iterator[Image.Image]:
             fault, name, "image_too_large", hint="Scale it to within --max-image-pixels."
         ) from None
     except UnidentifiedImageError:
-        fault = f"{name}: the image is damaged, or is not a PNG, JPEG, WebP or GIF."
-        raise RequestError(fault, name, "invalid_image") from None
+        raise RequestError(f"{name}: {_why_unknown(file)}.", name, "invalid_image") from None
     except Exception as error:  # Pillow reports damage with OSError, SyntaxError, ValueError and others
         raise RequestError(f"{name}: the image is damaged: {error!s:.200}.", name, "invalid_image") from None
+
+
+def _why_unknown(file: bytes) -> str:
+    """Says what a file is that none of the decoders takes, so that a sound one is not called damaged."""
+    if not file:
+        return "the image's file is empty"
+    for kind, signature in _OTHER_FORMATS.items():
+        if re.match(signature, file[:1024], re.DOTALL):
+            return f"the file is {kind}. Convert it to PNG, JPEG, WebP or GIF"
+    return "the image is damaged, or is not a PNG, JPEG, WebP or GIF"
 
 
 def _orientation(image: Image.Image) -> int:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from string import punctuation
+from string import punctuation, whitespace
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from octavo import __version__
@@ -22,6 +22,7 @@ _MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HEADERS = {"User-Agent": f"Octavo/{__version__}", "Accept": "image/png, image/jpeg, image/webp, image/gif"}
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SEND_DATA = "Send the image itself, as data:image/png;base64,..."
 
 
@@ -67,8 +68,9 @@ class ImageFiles:
             hint = f"{_SEND_DATA} The server reads no files, and fetches only from --allowed-media-domains."
             raise _refused(name, f"{subject} does not start with data:, http:// or https://", hint)
         if not {(parts.hostname, None), (parts.hostname, port)} & self._limits.media_hosts:
+            host = parts.netloc.rpartition("@")[2]  # with any port, since the list may have only another
             hint = f"{_SEND_DATA} Or add its host to --allowed-media-domains."
-            raise _refused(name, f"{subject} is at {parts.hostname!r:.200}, which is not allowed", hint)
+            raise _refused(name, f"{subject} is at {host!r:.200}, which is not allowed", hint)
         return parts
 
     @contextmanager
@@ -119,12 +121,15 @@ def _data_of(url: str, name: str) -> bytes:
         raise _refused(name, "the image's data: URL has no comma", _SEND_DATA)
     # Quoted-printable is percent-encoding with another sign. urllib's decoder takes far more memory.
     payload = binascii.a2b_qp(text.encode().replace(b"=", b"=3D").replace(b"%", b"="))
-    if not header.rstrip().lower().endswith("base64"):
+    if "base64" not in header.lower():
         return payload
+    digits = payload.translate(_FROM_URL_SAFE, whitespace.encode()).rstrip(b"=")
     try:
-        return base64.urlsafe_b64decode(payload + b"==")
+        # Strictly, since a decoder that skips a stray character shifts every byte after it.
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        raise RequestError(f"{name}: the image's base64 is damaged.", name, "invalid_image") from None
+        fault = f"{name}: the image's base64 is damaged. It starts with {text[:20]!a}."
+        raise RequestError(fault, name, "invalid_image") from None
 
 
 def _quoted(url: bytes) -> str:

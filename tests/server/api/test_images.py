@@ -129,7 +129,7 @@ def test_low_detail_and_text_that_spells_image_tokens(seer):
     ("part", "words"),
     [
         (image_part(saved(WIDE)[:-200]), "damaged"),
-        (image_part(b"%PDF-1.7"), "is not a PNG"),
+        (image_part(b"%PDF-1.7"), "is a PDF"),
         (image_part(png(50_000, 50_000)), "--max-image-pixels"),
         (image_part("http://127.0.0.1:1/a.png"), "--allowed-media-domains"),
         (image_part(__file__), "reads no files"),

@@ -47,8 +47,9 @@ def refusal(url, *allowed, **limits):
         f"data:image/png;base64,{urlsafe_b64encode(FILE).decode()}",
         f"data:image/png;base64,{quote(BASE64, safe='')}",
         f"data:image/png,{quote(FILE)}",
+        f"data:image/png;base64;charset=utf-8,{BASE64}",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_data_url_as_people_write_it(url):
     assert read(url) == FILE
@@ -56,7 +57,9 @@ def test_a_data_url_as_people_write_it(url):
 
 def test_a_damaged_data_url():
     assert "comma" in refusal("data:image/png;base64")
-    assert "base64 is damaged" in refusal("data:image/png;base64,AAAAA")
+    for text in ("AAAAA", BASE64 + BASE64, f"data:image/png;base64,{BASE64}"):
+        assert "base64 is damaged" in refusal(f"data:image/png;base64,{text}")
+    assert "starts with \"b'AAEC" in refusal(f"data:image/png;base64,{b64encode(FILE)}")  # with no decode()
 
 
 def test_nothing_is_fetched_unless_its_host_is_listed(host):
@@ -64,8 +67,8 @@ def test_nothing_is_fetched_unless_its_host_is_listed(host):
     assert "--allowed-media-domains" in refusal(url)
     for other in ("localhost", "127.0.0.10", "0.0.1", f"127.0.0.1:{host.server_port + 1}"):
         assert "--allowed-media-domains" in refusal(url, other)
-    assert "'127.0.0.1'" in refusal(f"http://localhost@{host.name}/a.png", "localhost")
-    assert "'127.0.0.1'" in refusal(f"{host.url}#@localhost/a.png", "localhost")
+    assert f"'{host.name}'" in refusal(f"http://localhost@{host.name}/a.png", "localhost")
+    assert f"'{host.name}'" in refusal(f"{host.url}#@localhost/a.png", "localhost")
     assert host.asked == []
     for listed in ("127.0.0.1", host.name, f"localhost, {host.name}"):
         assert read(url, listed) == FILE
