@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from octavo.model.plan.caches import PAGE_SIZE as PAGE_SIZE
 from octavo.model.plan.caches import Cache, CacheKind, StateCache
-from octavo.model.plan.images import ImagePart, rope_positions
 from octavo.model.plan.images import ImageSpan as ImageSpan
+from octavo.model.plan.images import SpanPart, rope_positions
 
 RELEASED = -1  # in a page table, a page that the sliding window has left
 NO_STATE = -1  # in a run, the source before a sequence's first token
@@ -114,7 +114,7 @@ class Batch:
     output_rows: NDArray[np.int32]  # [outputs]
     first_runs: NDArray[np.int32]  # [chunks + 1]: where each chunk's runs start, if there are states
     _: KW_ONLY
-    images: Sequence[ImagePart] = ()
+    images: Sequence[SpanPart] = ()
     with_images: Sequence[tuple[range, Chunk]] = ()  # the chunks of sequences with images, and their rows
 
     @classmethod
@@ -193,7 +193,7 @@ class Batch:
         return self.images[0].span
 
 
-def _image_parts(chunk: Chunk, first_row: int) -> list[ImagePart]:
+def _image_parts(chunk: Chunk, first_row: int) -> list[SpanPart]:
     """Finds the parts of its sequence's images that lie in a chunk."""
     parts = []
     earlier_stop = 0
@@ -206,7 +206,7 @@ def _image_parts(chunk: Chunk, first_row: int) -> list[ImagePart]:
             if span.rows is None or len(span.rows) != span.height * span.width:
                 raise ValueError("invalid batch: an image lacks its rows")
             rows = slice(first_row + first - chunk.start, first_row + stop - chunk.start)
-            parts.append(ImagePart(span, rows, span.rows[first - span.start : stop - span.start]))
+            parts.append(SpanPart(span, rows, span.rows[first - span.start : stop - span.start]))
     return parts
 
 

@@ -27,7 +27,7 @@ class ImageSpan(NamedTuple):
         return self.start + self.height * self.width
 
 
-class ImagePart(NamedTuple):
+class SpanPart(NamedTuple):
     """The tokens of a span that are in a batch."""
 
     span: ImageSpan
