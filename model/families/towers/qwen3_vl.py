@@ -23,10 +23,8 @@ from octavo.model.weights.tensor import Tensor
 
 _TOKEN = "<|image_pad|>"
 _KERNELS = ("v.patch_embd.weight", "v.patch_embd.weight.1")  # one for each of two frames
-# The limits of the published image processors.
-_LEAST_TOKENS = 64
-_MOST_TOKENS = 16384
-# Attention over the most would take sixteen times as long. This is llama.cpp's limit too.
+_LEAST_TOKENS = 64  # as the published image processors say
+# They allow 16,384, whose attention would take a CPU sixteen times as long. This is llama.cpp's limit too.
 _USUAL_MOST_TOKENS = 4096
 _LOW_TOKENS = 256
 
@@ -38,7 +36,6 @@ def build(checkpoint: Checkpoint, max_tokens: int | None) -> Vision:
     if max_tokens is None:
         most_pixels = _USUAL_MOST_TOKENS * token_pixels
         max_tokens = max(1, min(config.size("max_pixels", most_pixels), most_pixels) // token_pixels)
-    max_tokens = min(max_tokens, _MOST_TOKENS)
     least_pixels = config.size("min_pixels", _LEAST_TOKENS * token_pixels)
     return Vision(
         checkpoint=checkpoint,
