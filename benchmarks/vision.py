@@ -2,8 +2,9 @@
 
     python benchmarks/vision.py LLAMA_SERVER MODEL.gguf MMPROJ.gguf [--size 1024 768]
 
-Both servers get the same files, threads and pictures, and take turns as in compare.py. Each round has a new
-picture. Octavo is then asked a second question about it, and reads one more while it streams a reply.
+Both servers get the same files, threads and pictures, and take turns as in compare.py. After a warm-up, each
+round has a new picture, which must come to as many tokens in both. Octavo is then asked a second question
+about the last one, and reads more new pictures while it streams a reply.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import sys
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
 from statistics import median
@@ -24,6 +26,8 @@ from typing import Any
 
 from compare import suspended_server
 from PIL import Image, ImageDraw
+
+MARKER_TOKENS = 8  # by which two prompts may differ in the text around an image
 
 
 def picture(size: tuple[int, int], seed: int) -> str:
@@ -66,19 +70,21 @@ def worst_gap(server: str, image: str) -> tuple[float, float]:
         body = {"prompt": "Once", "max_tokens": 3000, "ignore_eos": True, "logprobs": 1, "stream": True}
         while not is_read.is_set():
             with post(f"{server}/v1/completions", body) as response:
-                for _ in response:
+                for _ in (line for line in response if line.startswith(b"data: {")):
                     arrivals.append(time.perf_counter())
                     is_streaming.set()
                     if is_read.is_set():
                         break
 
-    thread = threading.Thread(target=stream, daemon=True)
-    thread.start()
-    if not is_streaming.wait(60):
-        sys.exit("the other stream did not start")
-    seconds, _ = ask(server, image)
-    is_read.set()
-    thread.join()
+    with ThreadPoolExecutor(1) as pool:
+        streaming = pool.submit(stream)
+        try:
+            if not is_streaming.wait(60):
+                sys.exit("the other stream did not start")
+            seconds, _ = ask(server, image)
+        finally:
+            is_read.set()
+        streaming.result()  # a stream that failed would seem to have had no pause
     return max(later - earlier for earlier, later in pairwise(arrivals)), seconds
 
 
@@ -103,13 +109,24 @@ def main(
     with ExitStack() as stack:
         processes = [stack.enter_context(suspended_server(command))[0] for command in commands]
         urls = [f"http://127.0.0.1:{process.args[-1]}" for process in processes]
+
+        def turn(side: int, image: str) -> tuple[float, dict[str, Any]]:
+            processes[side].send_signal(signal.SIGCONT)
+            answer = ask(urls[side], image)
+            processes[side].send_signal(signal.SIGSTOP)
+            return answer
+
+        strip = picture((size[0], size[0] // 8), seed=2 * rounds)  # which has few tiles
+        for side in (0, 1):  # a tower's first run also pages in its weights and its buffers
+            turn(side, strip)
         for number in range(rounds):
             image = next(pictures)
             for side in (1, 0) if number % 2 else (0, 1):  # each goes first in turn
-                processes[side].send_signal(signal.SIGCONT)
-                taken, usages[side] = ask(urls[side], image)
-                processes[side].send_signal(signal.SIGSTOP)
+                taken, usages[side] = turn(side, image)
                 seconds[side].append(taken)
+            ours, theirs = (usage["prompt_tokens"] for usage in usages)
+            if abs(ours - theirs) > MARKER_TOKENS:
+                sys.exit(f"prompts of {ours} and {theirs} tokens do not compare; set both servers' limits")
         ratios = [theirs / ours for ours, theirs in zip(*seconds, strict=True)]
         for name, times, usage in zip(("Octavo", "peer"), seconds, usages, strict=True):
             print(f"{name:6}  first token {median(times):6.2f} s, for {usage['prompt_tokens']} prompt tokens")

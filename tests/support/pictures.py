@@ -2,7 +2,6 @@
 
 import math
 from contextlib import closing
-from dataclasses import replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -122,26 +121,3 @@ def prompt_logits(model, ids, tiles, backend="numpy", ends=(), threads=2, second
             chunk = Chunk(ids[start:end], start, range(capacity.pages), end - start, images=spans)
             logits.append(started.forward([chunk]).copy())
     return np.concatenate(logits)
-
-
-class Viewer:
-    """Answers greedily about pictures, with a model that starts once."""
-
-    def __init__(self, model, threads=2):
-        self.model = model
-        self._capacity = replace(one_sequence(1536), outputs=1)
-        self._backend = start_backend("cpu", model.plan, self._capacity, threads)
-        self._tower = start_tower(model.vision, self._backend)
-
-    def reply(self, ids, tiles, most_tokens):
-        spans = with_rows(self._tower, tiles)
-        chunk = Chunk(ids, 0, range(self._capacity.pages), 1, images=spans)
-        reply = []
-        while len(reply) < most_tokens and not self.model.tokenizer.end_tokens & set(reply):
-            reply.append(int(self._backend.forward([chunk]).argmax()))
-            chunk = chunk._replace(tokens=reply[-1:], start=chunk.start + len(chunk.tokens))
-        return reply
-
-    def close(self):
-        self._tower.close()
-        self._backend.close()
