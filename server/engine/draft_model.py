@@ -32,12 +32,12 @@ class _Shadow:
 
 
 class DraftModel:
-    def __init__(self, backend: Backend, model: Model, target_vocab_size: int) -> None:
+    def __init__(self, backend: Backend, model: Model, target_vocab_size: int, *, prefix_cache: bool) -> None:
         self.backend = backend
         self.model = model
         capacity = backend.capacity
         self.caches = CacheManager(
-            capacity, capacity.slot_bytes(model.plan.caches), discard=backend.discard_slot
+            capacity, capacity.slot_bytes(model.plan.caches), prefix_cache, discard=backend.discard_slot
         )
         self._vocab_size = min(model.plan.vocab_size, target_vocab_size)  # they may be padded differently
         self._budget = TokenBudget(model.plan.doubling_depth)

@@ -102,7 +102,9 @@ class EngineConfig:
             drafter = start_backend(
                 settings.backend, plan, capacity, threads, settings.instruction_set, backend
             )
-        return self.build(backend, DraftModel(drafter, self.draft.model, model.plan.vocab_size), tower)
+        prefix_cache = not settings.no_prefix_cache
+        draft_model = DraftModel(drafter, self.draft.model, model.plan.vocab_size, prefix_cache=prefix_cache)
+        return self.build(backend, draft_model, tower)
 
     def build(
         self, backend: Backend, draft_model: DraftModel | None = None, tower: Tower | None = None

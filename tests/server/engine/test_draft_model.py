@@ -10,6 +10,7 @@ from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Guesser
 from octavo.server.engine.request import Request
 from octavo.server.errors import SettingsError
+from octavo.server.scheduling.sequence import Sequence
 from tests.support import tiny
 from tests.support.engines import generate, running
 
@@ -114,6 +115,15 @@ def test_a_count_of_rows_that_was_held_up_is_tried_again():
     for _ in range(500):
         payoff.record_step(1, 1, 0.040)
     assert payoff.is_worth_guessing(0.9, 3, 1)
+
+
+@pytest.mark.parametrize("no_prefix_cache", [False, True])
+def test_the_draft_model_keeps_a_prompt_only_with_the_prefix_cache(tiny_llama, no_prefix_cache):
+    settings = {"draft_model": str(tiny_llama), "backend": "numpy", "no_prefix_cache": no_prefix_cache}
+    with running(tiny_llama, **settings) as runtime:
+        replies(runtime.engine, PROMPTS[1:2])
+        first_page = Sequence(PROMPTS[1]).page_hash(0)
+        assert (first_page in runtime.engine.draft_model.caches.pools["full"]) != no_prefix_cache
 
 
 def test_guesses_stop_where_they_do_not_pay():
