@@ -18,11 +18,11 @@ END_TOKEN = 49279  # <end_of_utterance>, which a chat's log-probabilities leave 
 
 
 def results(model: str, **settings: Any) -> Iterator[tuple[str, octavo.Result]]:
-    greedy = octavo.SamplingParams(temperature=0, max_tokens=pictures.REPLY_TOKENS, logprobs=0)
+    greedy = octavo.SamplingParams(temperature=0, max_tokens=pictures.REPLY_TOKENS)
     with octavo.LLM(model, progress=False, **settings) as llm:
         for name, (image, question) in pictures.questions().items():
             content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
-            yield name, llm.chat([{"role": "user", "content": content}], greedy)[0]
+            yield name, llm.chat([{"role": "user", "content": content}], greedy, logprobs=0)[0]
 
 
 def main(model: str, **settings: Any) -> None:
