@@ -1,5 +1,7 @@
 """The images of a chat, on its way to a prompt."""
 
+from collections.abc import Callable
+
 from octavo.model.loader import Model
 from octavo.server.errors import RequestError
 from octavo.server.images.reader import ImageReader, PromptImage
@@ -11,9 +13,9 @@ from octavo.server.text.chat import Chat
 class ChatImages:
     """Reads chats' images for a model, whether or not it can see. Each method may raise RequestError."""
 
-    def __init__(self, model: Model, limits: EngineSettings) -> None:
+    def __init__(self, model: Model, limits: EngineSettings, free_memory: Callable[[], int]) -> None:
         self._model = model
-        self._reader = ImageReader(model.vision, limits) if model.vision else None
+        self._reader = ImageReader(model.vision, limits, free_memory) if model.vision else None
 
     def fitted(self, chat: Chat) -> Chat:
         """For a model that cannot see, refuses a user's image, and puts a note in place of a tool's.

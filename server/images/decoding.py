@@ -63,6 +63,16 @@ def media_type(file: bytes, name: str) -> str:
         return "image/jpeg" if image.format == "MPO" else f"image/{image.format}".lower()
 
 
+def decoding_bytes(file: bytes, name: str) -> int:
+    """Estimates the most memory that `decode` takes.
+
+    Pillow has 4 bytes for a pixel, and an image may exist as stored, over white, and turned. WebP's decoder
+    has two canvases of its own.
+    """
+    with _opened(file, name) as image:
+        return image.width * image.height * 4 * (5 if image.format == "WEBP" else 3)
+
+
 def decode(file: bytes, name: str) -> Image.Image:
     """Decodes a file that `measure` has accepted. An animation gives its first frame."""
     with _opened(file, name) as image:

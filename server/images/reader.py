@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from cachetools import LRUCache
 
 from octavo.model.vision import ImageLayout, Tile, Vision
 from octavo.server.errors import RequestError
-from octavo.server.images.decoding import decode, measure
+from octavo.server.images.decoding import decode, decoding_bytes, measure
 from octavo.server.images.sources import ImageFiles
 from octavo.server.settings import EngineSettings
 from octavo.server.text.chat import ImagePart
@@ -41,9 +42,11 @@ class PromptImage:
 class ImageReader:
     """Reads images for one model. Several threads may use it, and each method may raise RequestError."""
 
-    def __init__(self, vision: Vision, limits: EngineSettings) -> None:
+    def __init__(self, vision: Vision, limits: EngineSettings, free_memory: Callable[[], int]) -> None:
+        """`free_memory` says how many bytes a decoder may take now."""
         self.vision = vision
         self._limits = limits
+        self._free_memory = free_memory
         self._tiles = LRUCache[bytes, Tiles](TILE_CACHE_BYTES, _size_of)
         self._sound = LRUCache[bytes, bool](_MOST_REMEMBERED)
         self._caches_lock = threading.Lock()
@@ -84,12 +87,20 @@ class ImageReader:
         with self._decoding_lock:
             if tiles := self._cached_tiles(image):  # another request has just had the same image
                 return tiles
-            tiles = self.vision.tiles(decode(image.file, image.name), image.layout)
+            tiles = self._decoded_tiles(image)
             with self._caches_lock:
                 self._sound[image.digest] = True
                 if _size_of(tiles) <= self._tiles.maxsize:
                     self._tiles[image.digest] = tiles
         return tiles
+
+    def _decoded_tiles(self, image: PromptImage) -> Tiles:
+        """Looks at the free memory first, since running out of it in a container would end every request."""
+        if decoding_bytes(image.file, image.name) <= self._free_memory():
+            with suppress(MemoryError):  # under a ulimit
+                return self.vision.tiles(decode(image.file, image.name), image.layout)
+        fault = f"{image.name}: the server has too little free memory to decode an image of this size."
+        raise RequestError(fault, image.name, "image_too_large", hint="Scale it down.")
 
     def _cached_tiles(self, image: PromptImage) -> Tiles | None:
         with self._caches_lock:

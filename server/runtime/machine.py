@@ -40,7 +40,12 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def available_memory(root: Path = ROOT) -> int:
     """Returns the bytes that this process may still take. Cached files count as free."""
-    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups(root), *_room_in_process(root)]))
+    return max(0, min([available_physical_memory(root), *_room_in_process(root)]))
+
+
+def available_physical_memory(root: Path = ROOT) -> int:
+    """Returns the bytes past which the process would be killed. Past a ulimit, it only gets an error."""
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups(root)]))
 
 
 def available_address_space(root: Path = ROOT) -> int | None:

@@ -11,6 +11,7 @@ from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.engine.request import ReasoningBudget, Request
 from octavo.server.errors import RequestError
 from octavo.server.images.chat_images import ChatImages
+from octavo.server.runtime import machine
 from octavo.server.runtime.constraints import GrammarBuilder, allowed_tools, reply_form
 from octavo.server.runtime.params import ParamsResolver, check_count
 from octavo.server.runtime.pooling_inputs import PoolingEncoder
@@ -38,7 +39,7 @@ class RequestBuilder:
     ) -> None:
         self._limits = limits
         self.prompts = PromptEncoder(model, context, limits.max_prompt_tokens)
-        self._images = ChatImages(model, limits)
+        self._images = ChatImages(model, limits, machine.available_physical_memory)
         self._tokenizer = model.tokenizer
         self._vocab_size = model.plan.vocab_size
         self.chat_format = chat_format

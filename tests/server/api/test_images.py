@@ -3,7 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from PIL import ImageFile
 
@@ -162,6 +164,19 @@ def test_limits_come_before_decoding(seer, monkeypatch):
     assert error.code == "context_length_exceeded" and "--image-max-tokens" in error.message
     assert seer.refusal(CHAT, messages=[user(fresh, "a" * 1000)]).code == "context_length_exceeded"
     assert "only a user's" in seer.refusal(CHAT, messages=[user(fresh) | {"role": "system"}]).message
+
+
+def test_an_image_is_refused_if_decoding_it_would_take_the_last_of_the_memory(seer, monkeypatch):
+    def no_memory(_):
+        raise MemoryError
+
+    large = [user(image_part(png(8000, 8000)))]
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500_000_000))
+        assert "too little free memory" in seer.refusal(CHAT, messages=large).message
+        assert seer.chat([user(image_part(pictures.noise(40, 42)))], max_tokens=1).usage.completion_tokens
+    monkeypatch.setattr(ImageFile.ImageFile, "load", no_memory)
+    assert seer.refusal(CHAT, messages=[user(image_part(pictures.noise(40, 43)))]).code == "image_too_large"
 
 
 def test_a_slow_host_holds_up_no_text(tiny_seer):
