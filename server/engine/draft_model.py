@@ -5,6 +5,7 @@ sequence in a *shadow*, which has caches of its own. It reads a prompt only once
 """
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from octavo.model.backends import Backend
@@ -20,6 +21,10 @@ from octavo.server.scheduling.sequence import Sequence
 
 _STEPS_BETWEEN_TRIALS = 16  # while guesses do not pay, a trial is made so often, to see if that has changed
 _TRUSTED_DRAFT = 3  # tokens. A lookup that proposes so many is surer than the model, and costs nothing.
+# Reading a prompt pays only if the reply turns out long. So it may take this share of the time that the
+# served model has spent on the sequence, and no reply is much slower for it.
+_READING_SHARE = 0.04
+_FREE_BACKLOG = 64  # tokens. So few are read at once, since a shadow falls behind by some in any reply.
 
 
 @dataclass
@@ -43,6 +48,7 @@ class DraftModel:
         self._budget = TokenBudget(model.plan.doubling_depth)
         self._payoff = Payoff(MOST_ROWS_WITH_DRAFTS)
         self._shadows: dict[Sequence, _Shadow] = {}
+        self._reading_seconds: defaultdict[Sequence, float] = defaultdict(float)  # that each has left
 
     def propose(self, choices: list[Choice]) -> None:
         """Gives drafts to the sequences of a step that has only these decodes."""
@@ -59,12 +65,15 @@ class DraftModel:
                 sequence.drafts = self._draft(shadow, choice, most, rows, len(choices)) or sequence.drafts
 
     def record_step(self, step: list[ScheduledChunk], seconds: float) -> None:
-        """Learns from a step of the served model, if it had only decodes and their drafts."""
+        """Counts a step of the served model, and learns from it if it had only decodes and their drafts."""
+        for work in step:
+            self._reading_seconds[work.sequence] += _READING_SHARE * seconds
         rows = sum(len(work.chunk.tokens) for work in step)
         if rows == sum(1 + work.drafts for work in step) <= MOST_ROWS_WITH_DRAFTS:
             self._payoff.record_step(rows, len(step), seconds)
 
     def forget(self, sequence: Sequence) -> None:
+        self._reading_seconds.pop(sequence, None)
         if shadow := self._shadows.pop(sequence, None):
             self.caches.release(shadow.sequence)
 
@@ -108,8 +117,14 @@ class DraftModel:
         is_trial = not payoff.is_worth_guessing(1, rows, sequences)
         if is_trial and shadow.idle_steps < _STEPS_BETWEEN_TRIALS:
             return []
+        is_reading = shadow.sequence.num_uncomputed > _FREE_BACKLOG
+        if is_reading and self._reading_seconds[choice.sequence] <= 0:
+            return []
         shadow.idle_steps = 0
+        started = time.perf_counter()
         logits = self._catch_up(shadow.sequence)
+        if is_reading:
+            self._reading_seconds[choice.sequence] -= time.perf_counter() - started
         guesser = choice.guesser(self.backend.softmax)
         drafts: list[int] = []
         chance = 1.0

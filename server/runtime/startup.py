@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -84,27 +85,41 @@ class EngineConfig:
         model = self.model
         settings = self.settings
         threads = settings.threads or machine.usable_cores()
-        with progress_bar("Loading", shown=progress) as report:
-            plan = _with_progress(model.plan, report)
-            backend = start_backend(
-                settings.backend, plan, self.capacity, threads, settings.instruction_set, beside
-            )
         tower = None
-        if model.vision:
-            with progress_bar("Loading the vision tower", shown=progress) as report:
-                plan = _with_progress(model.vision.plan, report)
-                tower = start_tower(replace(model.vision, plan=plan), backend)
-        if self.draft is None:
-            return self.build(backend, tower=tower)
-        with progress_bar("Loading the draft model", shown=progress) as report:
-            plan = _with_progress(self.draft.model.plan, report)
-            capacity = self.draft.capacity
-            drafter = start_backend(
-                settings.backend, plan, capacity, threads, settings.instruction_set, backend
-            )
-        prefix_cache = not settings.no_prefix_cache
-        draft_model = DraftModel(drafter, self.draft.model, model.plan.vocab_size, prefix_cache=prefix_cache)
-        return self.build(backend, draft_model, tower)
+        draft_model = None
+        with ExitStack() as started:  # a server with other models goes on if this one fails
+            with progress_bar("Loading", shown=progress) as report:
+                plan = _with_progress(model.plan, report)
+                backend = start_backend(
+                    settings.backend, plan, self.capacity, threads, settings.instruction_set, beside
+                )
+                started.callback(backend.close)
+            if model.vision:
+                with progress_bar("Loading the vision tower", shown=progress) as report:
+                    plan = _with_progress(model.vision.plan, report)
+                    tower = start_tower(replace(model.vision, plan=plan), backend)
+                    started.callback(tower.close)
+            if self.draft:
+                with progress_bar("Loading the draft model", shown=progress) as report:
+                    plan = _with_progress(self.draft.model.plan, report)
+                    drafter = start_backend(
+                        settings.backend,
+                        plan,
+                        self.draft.capacity,
+                        threads,
+                        settings.instruction_set,
+                        backend,
+                    )
+                    started.callback(drafter.close)
+                draft_model = DraftModel(
+                    drafter,
+                    self.draft.model,
+                    model.plan.vocab_size,
+                    prefix_cache=not settings.no_prefix_cache,
+                )
+            runtime = self.build(backend, draft_model, tower)
+            started.pop_all()
+        return runtime
 
     def build(
         self, backend: Backend, draft_model: DraftModel | None = None, tower: Tower | None = None

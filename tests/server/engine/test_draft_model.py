@@ -1,6 +1,9 @@
 """A draft model changes how many steps a reply takes, and never a bit of it."""
 
 import itertools
+import math
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,8 +11,10 @@ from octavo.server.decoding.drafts.ngram import NgramProposer
 from octavo.server.decoding.drafts.payoff import Payoff
 from octavo.server.decoding.sampling.params import SamplingParams
 from octavo.server.decoding.sampling.sampler import Guesser
+from octavo.server.engine import draft_model
 from octavo.server.engine.request import Request
 from octavo.server.errors import SettingsError
+from octavo.server.runtime import startup
 from octavo.server.scheduling.sequence import Sequence
 from tests.support import tiny
 from tests.support.engines import generate, running
@@ -24,6 +29,7 @@ def always_drafts(monkeypatch):
     monkeypatch.setattr(Payoff, "is_worth_guessing", lambda *arguments: guessing(*arguments) or True)
     monkeypatch.setattr(Payoff, "is_worth_verifying", lambda *arguments: verifying(*arguments) or True)
     monkeypatch.setattr(NgramProposer, "propose", lambda _: [])
+    monkeypatch.setattr(draft_model, "_READING_SHARE", math.inf)
 
 
 def replies(engine, prompts, **fields):
@@ -106,6 +112,22 @@ def test_guesses_resume_after_a_step_that_was_held_up(tiny_llama, monkeypatch):
         assert engine.accepted - before > 25
 
 
+@pytest.mark.parametrize(("step_seconds", "has_read"), [(1, False), (100, True)])
+def test_a_long_prompt_is_read_in_a_small_share_of_the_time(tiny_llama, monkeypatch, step_seconds, has_read):
+    """The times are made up: a chunk of 16 tokens takes the draft model 3 s, and the reply has 50 steps."""
+    record_step = draft_model.DraftModel.record_step
+    monkeypatch.setattr(draft_model, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(
+        draft_model.DraftModel, "record_step", lambda own, step, _: record_step(own, step, step_seconds)
+    )
+    monkeypatch.setattr(Payoff, "is_worth_guessing", lambda *_: True)
+    monkeypatch.setattr(NgramProposer, "propose", lambda _: [])
+    with running(tiny_llama, draft_model=str(tiny_llama), backend="numpy") as runtime:
+        replies(runtime.engine, PROMPTS[:1])
+        assert (runtime.engine.drafted > 0) == has_read
+        assert not runtime.engine.draft_model._reading_seconds
+
+
 def test_a_count_of_rows_that_was_held_up_is_tried_again():
     payoff = Payoff(8)
     payoff.record_step(1, 1, 0.040)
@@ -149,6 +171,14 @@ def test_a_doubtful_guess_is_left_out_while_sure_ones_make_tokens_cheap():
 
     assert is_verified_after(accepted=0)
     assert not is_verified_after(accepted=3)
+
+
+def test_the_served_model_is_closed_if_its_draft_model_cannot_start(tiny_llama, monkeypatch):
+    backend = Mock()
+    monkeypatch.setattr(startup, "start_backend", Mock(side_effect=[backend, MemoryError]))
+    with pytest.raises(MemoryError):
+        running(tiny_llama, draft_model=str(tiny_llama))
+    backend.close.assert_called_once()
 
 
 def test_another_vocabulary_is_refused(tiny_llama, tmp_path):
