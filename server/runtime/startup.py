@@ -27,7 +27,7 @@ from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.params import with_sampling_defaults
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
-from octavo.server.runtime.vision import shortest_step, tower_runner, vision_bytes
+from octavo.server.runtime.vision import no_room_for_tower, shortest_step, tower_runner, vision_bytes
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
 from octavo.server.settings import EngineSettings
@@ -182,13 +182,20 @@ def size_runtime(
     if settings.draft_model:
         draft = prepare_draft(settings.draft_model, model, settings, memory - taken, downloads=downloads)
         taken += draft.memory
-    capacity = plan_capacity(
-        model.plan,
-        settings,
-        max(0, memory - taken),
-        address_space=_free_address_space(taken),
-        shortest_step=shortest_step(model.vision),
-    )
+    try:
+        capacity = plan_capacity(
+            model.plan,
+            settings,
+            max(0, memory - taken),
+            address_space=_free_address_space(taken),
+            shortest_step=shortest_step(model.vision),
+        )
+    except SettingsError:
+        if model.vision is None:
+            raise
+        # This raises any fault that the text model has by itself.
+        plan_capacity(model.plan, settings, max(0, memory - (draft.memory if draft else 0)))
+        raise no_room_for_tower(model.vision, settings, memory) from None
     return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
 
 

@@ -4,9 +4,10 @@ from octavo.model.backends.tower import Tower
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.vision import Vision
 from octavo.server.engine.tower_runner import TowerRunner
+from octavo.server.errors import SettingsError
 from octavo.server.images.reader import TILE_CACHE_BYTES
 from octavo.server.images.row_cache import ROW_CACHE_BYTES, RowCache
-from octavo.server.runtime.sizing import resident_weight_bytes
+from octavo.server.runtime.sizing import format_bytes, resident_weight_bytes
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.settings import ModelSettings
 
@@ -17,6 +18,15 @@ def vision_bytes(vision: Vision | None, settings: ModelSettings) -> int:
         return 0
     tower = resident_weight_bytes(vision.plan, settings.backend) + vision.working_bytes
     return tower + TILE_CACHE_BYTES + ROW_CACHE_BYTES
+
+
+def no_room_for_tower(vision: Vision, settings: ModelSettings, memory: int) -> SettingsError:
+    """Words the refusal of a model whose text part alone would fit in `memory` bytes."""
+    return SettingsError(
+        f"not enough memory: {format_bytes(memory)} is available, which holds the text model but not the "
+        f"{format_bytes(vision_bytes(vision, settings))} more that images take; "
+        "try --no-vision, or a lower --image-max-tokens"
+    )
 
 
 def shortest_step(vision: Vision | None) -> int:
