@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -39,6 +40,8 @@ def read_lines(path: Path) -> list[Line]:
         raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
     if b"\0" in content[:1024]:  # which UTF-16, a spreadsheet and an archive all have
         raise SettingsError(f"{path}: not text in UTF-8; save it as UTF-8, with one JSON object in each line")
+    if re.match(rb"\s*\[\s*\{", content.removeprefix(codecs.BOM_UTF8)):
+        raise SettingsError(f"{path}: is a JSON array; write one object in each line, as `jq -c '.[]'` does")
     lines = []
     first_uses: dict[Any, int] = {}
     repeats: Counter[str] = Counter()

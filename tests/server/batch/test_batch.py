@@ -128,6 +128,8 @@ def test_a_file_as_people_save_it_has_the_same_requests(batch, ending):
     assert [(line.digest, line.body) for line in read_lines(batch.source)] == expected
     batch.source.write_bytes(text.encode("utf-16"))
     assert "not text in UTF-8" in str(batch.invoke().exception)
+    batch.source.write_text(json.dumps(lines, indent=2))
+    assert "is a JSON array" in str(batch.invoke().exception)
 
 
 def test_lines_that_start_alike_run_together(batch):
