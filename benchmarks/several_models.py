@@ -1,6 +1,6 @@
 """Measures several models in one server, over HTTP on loopback.
 
-    python benchmarks/several_models.py share [--texts 2000] [--rounds 3]
+    python benchmarks/several_models.py share [--texts 2000] [--per-request 2000] [--rounds 3]
     python benchmarks/several_models.py load
     python benchmarks/several_models.py soak [--minutes 10] [--clients 50]
 
@@ -72,10 +72,11 @@ async def chat(http: httpx.AsyncClient, tokens: int) -> list[float]:
     return times
 
 
-async def embed(http: httpx.AsyncClient, texts: list[str]) -> float:
-    """Embeds the texts in one request, as OpenAI's client asks for them, and returns the time of its end."""
-    body = {"model": EMBEDDER, "input": texts, "encoding_format": "base64"}
-    (await http.post("/v1/embeddings", json=body)).raise_for_status()
+async def embed(http: httpx.AsyncClient, texts: list[str], per_request: int) -> float:
+    """Embeds the texts, one request after another as OpenAI's client asks, and returns when that ended."""
+    for start in range(0, len(texts), per_request):
+        body = {"model": EMBEDDER, "input": texts[start : start + per_request], "encoding_format": "base64"}
+        (await http.post("/v1/embeddings", json=body)).raise_for_status()
     return time.perf_counter()
 
 
@@ -83,21 +84,21 @@ def longest_gap(times: list[float]) -> float:
     return max(later - earlier for earlier, later in pairwise(times))
 
 
-async def share(url: str, num_texts: int, tokens: int, rounds: int) -> None:
+async def share(url: str, num_texts: int, per_request: int, tokens: int, rounds: int) -> None:
     rng = random.Random(0)
     texts = [text_of(rng, 20, 60) for _ in range(num_texts)]
     kept = []
     ratios = []
     async with client_of(url) as http:
-        await asyncio.gather(chat(http, 32), embed(http, texts[:64]))
+        await asyncio.gather(chat(http, 32), embed(http, texts[:64], per_request))
         for _ in range(rounds):
             began = time.perf_counter()
             alone = await chat(http, tokens)
             chat_seconds = time.perf_counter() - began
             began = time.perf_counter()
-            embed_seconds = await embed(http, texts) - began
+            embed_seconds = await embed(http, texts, per_request) - began
             began = time.perf_counter()
-            beside, embedded = await asyncio.gather(chat(http, tokens), embed(http, texts))
+            beside, embedded = await asyncio.gather(chat(http, tokens), embed(http, texts, per_request))
             together = time.perf_counter() - began
             # Only the tokens that came while the job was running count.
             shared = [each for each in beside if each < embedded]
@@ -146,7 +147,17 @@ def soak_request(rng: random.Random, model: str) -> tuple[str, dict]:
         return "/v1/completions", greedy | {"prompt": text, "logprobs": 1}
     schema = {"response_format": {"type": "json_object"}} if own.random() < 0.3 else {}
     messages = [{"role": "user", "content": text}]
-    return "/v1/chat/completions", greedy | schema | {"messages": messages, "logprobs": True}
+    body = {"messages": messages, "logprobs": True, "stream": rng.random() < 0.5}
+    return "/v1/chat/completions", greedy | schema | body
+
+
+def answer_of(reply: httpx.Response, *, is_stream: bool) -> list:
+    """Picks what must be the same each time: of a stream, its tokens, however they were cut into chunks."""
+    if not is_stream:
+        return [reply.json().get(field) for field in ("choices", "data", "results")]
+    chunks = [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: {")]
+    choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
+    return [token for choice in choices if choice.get("logprobs") for token in choice["logprobs"]["content"]]
 
 
 def cap_for_two() -> int:
@@ -203,7 +214,8 @@ async def soak(url: str, server: psutil.Process, seconds: float, clients: int) -
         if reply.status_code != 200:
             return f"FAILED {reply.status_code}: {reply.text[:200]}"
         waits.append(time.monotonic() - began)
-        answer = [reply.json().get(field) for field in ("choices", "data", "results")]
+        if not any(answer := answer_of(reply, is_stream=body.get("stream", False))):
+            return f"FAILED, with nothing in it: {reply.text[:200]}"
         answers[model, json.dumps(body)].add(json.dumps(answer))
         return "answered"
 
@@ -249,6 +261,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("test", choices=["share", "load", "soak"])
     parser.add_argument("--texts", type=int, default=2000)
+    parser.add_argument("--per-request", type=int, default=2000, help="texts")
     parser.add_argument("--tokens", type=int, default=1000, help="of the chat's reply")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=10)
@@ -256,7 +269,9 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     if arguments.test == "share":
         with serving(CHAT, EMBEDDER, "--no-speculation", *flags) as (_, url):
-            asyncio.run(share(url, arguments.texts, arguments.tokens, arguments.rounds))
+            asyncio.run(
+                share(url, arguments.texts, arguments.per_request, arguments.tokens, arguments.rounds)
+            )
     elif arguments.test == "load":
         with serving(CHAT, "--on-demand", "--idle-seconds=1", "--no-speculation", *flags) as (_, url):
             asyncio.run(load(url, arguments.tokens))
