@@ -1,6 +1,7 @@
-"""Records what transformers makes of prompts with pictures. It needs torch, torchvision and transformers.
+"""Records what transformers makes of prompts with pictures. It needs torch and transformers.
 
-Run it from the project's root, after `python -m tests.golden.make vision`:
+`random_models` also needs torchvision. Run it from the project's root, after
+`python -m tests.golden.make vision`:
 python -m tests.golden.vision [random_models | layouts | real_model]...
 """
 
