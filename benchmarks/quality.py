@@ -44,10 +44,15 @@ def main(reference: str, specs: list[str], count: int, size: int, kv_types: list
     del model, logits
     for spec, kv_type in product(specs, kv_types):
         actual, our_ids = octavo_logprobs(spec, windows, kv_type)
-        divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
+        divergences = (expected.exp() * (expected - actual)).sum(-1)
         agreement = (expected.argmax(-1) == actual.argmax(-1)).float().mean()
-        figures = f"mean KL {divergence:.3g}, same top token {agreement:.1%}, same ids {our_ids == ids}"
-        print(f"{spec}, {kv_type} cache: {figures}", flush=True)
+        figures = f"mean KL {divergences.mean():.4g}, same top token {agreement:.1%}"
+        if kv_type == kv_types[0]:
+            baseline = divergences
+        else:
+            added = divergences - baseline
+            figures += f", adds {added.mean():.4f} ± {added.std() / len(added) ** 0.5:.4f} (standard error)"
+        print(f"{spec}, {kv_type} cache: {figures}, same ids {our_ids == ids}", flush=True)
 
 
 if __name__ == "__main__":
