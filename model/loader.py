@@ -40,6 +40,7 @@ class Model:
     kv_type: KvType
     vision: Vision | None = None
     why_no_vision: str = "it has no vision tower"
+    text_alone: "Model | None" = None  # the same without its tower, unless that was asked for by name
 
     @property
     def label_count(self) -> int:
@@ -102,10 +103,11 @@ def load_model(
     if mmproj:
         return _with_vision(model, expand_user(mmproj), image_max_tokens)
     try:
-        return _with_vision(model, base.mmproj, image_max_tokens)
+        seeing = _with_vision(model, base.mmproj, image_max_tokens)
     except ModelError as error:  # nobody asked for this tower, and the model is still good for text
         checkpoint.notes.append(f"It takes no images: {error}")
         return replace(model, why_no_vision=f"its vision tower cannot be used: {error.cause}")
+    return replace(seeing, text_alone=model) if seeing.vision else seeing
 
 
 def _with_vision(model: Model, mmproj: Path | None, max_tokens: int | None) -> Model:

@@ -27,7 +27,13 @@ from octavo.server.runtime.kv_type import wanted_kv_type
 from octavo.server.runtime.params import with_sampling_defaults
 from octavo.server.runtime.request_builder import RequestBuilder
 from octavo.server.runtime.sizing import cache_bytes, plan_capacity, resident_weight_bytes
-from octavo.server.runtime.vision import no_room_for_tower, shortest_step, tower_runner, vision_bytes
+from octavo.server.runtime.vision import (
+    no_room_for_tower,
+    shortest_step,
+    tower_runner,
+    vision_bytes,
+    without_room_for_tower,
+)
 from octavo.server.scheduling.caches.disk import DiskCache
 from octavo.server.scheduling.caches.page_files import private_folder
 from octavo.server.settings import EngineSettings
@@ -176,7 +182,7 @@ def read_model(name: str, settings: EngineSettings, *, downloads: bool = True) -
 def size_runtime(
     model: Model, settings: EngineSettings, memory: int, *, downloads: bool = True
 ) -> EngineConfig:
-    """Sizes a model, and any that drafts for it, for `memory` bytes."""
+    """Sizes a model, and any that drafts for it, for `memory` bytes. It may leave out a vision tower."""
     draft = None
     taken = vision_bytes(model.vision, settings)
     if settings.draft_model:
@@ -195,7 +201,10 @@ def size_runtime(
             raise
         # This raises any fault that the text model has by itself.
         plan_capacity(model.plan, settings, max(0, memory - (draft.memory if draft else 0)))
-        raise no_room_for_tower(model.vision, settings, memory) from None
+        if model.text_alone is None:
+            raise no_room_for_tower(model.vision, settings, memory) from None
+        text = without_room_for_tower(model.text_alone, vision_bytes(model.vision, settings))
+        return size_runtime(with_sampling_defaults(text, settings), settings, memory, downloads=downloads)
     return replace(engine_config_for(model.limited_to(capacity.context), capacity, settings), draft=draft)
 
 

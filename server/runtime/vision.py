@@ -1,6 +1,9 @@
 """Sizes and starts the vision tower of a model that has one."""
 
+from dataclasses import replace
+
 from octavo.model.backends.tower import Tower
+from octavo.model.loader import Model
 from octavo.model.plan.batch import PAGE_SIZE, Capacity
 from octavo.model.vision import Vision
 from octavo.server.engine.tower_runner import TowerRunner
@@ -27,6 +30,13 @@ def no_room_for_tower(vision: Vision, settings: ModelSettings, memory: int) -> S
         f"{format_bytes(vision_bytes(vision, settings))} more that images take; "
         "try --no-vision, or a lower --image-max-tokens"
     )
+
+
+def without_room_for_tower(text: Model, tower_bytes: int) -> Model:
+    """Has a text model say, in the banner and to a request with an image, that its tower did not fit."""
+    reason = f"its vision tower needs {format_bytes(tower_bytes)}, for which there is no memory"
+    notes = [*text.checkpoint.notes, f"It takes no images: {reason}. Try a lower --image-max-tokens."]
+    return replace(text, checkpoint=replace(text.checkpoint, notes=notes), why_no_vision=reason)
 
 
 def shortest_step(vision: Vision | None) -> int:

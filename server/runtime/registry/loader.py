@@ -88,7 +88,7 @@ class ModelLoader:
         for share in filter(None, (served.memory_share, (weights + self.budget) // 2)):
             with suppress(SettingsError):  # if more memory does not mend it, the last try raises it
                 config = size_runtime(model, settings, min(share, self.budget), downloads=downloads)
-                if config.capacity.context >= useful:
+                if config.capacity.context >= useful and config.model.vision is model.vision:
                     return config
         try:
             return size_runtime(model, settings, self.budget, downloads=downloads)
