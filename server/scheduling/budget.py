@@ -19,6 +19,7 @@ class TokenBudget:
     def __init__(self, doubling_depth: float) -> None:
         """A token at `doubling_depth` costs twice what the first does, because of attention."""
         self._doubling_depth = doubling_depth
+        self.is_offline = False  # nobody waits for any one token, as in a batch, so only throughput counts
         self._seconds_per_token: float | None = None  # at no depth
         self._last_step_seconds = 0.0
 
@@ -27,13 +28,15 @@ class TokenBudget:
 
         A step that `is_hurried` keeps another model's streams waiting.
         """
-        seconds = _SECONDS_WHILE_DECODING if decodes or is_hurried else _SECONDS_OTHERWISE
+        is_awaited = bool(decodes or is_hurried) and not self.is_offline
+        seconds = _SECONDS_WHILE_DECODING if is_awaited else _SECONDS_OTHERWISE
         left = seconds / (self._seconds_per_token or _FIRST_GUESS) - sum(map(self._cost, decodes))
         return max(_FEWEST_PROMPT_TOKENS, int(left / self._cost(depth)))
 
     def request_tokens(self, depth: int) -> int:
         """Returns the most prompt tokens that one request may have in a step in which others decode."""
-        shallow = max(_EFFICIENT_TOKENS, _SECONDS_FOR_ONE_REQUEST / (self._seconds_per_token or _FIRST_GUESS))
+        seconds = _SECONDS_OTHERWISE if self.is_offline else _SECONDS_FOR_ONE_REQUEST
+        shallow = max(_EFFICIENT_TOKENS, seconds / (self._seconds_per_token or _FIRST_GUESS))
         return max(_FEWEST_PROMPT_TOKENS, int(shallow / self._cost(depth)))
 
     def tower_seconds(self, *, is_hurried: bool) -> float:

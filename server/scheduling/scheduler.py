@@ -57,7 +57,7 @@ class Scheduler:
         assert not encoder_only or min(capacity.tokens, capacity.outputs) >= capacity.context
         assert min(capacity.tokens, capacity.outputs) >= capacity.sequences
         self._capacity = capacity
-        self._budget = TokenBudget(doubling_depth)
+        self.budget = TokenBudget(doubling_depth)
         self._encoder_only = encoder_only
         self._whole_spans = whole_spans
         self.caches = caches
@@ -117,7 +117,7 @@ class Scheduler:
             sequence.logits_start += chunk.outputs - drafts
             if sequence.spans:
                 sequence.drop_rows(sequence.num_computed)
-        self._budget.record([scheduled.chunk for scheduled in step], seconds)
+        self.budget.record([scheduled.chunk for scheduled in step], seconds)
 
     def tower_work(self) -> tuple[list[Sequence], float]:
         """Returns the prompts that may want images' rows for the next step, and the seconds to spend on them.
@@ -128,7 +128,7 @@ class Scheduler:
         if not prompts:
             return [], 0
         has_streams = any(sequence.num_uncomputed == 1 for sequence in self.running)
-        return prompts, self._budget.tower_seconds(is_hurried=has_streams or self.is_hurried)
+        return prompts, self.budget.tower_seconds(is_hurried=has_streams or self.is_hurried)
 
     def accept_drafts(self, sequence: Sequence) -> None:
         """Counts all but the last of the new tokens as computed, since they matched their drafts."""
@@ -255,10 +255,10 @@ class Scheduler:
         if prompts:
             depth = max(sequence.num_computed for sequence in prompts)
             depths = [sequence.num_computed for sequence in decodes]
-            tokens = self._budget.prompt_tokens(depths, depth, is_hurried=self.is_hurried)
+            tokens = self.budget.prompt_tokens(depths, depth, is_hurried=self.is_hurried)
             tokens = min(tokens, self._capacity.tokens - sum(counts.values()))
             decoding = {sequence.group for sequence in decodes}
-            chunks = fairness.prefill_chunks(prompts, tokens, self._budget.request_tokens, decoding)
+            chunks = fairness.prefill_chunks(prompts, tokens, self.budget.request_tokens, decoding)
             counts |= _cut_before_spans(chunks) if self._whole_spans else chunks
         return counts
 
@@ -267,7 +267,7 @@ class Scheduler:
         room = min(self._capacity.tokens, self._capacity.outputs)
         if self.is_hurried:
             longest = max((each.num_uncomputed for each in self.running), default=0)
-            room = min(room, max(longest, self._budget.prompt_tokens([], longest // 2, is_hurried=True)))
+            room = min(room, max(longest, self.budget.prompt_tokens([], longest // 2, is_hurried=True)))
         picked = fairness.encoder_inputs(self.running, room, self._last_steps)
         self._last_steps = {each.group: self._last_steps.get(each.group, -1) for each in self.running}
         self._last_steps |= {each.group: self._steps for each in picked}

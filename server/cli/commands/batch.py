@@ -84,7 +84,7 @@ def _answer(
     logging.getLogger("octavo.requests").setLevel(logging.WARNING)  # the results say what the log would
     # Twice what can run, so that a request is always ready to take the place of one that ends.
     at_once = 2 * max(each.max_num_seqs for each in (defaults, *(spec.settings for spec in specs)))
-    with closing(start_registry(specs, settings, defaults, progress=True)) as registry:
+    with closing(start_registry(specs, settings, defaults, progress=True, is_offline=True)) as registry:
         for note in [note for runtime in registry.runtimes() for note in runtime.model.checkpoint.notes]:
             print_note(note)
         with progress_bar("Answering") as report:

@@ -208,14 +208,17 @@ def start_registry(
     defaults: EngineSettings,
     *,
     progress: bool = False,
+    is_offline: bool = False,
     on_sized: Callable[[], object] = lambda: None,
 ) -> Registry:
     """Checks the listed models, and loads as many as fit, in order. Raises ModelError or SettingsError.
 
     `defaults` are the server's own settings, which have its threads and serve for the models that are found
     on demand. `on_sized` is called when only the work on the weights is left, which leaves the GIL free.
+    Engines that are offline take long steps, since no stream waits for them.
     """
-    loader = ModelLoader(settings, defaults, has_several=len(specs) > 1 or settings.loads_on_demand)
+    has_several = len(specs) > 1 or settings.loads_on_demand
+    loader = ModelLoader(settings, defaults, has_several=has_several, is_offline=is_offline)
     listed: list[ServedModel] = []
     on_demand = OnDemandModels(settings, loader.common, listed) if settings.loads_on_demand else None
     models = [read_model(spec.source, spec.settings) for spec in specs]

@@ -33,9 +33,17 @@ class ModelLoader:
     the same answers, each time that it comes back.
     """
 
-    def __init__(self, settings: RegistrySettings, defaults: EngineSettings, *, has_several: bool) -> None:
+    def __init__(
+        self,
+        settings: RegistrySettings,
+        defaults: EngineSettings,
+        *,
+        has_several: bool,
+        is_offline: bool = False,
+    ) -> None:
         self.common = common_settings(defaults)
         self._has_several = has_several
+        self._is_offline = is_offline
         self._cap = settings.max_memory_mb * 10**6 if settings.max_memory_mb else math.inf
         self._free = 0
         self._threads: SharedThreads | None = None
@@ -67,10 +75,12 @@ class ModelLoader:
         return self._size(served, model, downloads=False)
 
     def start(self, config: EngineConfig, *, progress: bool = False) -> Runtime:
-        if not (self._has_several and config.settings.backend == "cpu"):
-            return config.start(progress=progress)
-        self._threads = self._threads or start_threads(self._thread_count)
-        return config.start(progress=progress, beside=self._threads)
+        if self._has_several and config.settings.backend == "cpu" and self._threads is None:
+            self._threads = start_threads(self._thread_count)
+        beside = self._threads if config.settings.backend == "cpu" else None
+        runtime = config.start(progress=progress, beside=beside)
+        runtime.engine.scheduler.budget.is_offline = self._is_offline
+        return runtime
 
     def close(self) -> None:
         if self._threads is not None:

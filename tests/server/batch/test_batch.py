@@ -17,6 +17,7 @@ from octavo.model.errors import BackendLost
 from octavo.server.batch.lines import in_prefix_order, read_lines
 from octavo.server.cli import app
 from octavo.server.engine.core import Engine
+from octavo.server.scheduling.budget import TokenBudget
 from tests.support import tiny
 from tests.support.adapters import write_adapter
 from tests.support.servers import eventually, serving
@@ -227,3 +228,12 @@ def test_a_killed_run_goes_on_to_the_same_results(batch):
     batch.out.unlink()
     assert choices_of(resumed) == choices_of(batch.run("--backend=cpu"))
     assert [each["custom_id"] for each in resumed] == [line["custom_id"] for line in lines]
+
+
+def test_prompts_are_not_cut_small_for_the_sake_of_streams(batch, monkeypatch):
+    """At the made-up 128 tokens a second, a server would put 16 prompt tokens beside a decode."""
+    budgets = []
+    monkeypatch.setattr(TokenBudget, "record", lambda budget, *_: budgets.append(budget))
+    batch.write(completion("a"))
+    batch.run()
+    assert min(budgets[0].prompt_tokens([0], 0), budgets[0].request_tokens(0)) > 100
