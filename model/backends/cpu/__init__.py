@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Generator, Sequence
+from statistics import median_low
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from octavo.model.backends.sampling import Softmax
 from octavo.model.plan import Plan
 from octavo.model.plan.batch import Capacity, Chunk
 from octavo.model.plan.caches import CacheKind
-from octavo.model.plan.ops import Rows
+from octavo.model.plan.ops import Linear, Rows
 from octavo.model.plan.passes.fingerprint import fingerprint
 from octavo.model.weights.types import Floats
 
@@ -57,6 +58,7 @@ class CpuBackend:
         self._vocab_size = plan.vocab_size
         self._inputs = Inputs(capacity, threads, memory)
 
+        isa = isa.fitted_to(_usual_width(plan), threads)
         weights = Weights(isa, memory)
         self._caches = HostCaches(capacity, lambda *shape: memory.zeros(shape, np.uint8))
         builder = ProgramBuilder(capacity, self._inputs, weights, self._caches, memory)
@@ -103,3 +105,8 @@ class CpuBackend:
 
     def close(self) -> None:
         self._threads.close()
+
+
+def _usual_width(plan: Plan) -> int:
+    """Finds the layers' hidden size, which most linears read. A tower's result has another."""
+    return median_low([op.weight.columns for op in plan.ops if isinstance(op, Linear)] or [0])

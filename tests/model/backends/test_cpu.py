@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from octavo.model.backends.cpu import CpuBackend, isa, selftest
+from octavo.model.backends.cpu.isa.avx512 import AVX512_VNNI
 from octavo.model.backends.cpu.isa.neon import NEON
 from octavo.model.backends.cpu.panels import PanelLayout
 from octavo.model.backends.cpu.sampling import CompiledSoftmax
@@ -22,7 +23,7 @@ from octavo.model.plan.passes.select_rows import select_rows_early
 from octavo.model.weights.types import WEIGHT_TYPES
 from tests.support import tiny
 from tests.support.backends import INSTRUCTION_SETS
-from tests.support.ops import CAPACITY, normal, rows, run, stored
+from tests.support.ops import CAPACITY, compare, normal, rows, rows_exact_in_int8, run, stored
 
 
 @pytest.mark.parametrize("instruction_set", [*INSTRUCTION_SETS, NEON], ids=lambda each: each.name)
@@ -112,6 +113,23 @@ def test_every_x86_instruction_set_compiles(target):
     b.select_rows(b.attention(x, x, x, 64, 1.0))
     with closing(CpuBackend(b.finish(160), CAPACITY, 1, target)) as backend:
         assert target.name in backend.description
+
+
+@pytest.mark.parametrize(("width", "threads", "panels"), [(576, 2, 2), (2048, 2, 4), (2048, 32, 2)])
+def test_tiles_are_wide_only_where_each_thread_has_jobs_enough(width, threads, panels):
+    assert AVX512_VNNI.fitted_to(width, threads).group_panels == panels
+
+
+@pytest.mark.parametrize(
+    "target", [each for each in INSTRUCTION_SETS if each.wide_tiles], ids=lambda each: each.name
+)
+@pytest.mark.parametrize("name", ["BF16", "Q8_0", "Q4_K", "Q6_K"])
+def test_wide_tiles_give_the_bits_of_narrow_ones(target, name):
+    b = PlanBuilder()
+    b.select_rows(b.linear(rows_exact_in_int8(b, 512), stored("weights", WEIGHT_TYPES[name], 75, 512)))
+    wide = target.fitted_to(4096, 1)
+    assert wide.group_panels > target.group_panels
+    assert np.array_equal(compare(b, wide), compare(b, replace(target, wide_tiles={})))
 
 
 def test_wide_rows_in_pieces_give_the_bits_of_whole_rows(monkeypatch):

@@ -67,6 +67,7 @@ AVX512_VNNI = replace(
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
     tiles={6: 2, 4: 2, 3: 2, 2: 2, 1: 2},
+    wide_tiles={6: 4, 4: 4, 3: 2, 2: 2, 1: 2},
     direct_rows=24,
     dot=dot_by_quads,
     unsigned_dot=unsigned_dot_by_quads,

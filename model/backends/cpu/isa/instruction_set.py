@@ -1,7 +1,7 @@
 """What an instruction set supplies."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from octavo.model.backends.cpu.llvm.emit import Pointer, Value
@@ -21,6 +21,7 @@ SIGNED = -1  # given in place of `max_weight`, it means that the weights are sig
 # Of each eight inputs, the magnitudes of 0, 1, 4 and 5 sum to no more than this, as do the others'. So two
 # steps' products with byte weights fit a 16-bit lane, which saves widening the first.
 MAX_SUM_OF_FOUR = 255
+_GROUPS_PER_THREAD = 6  # with fewer in a matmul, the wait for its last job costs what wide tiles gain
 
 
 class SlabDot(NamedTuple):
@@ -57,6 +58,8 @@ class InstructionSet:
     look_up: Callable[[list[int], Value], Value]
     signed_weights: bool  # whether `dot` takes SIGNED; if not, such weights are packed with 128 added
     signed_tiles: dict[int, int] = field(default_factory=dict)  # wider tiles, for SIGNED weights
+    # Tiles of more panels, which load each input fewer times. Their groups are larger, so jobs are fewer.
+    wide_tiles: dict[int, int] = field(default_factory=dict)
     direct_rows: int = 8  # up to which each tile unpacks the weights for itself, since a slab would not pay
     slab_dot: SlabDot | None = None
     # add_int16_products(total, a, b) adds to each lane the products of its two 16-bit integers in a and in b.
@@ -68,3 +71,10 @@ class InstructionSet:
     def group_panels(self) -> int:
         """The number of panels in a group, which is what one matmul job takes."""
         return max(self.tiles.values())
+
+    def fitted_to(self, width: int, threads: int) -> "InstructionSet":
+        """Takes the wide tiles if a matmul with so many outputs has jobs enough. They give the same bits."""
+        if not self.wide_tiles:
+            return self
+        wide = replace(self, tiles=self.wide_tiles, direct_rows=self.direct_rows // 2, wide_tiles={})
+        return wide if width >= _GROUPS_PER_THREAD * threads * wide.group_panels * self.lanes else self
