@@ -12,7 +12,7 @@ from octavo.model.errors import ModelError
 MAIN = constants.DEFAULT_REVISION
 
 _URL = re.compile(r"[a-z]+://|(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
-_TAGGED_URL = re.compile(r"((?:\w+://)?+[^/]+/[^:?#]*):(.*)")  # a colon before the path is a port's
+_TAGGED_URL = re.compile(r"((?:\w+://|(?!\w+://))[^/]+/[^:?#]*):(.*)")  # a colon before the path is a port's
 _PART_OF_A_FOLDER = re.compile(r"[^/]+\.(safetensors|json|md)")
 
 

@@ -129,7 +129,7 @@ def _whole_weights(saved: dict[str, Tensor], config: Config) -> tuple[list[Tenso
 
 
 def _spec_for(tensors: Collection[Tensor], base: Checkpoint) -> HuggingFaceSpec:
-    """Finds the family whose names the adapter has. A GGUF does not say: Mixtral's is a `llama` too."""
+    """Finds the family whose names the adapter has. One GGUF architecture may stand for several."""
     own = family_of(base.config)
     if "gguf_architecture" not in base.config:
         return own.huggingface

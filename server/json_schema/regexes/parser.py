@@ -54,7 +54,7 @@ _ANCHOR = re.compile(r"[$^]|\\[AZz]")
 _BOUNDARY = re.compile(r"\\[bB]")
 _IGNORED = re.compile(r"(?:\s|#.*)*")
 _POSIX_CLASS = re.compile(rf"\[:(\^?)({'|'.join(_POSIX)}):\]")
-_FIRST_BRACKET = re.compile(r"\](?=(?:\\.|[^\\\[\]])*+\])")  # JavaScript's [] and [^] have no second one
+_FIRST_BRACKET = re.compile(r"\](?=(?:\\.|[^\\\[\]])*\])")  # JavaScript's [] and [^] have no second one
 _PROPERTY = re.compile(r"([pP])(?:\{([\w =:^&.-]{1,60})\}|([A-Z]))")
 _SURROGATE_PAIR = re.compile(r"u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
 _HEX_CODE = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|[xu]\{([0-9a-fA-F]{1,6})\}")

@@ -10,7 +10,7 @@ from octavo.server.text.reply_formats.call_parser import ToolCallDelta
 
 _BEFORE_TEXT = re.compile(r'[^:]*:\s*"')
 _FIRST_HALF = "[dD][89abAB]"  # of a surrogate pair
-_WHOLE_CHARACTERS = re.compile(rf'(?:[^"\\]+|\\[^u]|\\u{_FIRST_HALF}..\\u....|\\u(?!{_FIRST_HALF})....)*+')
+_WHOLE_CHARACTERS = re.compile(rf'(?:[^"\\]+|\\[^u]|\\u{_FIRST_HALF}..\\u....|\\u(?!{_FIRST_HALF})....)*')
 
 
 @dataclass(frozen=True)
