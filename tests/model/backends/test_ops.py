@@ -35,7 +35,7 @@ CPUS = INSTRUCTION_SETS if NEON in INSTRUCTION_SETS else [*INSTRUCTION_SETS, NEO
 
 @pytest.fixture(
     params=[
-        pytest.param(each, marks=() if each in INSTRUCTION_SETS else pytest.mark.slow)
+        pytest.param(each, marks=() if each is INSTRUCTION_SETS[0] else pytest.mark.slow)
         for each in (*CPUS, gpus.usual)
     ],
     ids=lambda each: getattr(each, "name", "webgpu"),

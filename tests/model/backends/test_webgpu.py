@@ -67,7 +67,6 @@ def test_an_adapter_with_no_features_small_bindings_and_short_grids(gpu):
     compare(b, lambda: gpu, kv_type="f32")
 
 
-@pytest.mark.slow
 def test_attentions_options_and_the_experts_variants(gpu):
     gpu.keys_per_split = 64
     b = test_attention.attention(sinks=test_attention.SINKS, position_bias=test_attention.BIAS)
@@ -76,7 +75,6 @@ def test_attentions_options_and_the_experts_variants(gpu):
     compare(test_experts._variants(), gpus.usual)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", other_cases())
 def test_every_family_matches_transformers(tmp_path, case):
     gpus.require()
@@ -89,7 +87,6 @@ def assert_steps_match(backend, plan, steps):
         assert backend.forward(chunks) == pytest.approx(reference.forward(chunks), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_shared_pages_are_read_for_the_wanted_rows_alone(gpu):
     """Steps want no outputs, a few (whose keys are split among workgroups), and too many for that."""
     gpu.keys_per_split = 64
@@ -196,6 +193,8 @@ _ABORTING = """
 import faulthandler, os, resource, signal, threading
 from octavo.model.backends.webgpu.gpu import Gpu
 
+pytestmark = pytest.mark.slow
+
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 gpu = Gpu()
 commands = gpu.device.create_command_encoder().finish()
@@ -298,7 +297,6 @@ def test_pages_on_disk_embeddings_the_banner_and_a_lost_device(gpu, tiny_llama, 
         assert second.http.get("/health").status_code == 503
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_real_models_serve_concurrent_streams(gpu, name):
     def stream(prompt):

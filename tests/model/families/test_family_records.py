@@ -27,7 +27,7 @@ GENERIC_FILES = [
     *sorted(path for path in MODEL.glob("formats/**/*.py") if path.parent.name != "legacy"),
 ]
 # These are programs, file formats and a kind of RoPE scaling.
-OTHER_THINGS = re.compile(r'llama\.cpp|llama2\.?c|Ollama|[Jj]lama|"llama3"|sentence_bert_config')
+OTHER_THINGS = re.compile(r'llama[._]cpp|llama2\.?c|Ollama|[Jj]lama|"llama3"|sentence_bert_config')
 # GGUF names each tokenizer algorithm after a model, whichever family uses it.
 ALGORITHMS = re.compile(r'"(gpt2|llama|bert|gemma4)"')
 TOKENIZER_FILES = ("vocabulary.py", "sentencepiece.py")

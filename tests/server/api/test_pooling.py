@@ -268,8 +268,8 @@ def test_max_tokens_per_doc_cuts_only_the_documents(cross_encoder, minilm):
 
 
 def test_a_rerankers_prompt_loses_only_the_end_of_its_document(tmp_path):
-    """The small tokenizer has a token for each digit."""
-    with serving(tiny.write_model(tmp_path, "qwen3-reranker"), **EXACT) as server:
+    """The small tokenizer has a token for each digit. Only the cpu back end promises the same bits."""
+    with serving(tiny.write_model(tmp_path, "qwen3-reranker")) as server:
         scores, length = rerank(server, "q", ["123"])
         assert rerank(server, "q", ["123456789"], truncate_prompt_tokens=length) == (scores, length)
         assert rerank(server, "q", ["123456789"], max_tokens_per_doc=3) == (scores, length)

@@ -18,6 +18,8 @@ from tests.support import tiny
 from tests.support.servers import eventually, serving
 from tests.support.terminal import OCTAVO, run
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("mpi4py", reason="needs the mpi extra")
 
 PROMPTS = [tiny.tokens(length, f"prompt {length}") for length in (70, 33, 5)]
@@ -64,7 +66,6 @@ def scores(http, prompt):
     return http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ["llama", "mixtral"])
 @pytest.mark.parametrize(("flag", "tolerance"), [(TENSOR, 0.005), (PIPELINE, 0)])
 def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, tolerance):
@@ -81,7 +82,6 @@ def test_two_ranks_match_one_process_and_repeat_exactly(tmp_path, case, flag, to
     assert np.abs(np.concatenate(runs[0]) - np.concatenate(expected)).max() <= tolerance
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "tolerance"), [(TENSOR, 0.005), (PIPELINE, 0)])
 def test_ranks_share_one_budget_among_three_kinds_of_cache_and_keep_them_on_disk(tmp_path, flag, tolerance):
     """The budget is so small that each kind takes over slots' memory from the others."""
@@ -102,7 +102,6 @@ def test_ranks_share_one_budget_among_three_kinds_of_cache_and_keep_them_on_disk
     assert replies[0]["choices"] == replies[1]["choices"]
 
 
-@pytest.mark.slow
 def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_path):
     body = {"prompt": PROMPTS[0], "temperature": 0, "logprobs": 0, "max_tokens": 1}
     replies = []
@@ -122,7 +121,6 @@ def test_both_kinds_at_once_keep_their_pages_on_disk(tiny_llama, server, tmp_pat
     assert replies[0]["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(whole, abs=0.05)  # in int8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", [TENSOR, PIPELINE])
 def test_ranks_may_have_different_instruction_sets(tiny_llama, flag):
     with serving(tiny_llama, quantization="none") as whole:

@@ -166,5 +166,5 @@ def test_a_tile_that_fails_ends_only_its_request(bench):
     image = replace(broken.tiles[0].image, file=b"", digest=b"not cached")
     broken = replace(broken, tiles=[tile._replace(image=image) for tile in broken.tiles])
     error, (choice,) = generate(bench.engine(), broken, bench.request([FIRST]))
-    assert "damaged" in error.message
+    assert "the image's file is empty" in error.message
     assert choice.finish_reason == "length"

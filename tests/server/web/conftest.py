@@ -30,6 +30,13 @@ _FLAGS = [
 ]
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 # Not for the whole session: while Playwright is open, its event loop keeps `asyncio.run` from working.
 @pytest.fixture(scope="package")
 def browser():

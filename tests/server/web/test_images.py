@@ -3,7 +3,6 @@
 import io
 from base64 import b64decode
 
-import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -32,7 +31,6 @@ def urls_in(message):
     return [part["image_url"]["url"] for part in message["content"] if part["type"] == "image_url"]
 
 
-@pytest.mark.slow
 def test_images_go_with_their_message(seer, visit):
     page = visit(seer.url, failed_requests=True, viewport={"width": 1400, "height": 800})
     fill(page, max_tokens=8, temperature=0)

@@ -15,6 +15,8 @@ import pytest
 from octavo.server.protocol.messages import ChatMessage
 from tests.support.servers import Server, eventually, hosting, serving
 
+pytestmark = pytest.mark.slow
+
 ROUTER = Path(sys.executable).with_name("vllm-router")
 IMAGE = Path(__file__).parents[4] / "deploy" / "router.Dockerfile"
 HELLO = [{"role": "user", "content": "Hello"}]
