@@ -10,13 +10,13 @@ COLOURS = ("#4477aa", "#ee6677", "#228833")
 # In pixels.
 LEFT = 330  # where the bars start
 TOP = 62
-UNIT_WIDTH = 32  # of a bar at llama-server's speed
+UNIT_WIDTH = 56  # of a bar at llama-server's speed
 ROW_HEIGHT = 15
 LEGEND_SPACING = 130
 
 
 def read_speedups() -> dict[str, dict[str, float]]:
-    """Reads the table's speed-ups on Zen 5, by workload and then by model."""
+    """Reads the table's speed-ups over llama-server, by workload and then by model."""
     text = (DOCS / "performance.md").read_text(encoding="utf-8")
     table = text[text.index("| SmolLM2 | Work | Octavo") :].partition("\n\n")[0]
     speedups: dict[str, dict[str, float]] = {}
@@ -39,7 +39,7 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 def main() -> None:
     speedups = read_speedups()
     colours = dict(zip(next(iter(speedups.values())), COLOURS, strict=True))
-    parts = [label(16, 24, "Octavo's speed on Zen 5, as a multiple of llama-server's (the dashed line)")]
+    parts = [label(16, 24, "Octavo's speed on Ice Lake, as a multiple of llama-server's (the dashed line)")]
     for number, (model, colour) in enumerate(colours.items()):
         x = LEFT + LEGEND_SPACING * number
         parts.append(bar(x, 36, ROW_HEIGHT - 2, colour))
