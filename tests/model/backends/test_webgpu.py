@@ -30,6 +30,8 @@ from tests.support.ops import CAPACITY, VOCABULARY, compare, normal, rows, store
 from tests.support.real import GPT2, SMOLLM
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["The capital of", "def", "Once upon"]  # short, since a software adapter is slow
 
 
@@ -192,8 +194,6 @@ def test_an_interrupted_step_and_use_after_closing_do_not_abort_the_process(monk
 _ABORTING = """
 import faulthandler, os, resource, signal, threading
 from octavo.model.backends.webgpu.gpu import Gpu
-
-pytestmark = pytest.mark.slow
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 gpu = Gpu()
