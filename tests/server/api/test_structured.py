@@ -285,7 +285,7 @@ def test_every_route_validates_and_reads_strict(model):
         ("/v1/completions", {"prompt": "a", "echo": True, "n": 2, "structured_outputs": {"json": schema}}),
         ("/v1/responses", {"input": "a", "text": {"format": text_format}}),
     ]:
-        assert model.refusal(route, **body).code == "json_validate_failed"
+        assert model.refusal(route, temperature=0, **body).code == "json_validate_failed"
     error = model.refusal("/v1/responses", input="a", text={"format": text_format | {"strict": True}})
     assert (error.param, error.code) == ("text.format.schema", None)
     cut = model.complete("a", max_tokens=2, response_format=as_format(schema)).choices[0]
@@ -295,7 +295,9 @@ def test_every_route_validates_and_reads_strict(model):
 def test_a_regex_that_backtracks_without_end_fails_only_its_request(model):
     schema = {"type": "string", "pattern": r"^(?=(a|a|aa)+\1b)"}
     model.backend.say(json.dumps("a" * 60))
-    error = model.refusal("/v1/completions", prompt="a", max_tokens=99, response_format=as_format(schema))
+    error = model.refusal(
+        "/v1/completions", prompt="a", max_tokens=99, temperature=0, response_format=as_format(schema)
+    )
     assert "to validate the reply" in error.message
     assert said(model, '"aab"', response_format=as_format(schema))[1] == '"aab"'
 
