@@ -253,7 +253,7 @@ UNENFORCED = [
 @pytest.mark.parametrize(("keyword", "part", "good", "bad"), UNENFORCED)
 def test_what_a_grammar_leaves_out_is_validated_or_with_strict_refused(model, keyword, part, good, bad):
     schema = {"type": "object", "properties": {"a": part}}
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40, "temperature": 0}
     text = json.dumps({"a": good})
     assert said(model, text, response_format=as_format(schema))[1::2] == (text, "stop")
 
