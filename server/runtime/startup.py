@@ -199,9 +199,9 @@ def size_runtime(
     except SettingsError:
         if model.vision is None:
             raise
-        # This raises any fault that the text model has by itself.
-        plan_capacity(model.plan, settings, max(0, memory - (draft.memory if draft else 0)))
         if model.text_alone is None:
+            # This raises any fault that the text model has by itself.
+            plan_capacity(model.plan, settings, max(0, memory - (draft.memory if draft else 0)))
             raise no_room_for_tower(model.vision, settings, memory) from None
         text = without_room_for_tower(model.text_alone, vision_bytes(model.vision, settings))
         return size_runtime(with_sampling_defaults(text, settings), settings, memory, downloads=downloads)

@@ -75,9 +75,9 @@ class ModelLoader:
         return self._size(served, model, downloads=False)
 
     def start(self, config: EngineConfig, *, progress: bool = False) -> Runtime:
-        if self._has_several and config.settings.backend == "cpu" and self._threads is None:
-            self._threads = start_threads(self._thread_count)
-        beside = self._threads if config.settings.backend == "cpu" else None
+        beside = None
+        if self._has_several and config.settings.backend == "cpu":
+            beside = self._threads = self._threads or start_threads(self._thread_count)
         runtime = config.start(progress=progress, beside=beside)
         runtime.engine.scheduler.budget.is_offline = self._is_offline
         return runtime
